@@ -15,7 +15,11 @@ PYTHON ?= $(shell for python in $(CANDIDATES); do \
 .PHONY: demo test lint
 
 demo: $(INSTALLED)
-	$(BIN)/jetjax generate --temperature 0 --max-tokens 48 "Explain gravity in one sentence."
+	$(BIN)/jetjax generate --watch --temperature 0 --block-length 16 --delay 0.4 \
+		--sampler low_confidence_static --denoising-steps 4 \
+		"Sort: 42, 7, 19, 88, 3, 61, 25" "What is 4786 + 2597?" \
+		"JSON: Send 12 red kites to Lisbon on Friday."
+	$(BIN)/jetjax generate --model demo --watch --delay 0.4 "Shuffle: A B C D E F G H"
 
 test: $(INSTALLED)
 	$(BIN)/python -m pytest -n 2

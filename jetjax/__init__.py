@@ -1,16 +1,24 @@
 """jetjax: a JAX and Pallas inference engine for block-diffusion language models."""
 
-from jetjax import samplers
+from jetjax import demo, samplers
 from jetjax.api import generate, release, stream
 from jetjax.config import EngineConfig, GenerationConfig
 from jetjax.engine.engine import Engine
 from jetjax.model.config import ModelConfig
+from jetjax.model.export import export
 from jetjax.model.loading import init, load
 from jetjax.model.params import Params, logits
+from jetjax.model.saving import save
+from jetjax.model.sharding import make_mesh
 from jetjax.outputs import Completion, EngineStats, NonFiniteLogitsError, Update
+from jetjax.rollouts.batch import ReplayBatch
+from jetjax.rollouts.replay import replay
+from jetjax.workbench.compare import Comparison, compare_samplers
+from jetjax.workbench.html import show
 
 __version__ = "0.1.0"
 __all__ = [
+    "Comparison",
     "Completion",
     "Engine",
     "EngineConfig",
@@ -19,12 +27,20 @@ __all__ = [
     "ModelConfig",
     "NonFiniteLogitsError",
     "Params",
+    "ReplayBatch",
     "Update",
+    "compare_samplers",
+    "demo",
+    "export",
     "generate",
     "init",
     "load",
     "logits",
+    "make_mesh",
     "release",
+    "replay",
     "samplers",
+    "save",
+    "show",
     "stream",
 ]

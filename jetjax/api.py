@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import jax
 
+from jetjax import checks
 from jetjax.config import EngineConfig
 from jetjax.engine.cache import KVCache
 from jetjax.engine.intake import Configs, Prompts, make_tasks, require_fit
@@ -63,15 +64,21 @@ def generate(
         return loop.generate(tasks, progress)
 
 
-def stream(params: Params, prompts: Prompts, cfg: Configs = None) -> Iterator[Update]:
-    """Yields an update as each block ends. A sample's pieces join to what `generate` returns."""
+def stream(
+    params: Params, prompts: Prompts, cfg: Configs = None, *, every_step: bool = False
+) -> Iterator[Update]:
+    """Yields an update as each block ends. A sample's pieces join to what `generate` returns.
+
+    With `every_step`, a step that leaves its block unfinished yields one too, with that `block`.
+    """
+    every_step = checks.flag("every_step", every_step)
     check_weights(params)  # Out here, so that mistakes do not wait for `next`.
     tasks = make_tasks(params, prompts, cfg)
 
     def updates() -> Iterator[Update]:
         if tasks:
             with _loop_for(params, tasks) as loop:
-                yield from loop.stream(tasks)
+                yield from loop.stream(tasks, every_step)
 
     return updates()
 

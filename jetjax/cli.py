@@ -5,7 +5,7 @@ import json
 import os
 import sys
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import jetjax
 from jetjax import checks, memory
@@ -13,9 +13,13 @@ from jetjax.bench.measure import HEADER, measure, wanted_pages
 from jetjax.bench.roofline import ceilings_of
 from jetjax.bench.workloads import SDAR_4B, WORKLOADS
 from jetjax.decoding.samplers import BY_NAME
+from jetjax.workbench.watch import watch
 from pallas_kernels.backends import BACKENDS
 
-_DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"  # Small enough for any CPU.
+_TOY_NOTICE = (
+    "jetjax: using the demo model, a toy that only sorts, adds, shuffles letters and turns an "
+    "order into JSON. --model chooses another."
+)
 _SETTINGS = {
     "max_tokens": int,
     "min_tokens": int,
@@ -53,9 +57,7 @@ def _parser() -> argparse.ArgumentParser:
     generate = commands.add_parser("generate", help="complete prompts and stream the text")
     generate.set_defaults(run=_generate)
     generate.add_argument("prompts", nargs="+", metavar="PROMPT")
-    generate.add_argument(
-        "--model", default=_DEFAULT_MODEL, help="a hub id or a folder (default: %(default)s)"
-    )
+    generate.add_argument("--model", help="a hub id or a folder (default: demo, a built-in toy)")
     generate.add_argument("--dtype", choices=("bfloat16", "float16", "float32"))
     generate.add_argument("--raw", action="store_true", help="do not apply the chat template")
     for name, kind in _SETTINGS.items():
@@ -66,6 +68,10 @@ def _parser() -> argparse.ArgumentParser:
     generate.add_argument("--sampler", help=f"one of {', '.join(BY_NAME)}")
     generate.add_argument("--stop", action="append", help="a stop string; may be repeated")
     generate.add_argument("--ignore-eos", action="store_true", help="go on past end-of-text")
+    generate.add_argument("--watch", action="store_true", help="show each block filling in")
+    generate.add_argument(
+        "--delay", type=float, default=0.1, help="seconds that --watch shows a step (default: 0.1)"
+    )
 
     bench = commands.add_parser("bench", help="measure speed with random weights")
     bench.set_defaults(run=_bench)
@@ -86,13 +92,22 @@ def _generate(arguments: argparse.Namespace) -> None:
     prompts = arguments.prompts
     if "" in prompts:
         raise ValueError(f"prompt {prompts.index('')} is empty")
-    params = jetjax.load(arguments.model, dtype=arguments.dtype)
+    delay = checks.real_number("--delay", arguments.delay, 0, 60)
+    if arguments.model is None:
+        print(_TOY_NOTICE, file=sys.stderr)
+    model = "demo" if arguments.model is None else arguments.model
+    params = jetjax.load(model, dtype=arguments.dtype)
     if not arguments.raw and params.tokenizer is not None and params.tokenizer.chat_template:
         prompts = [[{"role": "user", "content": prompt}] for prompt in prompts]
-    _print_in_order(jetjax.stream(params, prompts, config))
+    updates = _in_order(jetjax.stream(params, prompts, config, every_step=arguments.watch))
+    if arguments.watch:
+        watch(updates, arguments.prompts, params.tokenizer, delay)
+    else:
+        for update in updates:
+            print(update.text, end="\n" if update.completion else "", flush=True)
 
 
-def _print_in_order(updates: Iterable[jetjax.Update]) -> None:
+def _in_order(updates: Iterable[jetjax.Update]) -> Iterator[jetjax.Update]:
     """Prompts run together. The first unfinished one is shown live while the others are held."""
     held: dict[int, list[jetjax.Update]] = defaultdict(list)
     current = 0
@@ -100,7 +115,7 @@ def _print_in_order(updates: Iterable[jetjax.Update]) -> None:
         held[update.prompt_index].append(update)
         while held[current]:
             shown = held[current].pop(0)
-            print(shown.text, end="\n" if shown.completion else "", flush=True)
+            yield shown
             current += shown.completion is not None
 
 

@@ -6,8 +6,9 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal
 
 from jetjax import checks
+from jetjax.decoding.block import Sampler
 from jetjax.decoding.reveal import CONFIDENCES
-from jetjax.decoding.samplers import BY_NAME, Sampler
+from jetjax.decoding.samplers import check_sampler
 from jetjax.model.config import MAX_BLOCK_LENGTH, ModelConfig
 from pallas_kernels.backends import BACKENDS, Backend
 
@@ -49,7 +50,7 @@ class GenerationConfig:
         check("repetition_penalty", functools.partial(checks.real_number, above_low=True), 0)
         check("block_length", checks.whole_number, 1, MAX_BLOCK_LENGTH)
         check("denoising_steps", checks.whole_number, 1, _INT32_MAX)
-        check("sampler", _sampler)
+        check("sampler", check_sampler)
         check("confidence", checks.one_of, CONFIDENCES)
         check("cache", checks.one_of, _CACHES)
         check("stop", _stop_strings)
@@ -116,12 +117,6 @@ def _check_field(config: Any, name: str, check: Callable[..., Any], *limits: Any
     value = getattr(config, name)
     if value is not None or getattr(type(config), name) is not None:
         object.__setattr__(config, name, check(name, value, *limits))
-
-
-def _sampler(name: str, value: Any) -> str | Sampler:
-    if isinstance(value, type):
-        raise ValueError(f"{name} must be an instance, such as {value.__name__}(), not a class")
-    return value if callable(value) else checks.one_of(name, value, BY_NAME)
 
 
 def _stop_strings(name: str, value: Any) -> tuple[str, ...]:

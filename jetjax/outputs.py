@@ -1,7 +1,8 @@
 """What generation returns."""
 
 import dataclasses
-from typing import Literal
+from collections.abc import Iterable, Sequence
+from typing import Any, Literal
 
 from jetjax.config import GenerationConfig
 
@@ -26,6 +27,13 @@ class Completion:
     cut_token_ids: list[int] = dataclasses.field(repr=False)
     cut_steps: list[int] = dataclasses.field(repr=False)
     config: GenerationConfig = dataclasses.field(repr=False)  # Resolved, with this prompt's seed.
+    # What each of `token_ids` reads as, special ones too. Empty if the model has no tokenizer.
+    token_texts: Sequence[str] = dataclasses.field(default=(), repr=False, compare=False)
+
+    def _repr_html_(self) -> str:
+        from jetjax.workbench.html import show  # It imports this module.
+
+        return show(self)._repr_html_()
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -37,6 +45,8 @@ class Update:
     text: str
     token_ids: list[int]
     completion: Completion | None = None
+    # With `every_step`: the unfinished block past the prompt, with None where it is still masked.
+    block: Sequence[int | None] = ()
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -50,7 +60,16 @@ class EngineStats:
     forward_passes: int
     preemptions: int
     prefix_hit_tokens: int
+    asleep: bool = False
 
 
 class NonFiniteLogitsError(ValueError):
     """The model gave NaN or infinity for a request. Other requests are not affected."""
+
+
+def list_completions(completions: Any) -> list[Completion]:
+    listed = list(completions) if isinstance(completions, Iterable) else [completions]
+    for item in listed:
+        if not isinstance(item, Completion):
+            raise ValueError(f"expected completions from generate, not {item!r:.80}")
+    return listed

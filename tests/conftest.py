@@ -9,6 +9,7 @@ import pytest
 import jetjax
 from tests.helpers import GOLDEN
 
+jax.config.update("jax_num_cpu_devices", 4)  # For meshes.
 ON_GPU = jax.default_backend() == "gpu"
 if not ON_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # Read when Triton is first imported.
@@ -29,6 +30,11 @@ def sdar():
 def causal():
     """The same weights, read left to right."""
     return jetjax.load(GOLDEN / "sdar", dtype="float32", model_type="qwen3", block_length=1)
+
+
+@pytest.fixture(scope="session")
+def demo():
+    return jetjax.load("demo", dtype="float32")
 
 
 @pytest.fixture(params=["sdar", "causal"])

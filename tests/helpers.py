@@ -5,6 +5,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.sharding import Mesh
 
 from jetjax import Engine, EngineConfig, GenerationConfig
 from pallas_kernels.backends import Problem, choose_backend
@@ -18,6 +19,18 @@ def require_backend(name):
         choose_backend(name, jax.devices()[0], Problem("bfloat16", 128, 4, 64))
     except ValueError as error:
         pytest.skip(str(error))
+
+
+def cpu_mesh(data=1, tensor=1):
+    """As `make_mesh`, but on the simulated devices even beside a GPU."""
+    devices = np.reshape(jax.devices("cpu")[: data * tensor], (data, 1, tensor))
+    return Mesh(devices, ("data", "expert", "tensor"))
+
+
+def assert_same_model(got, expected):
+    assert jax.tree.structure(got) == jax.tree.structure(expected)
+    for one, other in zip(jax.tree.leaves(got), jax.tree.leaves(expected), strict=True):
+        np.testing.assert_array_equal(np.asarray(one), np.asarray(other), strict=True)
 
 
 def ids(length, seed=0):

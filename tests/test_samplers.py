@@ -7,6 +7,7 @@ import pytest
 
 import jetjax
 from jetjax import samplers
+from jetjax.bench.compilations import watch_compilations
 from tests.helpers import assert_same, config, ids, logits_with, with_fixed_logits
 
 
@@ -17,7 +18,7 @@ def make_block(masked=(0, 1, 1, 1, 1), confidence=(1, 0.2, 0.9, 0.95, 0.5), quot
         tokens=zeros,
         confidence=jnp.array(confidence, float),
         top_token=zeros,
-        top_probability=zeros,
+        top_probability=jnp.array([0, 0.95, 0.75, 0.5, 0.99]),
         second_probability=zeros,
         entropy=jnp.array([0, 2, 0.25, 0.125, 0.5]),
         quota=quota,
@@ -41,6 +42,18 @@ def make_block(masked=(0, 1, 1, 1, 1), confidence=(1, 0.2, 0.9, 0.95, 0.5), quot
         (samplers.EntropyBounded(0.4), {"quota": 3}, [2, 3]),
         (samplers.EntropyBounded(0.375), {}, [3]),
         (samplers.EntropyBounded(0.0), {}, [3]),
+        (samplers.EntropyBounded(0.374, rule="paper"), {}, [2, 3]),
+        (samplers.EntropyBounded(0.375, rule="paper"), {}, [2, 3, 4]),
+        (samplers.EntropyBounded(0.1, rule="paper"), {}, [3]),
+        (samplers.EntropyBounded(99, rule="paper"), {}, [1, 2, 3, 4]),
+        (samplers.LowConfidenceDynamic(0.5, "leftmost"), {"quota": 2}, [2, 3]),
+        (samplers.LowConfidenceDynamic(0.92, "leftmost"), {"quota": 2}, [1, 2]),
+        (samplers.AntiSequential(), {"quota": 2, "masked": (0, 1, 0, 1, 0)}, [1, 3]),
+        (samplers.AntiSequential(), {}, [4]),
+        (samplers.CausalWaterfall(0.6), {}, [1, 2]),
+        (samplers.CausalWaterfall(0.75), {}, [1]),
+        (samplers.CausalWaterfall(0.6), {"masked": (0, 1, 1, 0, 1)}, [1, 2, 4]),
+        (samplers.CausalWaterfall(0.999), {"quota": 2}, [1, 2]),
     ],
 )
 def test_rules(sampler, block, expected):
@@ -53,6 +66,37 @@ def test_random_is_uniform_over_the_masks():
     )
     assert (picks.sum(axis=1) == 2).all()
     np.testing.assert_allclose(picks.mean(axis=0), [0, 0.5, 0.5, 0.5, 0.5], atol=0.03)
+
+
+def test_dynamic_pmax_takes_the_top_token_only_where_it_is_sure():
+    block = make_block(quota=3).replace(top_token=jnp.full(5, 7))
+    positions, tokens = samplers.DynamicPmax(0.75)(block)
+    assert np.flatnonzero(positions).tolist() == [1, 2, 4]
+    assert tokens.tolist() == [0, 7, 0, 0, 7]
+
+
+def test_epsilon_random_explores_that_often_and_uniformly():
+    sampler = samplers.EpsilonRandom("sequential", epsilon=0.4)
+    picks = jax.vmap(lambda seed: sampler(make_block(seed=seed)))(jnp.arange(4000))
+    np.testing.assert_allclose(picks.mean(axis=0), [0, 0.7, 0.1, 0.1, 0.1], atol=0.025)
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: samplers.LowConfidenceDynamic(fallback="left"), "unknown fallback 'left'"),
+        (lambda: samplers.EntropyBounded(rule="mine"), "unknown rule"),
+        (lambda: samplers.CausalWaterfall(2), "floor"),
+        (lambda: samplers.DynamicPmax(-1), "threshold"),
+        (lambda: samplers.EpsilonRandom("random", 1.5), "epsilon"),
+        (lambda: samplers.EpsilonRandom(0.1), "unknown sampler 0.1"),
+        (lambda: samplers.SequentialFirst(samplers.Random), "not a class"),
+        (lambda: samplers.SequentialFirst("random", 2.5), "tokens must be a whole number"),
+    ],
+)
+def test_bad_settings_are_refused(make, message):
+    with pytest.raises(ValueError, match=message):
+        make()
 
 
 def right_to_left(block):
@@ -74,6 +118,18 @@ def test_users_samplers_share_a_batch_with_built_in_ones(sdar):
     got = jetjax.generate(sdar, [ids(6)] * 4, configs)
     assert [completion.steps for completion in got[::2]] == [[2, 1, 6, 5, 4, 3], [1, 2, 3, 4, 5, 6]]
     assert_same(got[::2], got[1::2])
+
+
+def test_sequential_first_counts_tokens_of_the_completion_and_sweeps_without_compiling(sdar):
+    def steps(tokens):
+        cfg = config(sampler=samplers.SequentialFirst(right_to_left, tokens), max_tokens=7)
+        return jetjax.generate(sdar, [ids(5)], cfg)[0].steps
+
+    assert steps(1) == [1, 3, 2, 7, 6, 5, 4]
+    with watch_compilations() as compiled:
+        assert steps(0) == [3, 2, 1, 7, 6, 5, 4]
+        assert steps(4) == [1, 2, 3, 4, 7, 6, 5]
+    assert compiled.count == 0
 
 
 def test_each_request_keeps_its_own_threshold(sdar):
@@ -116,7 +172,12 @@ def test_what_a_sampler_is_shown(sdar):
         (lambda block: block.confidence, "not float32"),
         (lambda block: block.masked if block.step == 0 else ~block.masked, "TracerBoolConversion"),
         (lambda block: None, "not NoneType"),
-        (lambda block: block.logits, "no attribute 'logits'"),
+        (lambda block: block.scores, "no attribute 'scores'"),
+        (lambda block: (block.masked, block.entropy), "tokens as an integer .* not float32"),
+        (lambda block: (block.masked, block.tokens[1:]), r"tokens .* not int32 of shape \(3,\)"),
+        (lambda block: (block.tokens, block.masked), "not bool"),
+        (lambda block: (block.masked,) * 3, "not 3 items"),
+        (samplers.EpsilonRandom(lambda block: block.confidence), "not float32"),
     ],
 )
 def test_a_broken_sampler_is_refused_before_any_work(sdar, sampler, message):

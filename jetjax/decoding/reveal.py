@@ -1,16 +1,15 @@
 """Runs any sampler safely over a batch of blocks."""
 
-import dataclasses
 import functools
-from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Int, UInt32
+from jaxtyping import Array, Float, Int, UInt32
 
-from jetjax.decoding.samplers import BY_NAME, Block, Sampler
+from jetjax.decoding.block import Block, Opaque, Positions, Sampler, Tokens, ask
+from jetjax.decoding.samplers import BY_NAME
 from pallas_kernels.remask import Draw
 
 CONFIDENCES = ("unfiltered", "filtered", "untempered")
@@ -22,6 +21,7 @@ class SplitSampler(NamedTuple):
 
     kind: Any  # The tree structure, with the shape and dtype of each leaf.
     leaves: tuple[Any, ...]
+    needs_logits: bool  # It reads them, or chooses tokens, whose log-probabilities come from them.
 
 
 class BlockState(NamedTuple):
@@ -31,13 +31,15 @@ class BlockState(NamedTuple):
     row: Int[Array, "*blocks block_length"]  # Each masked position's row in the draw; else -1.
     step: Int[Array, "*blocks"]
     num_steps: Int[Array, "*blocks"]
-    offset: Int[Array, "*blocks"]
+    first_index: Int[Array, "*blocks"]  # Where it starts, counted from the end of the prompt.
     confidence: Int[Array, "*blocks"]  # An index into CONFIDENCES.
     key: UInt32[Array, "*blocks 2"]
 
 
-def reveal(sampler: Sampler, state: BlockState, draw: Draw) -> Bool[Array, "block_length"]:
-    """The positions that one block reveals in this step."""
+def reveal(
+    sampler: Sampler, state: BlockState, draw: Draw, logits: Float[Array, "block_length vocab"]
+) -> tuple[Positions, Tokens | None]:
+    """The positions that one block reveals in this step, and their tokens if the sampler chose."""
     masked = state.row >= 0
     own = Draw(*(jnp.where(masked, field[state.row], 0) for field in draw))
     confidences = (jnp.exp(own.logprob), own.filtered_probability, own.untempered_probability)
@@ -53,73 +55,47 @@ def reveal(sampler: Sampler, state: BlockState, draw: Draw) -> Bool[Array, "bloc
         quota=length // state.num_steps + (state.step < length % state.num_steps).astype(jnp.int32),
         step=state.step,
         num_steps=state.num_steps,
-        offset=state.offset,
+        offset=jnp.maximum(state.first_index, 0),
         key=jax.random.wrap_key_data(state.key, impl="threefry2x32"),
+        index=state.first_index + jnp.arange(length, dtype=jnp.int32),
+        logits=logits,
     )
-    chosen = _checked(sampler(block), length)
+    chosen, tokens = ask(sampler, block)
     last = state.step >= state.num_steps - 1
-    return masked & (chosen | last)
+    return masked & (chosen | last), tokens
 
 
-def split_sampler(sampler: Sampler | str, block_length: int) -> SplitSampler:
+def split_sampler(sampler: Sampler | str, block_length: int, vocab_size: int) -> SplitSampler:
     """Also traces it once, so that a broken sampler fails before it can stop a shared batch."""
     if isinstance(sampler, str):
         sampler = BY_NAME[sampler]
     leaves, structure = jax.tree.flatten(sampler)
     if not all(isinstance(leaf, int | float | np.generic | np.ndarray | Array) for leaf in leaves):
-        leaves, structure = jax.tree.flatten(_Opaque.of(sampler))
+        leaves, structure = jax.tree.flatten(Opaque.of(sampler))
     arrays = [np.asarray(leaf) for leaf in leaves]
     arrays = [array.astype(_LEAF_DTYPES.get(array.dtype.kind, np.float32)) for array in arrays]
     # Samplers share a program only if their leaves can be stacked.
     kind = (structure, tuple((array.shape, array.dtype) for array in arrays))
-    _trace(kind, block_length)
-    return SplitSampler(kind, tuple(arrays))
-
-
-@jax.tree_util.register_static
-@dataclasses.dataclass(frozen=True)
-class _Opaque:
-    """A plain function, or another callable that is compiled as it stands."""
-
-    function: Callable[[Block], Any] = dataclasses.field(compare=False)
-    identity: Hashable
-
-    @classmethod
-    def of(cls, function: Callable[[Block], Any]) -> "_Opaque":
-        try:
-            hash(function)
-        except TypeError:  # Its == may then be unsafe too, as with arrays among its fields.
-            return cls(function, id(function))
-        return cls(function, function)
-
-    def __call__(self, block: Block) -> Any:
-        return self.function(block)
+    return SplitSampler(kind, tuple(arrays), _needs_logits(kind, block_length, vocab_size))
 
 
 @functools.lru_cache(maxsize=256)
-def _trace(kind: Any, block_length: int) -> None:
+def _needs_logits(kind: Any, block_length: int, vocab_size: int) -> bool:
     structure, leaves = kind
 
-    def run() -> Bool[Array, "block_length"]:
+    def run(logits: Float[Array, "block_length vocab"]) -> tuple[Positions, Tokens | None]:
         positions, scalar = jnp.zeros(block_length, jnp.int32), jnp.int32(1)
         state = BlockState(
             positions, positions, scalar, scalar, scalar, scalar, jnp.zeros(2, "uint32")
         )
         dtypes = ("int32" if name.endswith("token") else "float32" for name in Draw._fields)
         sampler = structure.unflatten([jnp.zeros(*leaf) for leaf in leaves])
-        return reveal(sampler, state, Draw(*(jnp.zeros(1, dtype) for dtype in dtypes)))
+        return reveal(sampler, state, Draw(*(jnp.zeros(1, dtype) for dtype in dtypes)), logits)
 
     try:
-        jax.eval_shape(run)
+        traced = jax.make_jaxpr(run)(jax.ShapeDtypeStruct((block_length, vocab_size), jnp.float32))
     except Exception as error:
         raise ValueError(f"the sampler cannot be used: {type(error).__name__}: {error}") from error
-
-
-def _checked(chosen: Any, length: int) -> Bool[Array, "block_length"]:
-    if not isinstance(chosen, Array | np.ndarray):
-        got = type(chosen).__name__
-    elif chosen.shape != (length,) or chosen.dtype != bool:
-        got = f"{chosen.dtype} of shape {chosen.shape}"
-    else:
-        return jnp.asarray(chosen)
-    raise TypeError(f"it must return a bool array of shape ({length},), not {got}")
+    [logits] = traced.jaxpr.invars
+    reads = any(operand is logits for operation in traced.eqns for operand in operation.invars)
+    return reads or len(traced.out_avals) == 2

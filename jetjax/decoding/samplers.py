@@ -1,60 +1,29 @@
-"""Samplers: pure functions that choose which of a block's masked positions to reveal.
+"""The built-in samplers.
 
-A sampler takes the `Block` of one sequence and returns a boolean array over its positions. The
-engine vmaps and jits it, changes masked positions only, and reveals the rest on the last step.
-
-The built-in ones are frozen pytrees. Their fields reach the compiled program as arrays, so a
-sweep over a threshold compiles nothing.
+They are frozen pytrees. Their numbers reach the compiled program as arrays, so a sweep over a
+threshold compiles nothing.
 """
 
-from collections.abc import Callable
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 from flax import struct
-from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, Real
 
 from jetjax import checks
-
-type Positions = Bool[Array, "block_length"]
-
-
-@struct.dataclass
-class Block:
-    """One sequence's block after a draw.
-
-    Where a position is not masked, `tokens` and `top_token` hold its token and the figures are 0.
-    """
-
-    masked: Bool[Array, "block_length"]
-    tokens: Int[Array, "block_length"]  # The drawn tokens.
-    confidence: Float[Array, "block_length"]  # Their probabilities: see `cfg.confidence`.
-    top_token: Int[Array, "block_length"]
-    top_probability: Float[Array, "block_length"]
-    second_probability: Float[Array, "block_length"]
-    entropy: Float[Array, "block_length"]  # In nats, over the whole vocabulary.
-    quota: Int[Array, ""]  # This step's even share of the block.
-    step: Int[Array, ""]  # Within the block, from 0.
-    num_steps: Int[Array, ""]
-    offset: Int[Array, ""]  # Tokens generated before the block.
-    key: PRNGKeyArray  # Fixed by the seed, the sample, the block and the step.
+from jetjax.decoding.block import Block, Positions, Sampler, Tokens, highest
 
 
-type Sampler = Callable[[Block], Positions]
-
-
-def _check_threshold(threshold: object, high: float) -> None:
+def check_setting(name: str, value: Any, high: float) -> None:
     # JAX rebuilds a pytree around tracers and placeholders, which cannot be checked.
-    if isinstance(threshold, int | float | str):
-        checks.real_number("threshold", threshold, 0, high)
+    if isinstance(value, int | float | str):
+        checks.real_number(name, value, 0, high)
 
 
-def highest(
-    block: Block, score: Real[Array, "block_length"], count: Int[Array, ""] | int
-) -> Positions:
-    """The `count` masked positions with the highest score. Ties go to the left."""
-    order = jnp.lexsort((-score, ~block.masked))
-    return block.masked & (jnp.argsort(order) < count)
+def check_sampler(name: str, value: Any) -> str | Sampler:
+    if isinstance(value, type):
+        raise ValueError(f"{name} must be an instance, such as {value.__name__}(), not a class")
+    return value if callable(value) else checks.one_of(name, value, BY_NAME)
 
 
 @struct.dataclass
@@ -63,6 +32,14 @@ class Sequential:
 
     def __call__(self, block: Block) -> Positions:
         return block.masked & (jnp.cumsum(block.masked) <= block.quota)
+
+
+@struct.dataclass
+class AntiSequential:
+    """The rightmost masks, up to the quota."""
+
+    def __call__(self, block: Block) -> Positions:
+        return highest(block, jnp.arange(len(block.masked)), block.quota)
 
 
 @struct.dataclass
@@ -75,37 +52,77 @@ class LowConfidenceStatic:
 
 @struct.dataclass
 class LowConfidenceDynamic:
-    """Every mask more confident than `threshold` if those fill the quota, else as the static rule.
+    """Every mask more confident than `threshold`, if those fill the quota.
 
-    This follows SDAR's own script. JetEngine falls back to the leftmost masks instead.
+    If they do not, SDAR's own script takes the most confident masks, and JetEngine the leftmost.
+    """
+
+    threshold: float = 0.9
+    fallback: Literal["confident", "leftmost"] = struct.field(False, default="confident")
+
+    def __post_init__(self) -> None:
+        check_setting("threshold", self.threshold, 1)
+        checks.one_of("fallback", self.fallback, ("confident", "leftmost"))
+
+    def __call__(self, block: Block) -> Positions:
+        confident = block.masked & (block.confidence > self.threshold)
+        if self.fallback == "leftmost":
+            return jnp.where(confident.sum() >= block.quota, confident, Sequential()(block))
+        return confident | highest(block, block.confidence, block.quota)
+
+
+@struct.dataclass
+class DynamicPmax:
+    """The top token, wherever its probability is over `threshold`.
+
+    The rest of the quota goes to the masks with the next highest top probability, as drawn.
     """
 
     threshold: float = 0.9
 
     def __post_init__(self) -> None:
-        _check_threshold(self.threshold, 1)
+        check_setting("threshold", self.threshold, 1)
+
+    def __call__(self, block: Block) -> tuple[Positions, Tokens]:
+        sure = block.masked & (block.top_probability > self.threshold)
+        positions = sure | highest(block, block.top_probability, block.quota)
+        return positions, jnp.where(sure, block.top_token, block.tokens)
+
+
+@struct.dataclass
+class CausalWaterfall:
+    """Masks from the left while their top probability is over `floor`, and at least the quota."""
+
+    floor: float = 0.9
+
+    def __post_init__(self) -> None:
+        check_setting("floor", self.floor, 1)
 
     def __call__(self, block: Block) -> Positions:
-        confident = block.masked & (block.confidence > self.threshold)
-        return confident | highest(block, block.confidence, block.quota)
+        unsure = block.masked & (block.top_probability <= self.floor)
+        return (block.masked & (jnp.cumsum(unsure) == 0)) | Sequential()(block)
 
 
 @struct.dataclass
 class EntropyBounded:
-    """The most masks whose entropies sum to less than `threshold`, and at least one.
+    """Masks by rising entropy, as far as `threshold` allows, and at least one.
 
-    This is JetEngine's rule. That of arXiv 2505.24857 leaves the largest term out of the sum.
+    JetEngine keeps the sum of their entropies under it. The paper (arXiv 2505.24857) lets the sum
+    without its largest term reach it.
     """
 
     threshold: float = 0.35
+    rule: Literal["jetengine", "paper"] = struct.field(False, default="jetengine")
 
     def __post_init__(self) -> None:
-        _check_threshold(self.threshold, float("inf"))
+        check_setting("threshold", self.threshold, float("inf"))
+        checks.one_of("rule", self.rule, ("jetengine", "paper"))
 
     def __call__(self, block: Block) -> Positions:
-        rising = jnp.sort(jnp.where(block.masked, block.entropy, jnp.inf))
-        count = jnp.sum(jnp.cumsum(rising) < self.threshold)
-        return highest(block, -block.entropy, jnp.maximum(count, 1))
+        sums = jnp.cumsum(jnp.sort(jnp.where(block.masked, block.entropy, jnp.inf)))
+        if self.rule == "paper":
+            return highest(block, -block.entropy, 1 + jnp.sum(sums <= self.threshold))
+        return highest(block, -block.entropy, jnp.maximum(jnp.sum(sums < self.threshold), 1))
 
 
 @struct.dataclass
@@ -118,8 +135,11 @@ class Random:
 
 BY_NAME: dict[str, Sampler] = {
     "sequential": Sequential(),
+    "anti_sequential": AntiSequential(),
     "low_confidence_static": LowConfidenceStatic(),
     "low_confidence_dynamic": LowConfidenceDynamic(),
+    "dynamic_pmax": DynamicPmax(),
+    "causal_waterfall": CausalWaterfall(),
     "entropy_bounded": EntropyBounded(),
     "random": Random(),
 }

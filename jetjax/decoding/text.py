@@ -2,9 +2,7 @@
 
 from collections.abc import Sequence
 
-from jetjax.model.tokenizer import Tokenizer
-
-_BROKEN = "\ufffd"  # What the first bytes of an unfinished character decode to.
+from jetjax.model.tokenizer import BROKEN, Tokenizer
 
 
 class TextStream:
@@ -25,7 +23,7 @@ class TextStream:
         self._pending.append(token)
         fresh = self._tokenizer.text(self._context + self._pending)[self._context_length :]
         if self._stops:
-            text = self._settled + fresh.rstrip(_BROKEN)
+            text = self._settled + fresh.rstrip(BROKEN)
             starts = [text.find(s, max(self._searched - len(s) + 1, 0)) for s in self._stops]
             self._searched = len(text)
             if may_stop and max(starts) >= 0:
@@ -45,6 +43,6 @@ class TextStream:
         return self._settled
 
     def _settles(self, token: int, fresh: str) -> bool:
-        if not fresh or fresh.endswith(_BROKEN) or self._tokenizer.is_raw_byte(token):
+        if not fresh or fresh.endswith(BROKEN) or self._tokenizer.is_raw_byte(token):
             return False
         return token not in self._tokenizer.special_ids.values()  # Skipped, so it ends no run.

@@ -1,5 +1,6 @@
 """The paged keys and values on the device."""
 
+import math
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -26,6 +27,10 @@ class KVCache:
         self._shape = _Shape(model.num_hidden_layers, pages, params.dtype, limits.device)
         self.layers: list[Pages] = []
         self.allocate()
+
+    @property
+    def num_bytes(self) -> int:
+        return self._shape.layers * math.prod(self._shape.pages) * self._shape.dtype.itemsize
 
     def allocate(self) -> None:
         """Does nothing if the arrays are in place."""

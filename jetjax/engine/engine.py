@@ -1,9 +1,11 @@
 """`Engine`: a model with a cache of its own, for long-lived use."""
 
+import dataclasses
 import itertools
 from collections.abc import Iterator
 from typing import Self
 
+from jetjax import checks
 from jetjax.config import EngineConfig, GenerationConfig
 from jetjax.engine.cache import KVCache
 from jetjax.engine.intake import Configs, Prompt, Prompts, make_tasks, require_fit
@@ -11,7 +13,7 @@ from jetjax.engine.limits import resolve_limits
 from jetjax.engine.loop import CLOSED, Inbox, Loop
 from jetjax.engine.request import Task
 from jetjax.engine.runner import Runner
-from jetjax.model.params import Params, check_weights
+from jetjax.model.params import DTYPES, Params, check_weights, require_concrete
 from jetjax.outputs import Completion, EngineStats, Update
 
 
@@ -23,7 +25,7 @@ class Engine:
         if not isinstance(self.config, EngineConfig):
             raise ValueError(f"config must be an EngineConfig, not {config!r:.80}")
         check_weights(params)
-        self._params: Params | None = params
+        self._model: Params | None = dataclasses.replace(params, weights={})  # `sleep` frees them.
         self._limits = resolve_limits(params, self.config)
         self._cache = KVCache(params, self._limits)
         self._loop = Loop(Runner(params, self._limits, self._cache), self._limits)
@@ -36,9 +38,11 @@ class Engine:
         """As `jetjax.generate`."""
         return self._loop.generate(self._tasks(prompts, cfg), progress)
 
-    def stream(self, prompts: Prompts, cfg: Configs = None) -> Iterator[Update]:
+    def stream(
+        self, prompts: Prompts, cfg: Configs = None, *, every_step: bool = False
+    ) -> Iterator[Update]:
         """As `jetjax.stream`."""
-        return self._loop.stream(self._tasks(prompts, cfg))
+        return self._loop.stream(self._tasks(prompts, cfg), checks.flag("every_step", every_step))
 
     def submit(self, prompt: Prompt, cfg: GenerationConfig | None = None) -> int:
         """Queues one prompt for `step`. Returns its id, the `prompt_index` of its updates."""
@@ -65,6 +69,32 @@ class Engine:
         """
         return self._loop.abort(self._submitted, request_id)
 
+    def update_params(self, params: Params) -> None:
+        """Takes new weights for the same model, in any float dtype and with any sharding.
+
+        Cached prefixes are dropped. Unfinished requests keep their finished blocks, and go on from
+        there under the new weights. A sleeping engine holds on to them until it wakes.
+        """
+        model = self._require_open()
+        check_weights(params, (*DTYPES, "float64"))
+        require_concrete(params, "update_params")
+        _require_same_model(params, model)
+        self._loop.update_weights(params.weights)
+
+    def sleep(self, *, keep_weights: bool = True) -> None:
+        """Frees the cache, and moves the weights to host memory or drops them.
+
+        Their device memory is freed once the caller lets go of `params` too.
+        Submitted prompts wait for `wake`.
+        """
+        self._loop.sleep(checks.flag("keep_weights", keep_weights))
+
+    def wake(self, params: Params | None = None) -> None:
+        """Restores the cache and the weights, or takes `params` in their place."""
+        if params is not None:
+            self.update_params(params)
+        self._loop.wake()
+
     @property
     def has_work(self) -> bool:
         """Whether `step` has anything left to run or to return."""
@@ -76,7 +106,7 @@ class Engine:
 
     def close(self) -> None:
         """Frees the cache and lets go of the weights."""
-        self._params = None
+        self._model = None
         self._loop.close()
         self._cache.free()
 
@@ -93,6 +123,14 @@ class Engine:
         return tasks
 
     def _require_open(self) -> Params:
-        if self._params is None:
+        if self._model is None:
             raise ValueError(CLOSED)
-        return self._params
+        return self._model
+
+
+def _require_same_model(new: Params, own: Params) -> None:
+    for name, value in vars(own.config).items():
+        if (other := getattr(new.config, name)) != value:
+            raise ValueError(f"the new params have {name}={other!r}, and the engine's {value!r}")
+    if new.tokenizer != own.tokenizer:
+        raise ValueError("the new params have another tokenizer than the engine's")

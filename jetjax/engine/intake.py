@@ -27,7 +27,7 @@ def make_tasks(
     first_index: int = 0,
 ) -> list[Task]:
     max_length = max_length or params.config.max_position_embeddings
-    listed = _list_prompts(prompts)
+    listed = list_prompts(prompts)
     shared = not isinstance(configs, list | tuple)
     given: Any = [configs] * len(listed) if shared else configs
     if len(given) != len(listed):
@@ -90,7 +90,7 @@ def _template(params: Params, config: Any) -> Task:
         block_length=config.block_length,
         num_steps=1 if model.causal else config.denoising_steps,
         confidence=CONFIDENCES.index(config.confidence),
-        sampler=split_sampler(config.sampler, config.block_length),
+        sampler=split_sampler(config.sampler, config.block_length, model.vocab_size),
         max_tokens=config.max_tokens,
         stop_ids=frozenset(stop_ids),
         mask_id=None if model.causal else model.mask_token_id,
@@ -98,7 +98,7 @@ def _template(params: Params, config: Any) -> Task:
     )
 
 
-def _list_prompts(prompts: Any) -> list[Any]:
+def list_prompts(prompts: Any) -> list[Any]:
     """A bare string, list of ids or conversation is one prompt."""
     if isinstance(prompts, str):
         return [prompts]

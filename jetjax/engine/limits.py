@@ -9,7 +9,7 @@ import jax
 from jetjax import memory
 from jetjax.config import EngineConfig
 from jetjax.model.config import MAX_BLOCK_LENGTH
-from jetjax.model.params import Params
+from jetjax.model.params import Params, require_concrete
 from jetjax.model.transformer import count_weights
 from pallas_kernels.backends import Backend, Problem, choose_backend
 
@@ -66,13 +66,15 @@ def default_max_sequences(device: Any) -> int:
 
 
 def device_of(params: Params) -> Any:
+    require_concrete(params, "generation")
     weight = params.weights["embedding"]
-    if isinstance(weight, jax.core.Tracer):
-        raise ValueError("generation runs on the host, so it cannot be called under jit or grad")
     if not isinstance(weight, jax.Array):
         return memory.default_device()
     if len(weight.devices()) > 1:
-        raise ValueError("weights spread over several devices are not supported")
+        raise ValueError(
+            "generation runs on one device, and these weights are spread over several: "
+            "use jax.device_put(params, device), or Engine.update_params"
+        )
     return next(iter(weight.devices()))
 
 

@@ -12,17 +12,20 @@ from jetjax.engine.limits import Limits
 from jetjax.engine.request import Request, Task
 from jetjax.engine.runner import Pass, Runner
 from jetjax.engine.scheduler import Scheduler
+from jetjax.model.transformer import Weights
 from jetjax.outputs import Completion, EngineStats, NonFiniteLogitsError, Update
 from jetjax.progress import lower_total, progress_bar
 
 CLOSED = "the engine is closed"
+_ASLEEP = "the engine is asleep: call wake() first"
 
 
 class Inbox:
     """One caller's results. Whichever thread takes a step delivers to every inbox."""
 
-    def __init__(self, *, streaming: bool) -> None:
+    def __init__(self, *, streaming: bool, every_step: bool = False) -> None:
         self.streaming = streaming
+        self.every_step = every_step
         self.requests: dict[int, list[Request]] = {}  # The unfinished ones, by prompt index.
         self.updates: dict[object, Update] = {}
         self.errors: deque[Exception] = deque()
@@ -65,6 +68,7 @@ class Loop:
         self._abandoned: deque[Inbox] = deque()
         self._lock = threading.RLock()
         self._unsettled = False
+        self._asleep = False
         self._forward_passes = 0
         self._pass: Pass | None = None  # Started during the last step, and not yet drawn from.
         self._early_share = 0.0  # Of blocks that end before their last step: a moving average.
@@ -87,8 +91,8 @@ class Loop:
                 self._abandoned.append(inbox)
         return sorted(done, key=lambda c: (c.prompt_index, c.sample_index))
 
-    def stream(self, tasks: Sequence[Task]) -> Iterator[Update]:
-        inbox = Inbox(streaming=True)
+    def stream(self, tasks: Sequence[Task], every_step: bool) -> Iterator[Update]:
+        inbox = Inbox(streaming=True, every_step=every_step)
         try:
             yield from filter(None, self._serve(tasks, inbox))
         finally:
@@ -96,8 +100,7 @@ class Loop:
 
     @_transaction
     def add(self, tasks: Sequence[Task], inbox: Inbox) -> None:
-        if self._runner is None:
-            raise ValueError(CLOSED)
+        self._awake_runner()
         if not self._live:  # So that a repeated call meets the same buckets.
             self._early_share = 0.0
         for task in tasks:
@@ -126,27 +129,58 @@ class Loop:
         """
         if self._runner is None or not self._owes(inbox):
             return False
+        runner = self._awake_runner()
         spans = self._pass.plan.live_spans() if self._pass else []
         if not spans:
             self._pass = None
-            self._pass = self._runner.start_pass(self._scheduler.schedule(), None, 0)
+            self._pass = runner.start_pass(self._scheduler.schedule(), None, 0)
             spans = self._pass.plan.live_spans()
         assert self._pass is not None
         self._forward_passes += 1
         self._scheduler.commit(spans)
         requests = [request for request, _, end in spans if end == request.pass_end]
-        drawn = self._runner.start_draw(self._pass, requests)
+        drawn = runner.start_draw(self._pass, requests)
 
         self._pass = None  # The next pass can then reuse its memory, and so its CUDA graph.
         for request in requests:
             request.drawing = True
         if following := self._scheduler.schedule():
-            self._pass = self._runner.start_pass(following, drawn, self._early_share)
+            self._pass = runner.start_pass(following, drawn, self._early_share)
 
         ended = self._apply(requests, drawn.read()) if drawn else set()
         if self._pass and (share := self._pass.plan.settle(ended)) is not None:
             self._early_share += 0.3 * (share - self._early_share)
         return True
+
+    @_transaction
+    def update_weights(self, weights: Weights) -> None:
+        runner = self._open_runner()
+        self._restart()
+        runner.weights.replace(weights)
+        if not self._asleep:
+            runner.allocate()
+
+    @_transaction
+    def sleep(self, keep_weights: bool) -> None:
+        runner = self._open_runner()
+        if keep_weights:
+            runner.weights.require_alive()
+        self._asleep = True
+        self._restart()
+        runner.cache.free()
+        if keep_weights:
+            runner.weights.move_to_host()
+        else:
+            runner.weights.replace(None)
+
+    @_transaction
+    def wake(self) -> None:
+        runner = self._open_runner()
+        if runner.weights.dropped:
+            raise ValueError("the engine dropped its weights when it slept: call wake(params)")
+        runner.weights.require_alive()
+        runner.allocate()
+        self._asleep = False
 
     @_transaction
     def is_pending(self, inbox: Inbox) -> bool:
@@ -165,6 +199,7 @@ class Loop:
             forward_passes=self._forward_passes,
             preemptions=scheduler.preemptions,
             prefix_hit_tokens=scheduler.prefix_hit_tokens,
+            asleep=self._asleep,
         )
 
     def close(self) -> None:
@@ -175,6 +210,18 @@ class Loop:
                 inbox.errors.append(ValueError(CLOSED))
             self._live.clear()
             self._scheduler.clear()
+
+    def _open_runner(self) -> Runner:
+        if self._runner is None:
+            raise ValueError(CLOSED)
+        return self._runner
+
+    def _awake_runner(self) -> Runner:
+        runner = self._open_runner()
+        if self._asleep:
+            raise ValueError(_ASLEEP)
+        runner.weights.require_alive()
+        return runner
 
     def _serve(self, tasks: Sequence[Task], inbox: Inbox) -> Iterator[Update | None]:
         """The updates of `tasks`, with a None after each step."""
@@ -205,6 +252,8 @@ class Loop:
             elif request.reveal(own):
                 inbox.tokens += request.num_generated - before
                 self._deliver(request)
+            elif inbox.every_step:
+                request.report_block(inbox.updates)
         return ended
 
     def _deliver(self, request: Request) -> None:
@@ -219,17 +268,22 @@ class Loop:
         if not any(sibling in self._live for sibling in reversed(requests[index])):
             del requests[index]
 
+    def _restart(self) -> None:
+        """Forgets what the cache holds. Each request goes on from its last finished block."""
+        self._pass = None
+        self._scheduler.clear()
+        for request in list(self._live):
+            request.rewind()
+            self._scheduler.add(request)
+            self._deliver(request)
+
     def _begin(self) -> None:
         damaged, self._unsettled = self._unsettled, True
         if damaged and self._runner is not None:
-            self._pass = None
-            self._scheduler.clear()
+            self._restart()
             self._runner.cache.free()
-            self._runner.cache.allocate()
-            for request in list(self._live):
-                request.rewind()
-                self._scheduler.add(request)
-                self._deliver(request)
+            if not self._asleep:
+                self._runner.cache.allocate()
         while self._abandoned:
             for requests in list(self._abandoned[0].requests.values()):
                 for request in requests:

@@ -147,6 +147,17 @@ class Request(Sequence):
         )
         self._reported = (self.num_generated, len(text), completion is not None)
 
+    def report_block(self, updates: dict[object, Update]) -> None:
+        """Adds the state of the unfinished block."""
+        first, masked = len(self.task.prompt) + self.num_generated, set(self.masked)
+        updates[self, first, self.step] = Update(
+            prompt_index=self.task.prompt_index,
+            sample_index=self.sample_index,
+            text="",
+            token_ids=[],
+            block=[None if p in masked else t for p, t in enumerate(self.tokens[first:], first)],
+        )
+
     def _open_block(self) -> None:
         generated = self.num_generated
         first = len(self.task.prompt) + generated
@@ -178,9 +189,10 @@ class Request(Sequence):
         task, (reason, kept, by_stop_token) = self.task, self.ending
         generated = self.tokens[len(task.prompt) :]
         cut = slice(kept, kept if reason == "abort" else None)  # Its last block still has masks.
-        text = ""
+        text, token_texts = "", []
         if task.tokenizer is not None:
             text = task.tokenizer.text(generated[: kept - by_stop_token])
+            token_texts = task.tokenizer.token_texts(generated[:kept])
         return Completion(
             prompt_index=task.prompt_index,
             sample_index=self.sample_index,
@@ -195,6 +207,7 @@ class Request(Sequence):
             cut_token_ids=generated[cut],
             cut_steps=self._steps[cut],
             config=task.config,
+            token_texts=token_texts,
         )
 
 

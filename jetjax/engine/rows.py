@@ -1,10 +1,10 @@
 """A step's masked positions, packed for the draw and the reveal. Plain NumPy."""
 
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Shaped
+from jaxtyping import Int, Shaped
 
 from jetjax.decoding import noise
 from jetjax.decoding.reveal import BlockState
@@ -12,6 +12,16 @@ from jetjax.engine.limits import DRAW_ROWS, Limits
 from jetjax.engine.request import Request
 from jetjax.engine.step import BlockBatch, Penalties, RowBatch
 from pallas_kernels.remask import RowSettings
+
+type RowIndices = Int[np.ndarray, "rows"]  # Padded to a bucket.
+
+
+class Group(NamedTuple):
+    """Blocks that are revealed by one program."""
+
+    blocks: BlockBatch
+    sampler_structure: Any
+    logit_rows: RowIndices | None  # One for each position, if the sampler needs logits.
 
 
 class Rows:
@@ -37,74 +47,94 @@ class Rows:
         # A request short of `min_tokens` may not draw a stop id yet. Mask 0 bans nothing more.
         early = (r.task.stop_ids for r in self.requests if _earliest_stop(r) > r.block_start)
         self.bans = (frozenset[int](), *sorted(set(early), key=sorted))
+        self.penalised = any(r.task.config.repetition_penalty != 1 for r in requests)
+        self._settings = self._row_settings()
 
-    def draws(self) -> Iterator[RowBatch]:
+    def chunks(self) -> Iterator[RowIndices]:
+        """The rows of each draw."""
+        for first in range(0, self.count, DRAW_ROWS):
+            rows = np.arange(first, min(first + DRAW_ROWS, self.count))
+            yield _repeat_last(rows, self._limits.bucket(len(rows)))
+
+    def batch(self, rows: RowIndices) -> RowBatch:
+        source: Any = self._source[rows]
+        first_row: Any = np.array(rows[0], np.int32)
+        return RowBatch(
+            source, RowSettings(*(column[rows] for column in self._settings)), first_row
+        )
+
+    def penalties(self, rows: RowIndices, vocab_size: int) -> Penalties:
+        strength = self._each(lambda request: request.task.config.repetition_penalty, np.float32)
+        owners, place = np.unique(self._owner[rows], return_inverse=True)
+        seen: Any = np.zeros(
+            (min(len(rows), self._limits.max_sequences), -(-vocab_size // 32)), "<u4"
+        )
+        for words, owner in zip(seen, owners, strict=False):
+            if strength[owner] != 1:
+                bits = self.requests[owner].seen_tokens(vocab_size)
+                words.view(np.uint8)[: len(bits)] = np.frombuffer(bits, np.uint8)
+        index: Any = place.astype(np.int32)
+        return Penalties(strength[owners][place], index, seen)
+
+    def groups(self) -> Iterator[Group]:
+        members_of: dict[tuple[Any, int], list[int]] = {}
+        for index, request in enumerate(self.requests):
+            key = (request.task.sampler.kind, request.block_length)
+            members_of.setdefault(key, []).append(index)
+        for ((structure, _), length), members in members_of.items():
+            if not self.requests[members[0]].task.sampler.needs_logits:
+                yield Group(self._blocks(members, self._limits.max_blocks(length)), structure, None)
+                continue
+            at_once = max(DRAW_ROWS // length, 1)
+            for first in range(0, len(members), at_once):
+                part = members[first : first + at_once]
+                size = self._limits.bucket(len(part) * length)
+                blocks = self._blocks(part, size // length)
+                rows = _repeat_last(np.maximum(blocks.state.row, 0).ravel(), size)
+                yield Group(blocks, structure, rows)
+
+    def _row_settings(self) -> tuple[Any, ...]:
+        """The fields of `RowSettings`, for all rows."""
         owner = self._owner
         mask = np.zeros(len(owner), np.int32)
         if len(self.bans) > 1:
             index = {ban: index for index, ban in enumerate(self.bans)}
             own = self._each(lambda request: index.get(request.task.stop_ids, 0), np.int32)
             mask = own[owner] * (self._position < self._each(_earliest_stop, np.int64)[owner])
-        columns = (
-            self._source,
+        return (
             self._each(lambda request: request.task.config.temperature, np.float32)[owner],
             self._each(lambda request: request.task.config.top_k, np.int32)[owner],
             self._each(lambda request: request.task.config.top_p, np.float32)[owner],
             mask,
             noise.draw_keys(self._streams[owner], self._position, self._steps[owner]),
         )
-        for first in range(0, len(owner), DRAW_ROWS):
-            source, *settings = (self._chunk(column, first) for column in columns)
-            first_row: Any = np.array(first, np.int32)
-            yield RowBatch(source, RowSettings(*settings), first_row)
 
-    def penalties(self, first_row: int, vocab_size: int) -> Penalties:
-        """For the draw that starts at `first_row`."""
-        strength = self._each(lambda request: request.task.config.repetition_penalty, np.float32)
-        owner = self._chunk(self._owner, first_row).astype(np.int32)
-        seen: Any = np.zeros(
-            (min(len(owner), self._limits.max_sequences), -(-vocab_size // 32)), "<u4"
+    def _blocks(self, members: list[int], size: int) -> BlockBatch:
+        requests = [self.requests[index] for index in members]
+        starts = np.array([request.block_start for request in requests], np.int32)
+        place = np.full(len(self.requests), -1)
+        place[members] = range(len(members))
+        [rows] = (place[self._owner] >= 0).nonzero()
+        block = place[self._owner[rows]]
+        row = np.full((len(members), requests[0].block_length), -1, np.int32)
+        row[block, self._position[rows] - starts[block]] = rows
+        scalars = [
+            (r.task.num_steps, r.block_start - len(r.task.prompt), r.task.confidence)
+            for r in requests
+        ]
+        columns = (
+            np.array([r.tokens[r.block_start :] for r in requests], np.int32),
+            row,
+            self._steps[members],
+            *np.array(scalars, np.int32).T,
+            noise.sampler_keys(self._streams[members], starts, self._steps[members]),
         )
-        for row, request in enumerate(self.requests[owner[0] : owner[-1] + 1]):
-            if request.task.config.repetition_penalty != 1:
-                bits = request.seen_tokens(vocab_size)
-                seen[row].view(np.uint8)[: len(bits)] = np.frombuffer(bits, np.uint8)
-        return Penalties(strength[owner], owner - owner[0], seen)
-
-    def blocks(self) -> Iterator[tuple[BlockBatch, Any]]:
-        """The blocks that can share a program, each group with its sampler's tree structure."""
-        groups: dict[tuple[Any, int], list[int]] = {}
-        for index, request in enumerate(self.requests):
-            groups.setdefault((request.task.sampler.kind, request.block_length), []).append(index)
-        starts = self._each(lambda request: request.block_start, np.int32)
-        for ((structure, _), length), members in groups.items():
-            requests = [self.requests[index] for index in members]
-            place = np.full(len(self.requests), -1)
-            place[members] = range(len(members))
-            [rows] = (place[self._owner] >= 0).nonzero()
-            owner = self._owner[rows]
-            row = np.full((len(members), length), -1, np.int32)
-            row[place[owner], self._position[rows] - starts[owner]] = rows
-            scalars = [(r.task.num_steps, r.num_generated, r.task.confidence) for r in requests]
-            columns = (
-                np.array([r.tokens[r.block_start :] for r in requests], np.int32),
-                row,
-                self._steps[members],
-                *np.array(scalars, np.int32).T,
-                noise.sampler_keys(self._streams[members], starts[members], self._steps[members]),
-            )
-            leaves = zip(*(request.task.sampler.leaves for request in requests), strict=True)
-            size = self._limits.max_blocks(length)
-            state = BlockState(*(_repeat_last(column, size) for column in columns))
-            stacked = tuple(_repeat_last(np.array(leaf), size) for leaf in leaves)
-            yield BlockBatch(state, stacked), structure
+        leaves = zip(*(request.task.sampler.leaves for request in requests), strict=True)
+        state = BlockState(*(_repeat_last(column, size) for column in columns))
+        return BlockBatch(state, tuple(_repeat_last(np.array(leaf), size) for leaf in leaves))
 
     def _each(self, value: Callable[[Request], Any], dtype: Any) -> Shaped[np.ndarray, "requests"]:
         return np.array([value(request) for request in self.requests], dtype)
-
-    def _chunk(self, column: Shaped[np.ndarray, "rows ..."], first: int) -> Any:
-        part = column[first : first + DRAW_ROWS]
-        return _repeat_last(part, self._limits.bucket(len(part)))
 
 
 def _earliest_stop(request: Request) -> int:

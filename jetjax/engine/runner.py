@@ -9,17 +9,19 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float
 
+from jetjax import memory
 from jetjax.engine import step
-from jetjax.engine.bundle import bundle
+from jetjax.engine.bundle import Bundle, bundle
 from jetjax.engine.cache import KVCache
 from jetjax.engine.limits import Limits, next_power_of_two
 from jetjax.engine.plan import Plan
 from jetjax.engine.request import Request
-from jetjax.engine.rows import Rows
+from jetjax.engine.rows import RowIndices, Rows
 from jetjax.engine.scheduler import Span
+from jetjax.engine.weights import EngineWeights
 from jetjax.model.params import Params
 from jetjax.model.transformer import head_weight
-from pallas_kernels.remask import Allowed, Draw
+from pallas_kernels.remask import Allowed, Draw, Logits
 
 
 class Pass(NamedTuple):
@@ -43,12 +45,21 @@ class Drawn(NamedTuple):
 class Runner:
     def __init__(self, params: Params, limits: Limits, cache: KVCache) -> None:
         self._config, self._limits, self.cache = params.config, limits, cache
-        # Arrays already on the device are shared, not copied. NumPy weights move there once.
-        self._weights = self._put(params.weights)
+        self.weights = EngineWeights(params.weights, limits.device)
+        self.weights.on_device()
         self._no_draws = self._put(np.zeros((len(Draw._fields), limits.step_capacity), np.float32))
         self._programs = step.programs(limits.device.platform)
         self._no_cut: dict[int, Float[Array, "rows"]] = {}
         self._allowed: tuple[tuple[frozenset[int], ...], Allowed] | None = None
+
+    def allocate(self) -> None:
+        """Puts the weights and the cache on the device, or raises if they do not fit."""
+        jax.block_until_ready(self.cache.layers)  # A pass under way still holds the old weights.
+        needed = self.weights.bytes_to_place() + (0 if self.cache.layers else self.cache.num_bytes)
+        advice = "Free other arrays, or make the engine with a lower memory_fraction"
+        memory.require_room("the engine's weights and cache", needed, self._limits.device, advice)
+        self.weights.on_device()
+        self.cache.allocate()
 
     def start_pass(
         self, spans: list[Span[Request]], unread: Drawn | None, early_share: float
@@ -59,7 +70,7 @@ class Runner:
         few_tokens = len(plan.batch.tokens) <= limits.free_tokens
         run = self._programs.small_pass if few_tokens else self._programs.large_pass
         hidden, self.cache.layers = run(
-            self._weights,
+            self.weights.on_device(),
             self.cache.layers,
             bundle(plan.batch),
             unread.draws if unread else self._no_draws,
@@ -71,32 +82,59 @@ class Runner:
         if not requests:
             return None
         rows = Rows(requests, source.plan.origins, self._limits)
-        draws = self._draw(source.hidden, rows)
-        for blocks, structure in rows.blocks():
-            draws = self._programs.reveal(draws, bundle(blocks), structure)
+        draws = self._reveal(source.hidden, rows, self._draw(source.hidden, rows))
         draws.copy_to_host_async()
         return Drawn(rows, draws)
 
     def _draw(self, hidden: Float[Array, "capacity hidden"], rows: Rows) -> step.Draws:
         backend, allowed = self._limits.backend, self._allowed_tokens(rows.bans)
-        penalised = any(request.task.config.repetition_penalty != 1 for request in rows.requests)
         draws = self._no_draws
-        for batch in rows.draws():
-            size, packed = len(batch.source), bundle(batch)
+        for chunk in rows.chunks():
+            batch, size = rows.batch(chunk), len(chunk)
+            packed = bundle(batch)
             # A bucket's first draw runs the optional programs too, to no effect, so that turning
             # on a filter or a penalty later compiles nothing.
             if first := size not in self._no_cut:
                 self._no_cut[size] = self._put(np.full(size, -np.inf, np.float32))
-            logits = self._programs.head(head_weight(self._weights), hidden, packed)
-            if first or penalised:
-                penalties = rows.penalties(int(batch.first_row), self._config.vocab_size)
-                logits = self._programs.penalise(logits, bundle(penalties))
+            logits = self._logits(hidden, rows, chunk, packed, first=first)
             cut = self._no_cut[size]
             if first or batch.settings.top_k.any() or (batch.settings.top_p < 1).any():
                 cut = self._programs.find_cut(logits, allowed, packed, backend)
             draws = self._programs.draw(draws, logits, allowed, packed, cut, backend)
             del logits  # Before the next chunk's are made.
         return draws
+
+    def _reveal(
+        self, hidden: Float[Array, "capacity hidden"], rows: Rows, draws: step.Draws
+    ) -> step.Draws:
+        for blocks, structure, chunk in rows.groups():
+            if chunk is None:
+                vocab_size = self._config.vocab_size
+                draws = self._programs.reveal(draws, bundle(blocks), structure, vocab_size)
+                continue
+            # The head runs again, in whole blocks: keeping the draw's logits would take gigabytes.
+            packed, allowed = bundle(rows.batch(chunk)), self._allowed_tokens(rows.bans)
+            logits = self._logits(hidden, rows, chunk, packed)
+            draws = self._programs.reveal_with_logits(
+                draws, logits, allowed, packed, bundle(blocks), structure
+            )
+            del logits
+        return draws
+
+    def _logits(
+        self,
+        hidden: Float[Array, "capacity hidden"],
+        rows: Rows,
+        chunk: RowIndices,
+        packed: Bundle[step.RowBatch],
+        *,
+        first: bool = False,
+    ) -> Logits:
+        logits = self._programs.head(head_weight(self.weights.on_device()), hidden, packed)
+        if first or rows.penalised:
+            penalties = rows.penalties(chunk, self._config.vocab_size)
+            logits = self._programs.penalise(logits, bundle(penalties))
+        return logits
 
     def _allowed_tokens(self, bans: tuple[frozenset[int], ...]) -> Allowed:
         """A row for each set of banned ids. All ban the mask id and ids past the tokenizer."""

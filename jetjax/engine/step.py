@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int, UInt32
+from jaxtyping import Array, Bool, Float, Int, Shaped, UInt32
 
+from jetjax.decoding.logprobs import penalise, token_logprobs
 from jetjax.decoding.reveal import BlockState, reveal
 from jetjax.engine.bundle import Bundle
 from jetjax.engine.plan import SpanBatch, lay_out
@@ -25,6 +26,7 @@ from pallas_kernels.backends import Backend
 from pallas_kernels.remask import Allowed, Draw, Logits, RowSettings
 
 Draws = Float[Array, "fields capacity"]  # A step's `Draw`. Float32 holds token ids exactly.
+_TOKEN, _LOGPROB = map(Draw._fields.index, ("token", "logprob"))
 
 
 class RowBatch(NamedTuple):
@@ -56,6 +58,7 @@ class Programs(NamedTuple):
     find_cut: Callable[..., Float[Array, "rows"]]
     draw: Callable[..., Draws]
     reveal: Callable[..., Draws]
+    reveal_with_logits: Callable[..., Draws]
 
 
 @functools.cache
@@ -79,7 +82,8 @@ def programs(platform: str) -> Programs:
         penalise=jit(_penalise, no_graph, donate_argnums=0),
         find_cut=jit(_find_cut, {}, static_argnums=3),
         draw=jit(_draw, no_graph, static_argnums=5),
-        reveal=jit(_reveal, no_graph, static_argnums=2),
+        reveal=jit(_reveal, no_graph, static_argnums=(2, 3)),
+        reveal_with_logits=jit(_reveal_with_logits, no_graph, static_argnums=5),
     )
 
 
@@ -93,7 +97,8 @@ def _model_pass(
     capacity: int,
 ) -> tuple[Float[Array, "capacity hidden"], list[Pages]]:
     num_pages, _, _, page_size, _ = cache[0].shape
-    batch = lay_out(packed.open(), last_draws[0].astype(jnp.int32), config, num_pages, page_size)
+    revealed = last_draws[_TOKEN].astype(jnp.int32)
+    batch = lay_out(packed.open(), revealed, config, num_pages, page_size)
     attention = PagedAttention(batch.layout, batch.slots, backend)
     result: Any = transformer.Transformer(config).apply(
         {"params": weights}, batch.tokens, batch.positions, attention, cache
@@ -111,12 +116,10 @@ def _head(
 
 
 def _penalise(logits: Logits, packed: Bundle[Penalties]) -> Logits:
-    """Transformers' rule: a seen token's logit is divided if positive, and else multiplied."""
     strength, owner, words = packed.open()
     token = jnp.arange(logits.shape[1], dtype=jnp.uint32)[None]
     seen = (words[owner[:, None], token // 32] >> token % 32) & 1 == 1
-    penalised = jnp.where(logits > 0, logits / strength[:, None], logits * strength[:, None])
-    return jnp.where(seen, penalised, logits)
+    return penalise(logits, seen, strength)
 
 
 def _find_cut(
@@ -139,16 +142,70 @@ def _draw(
     return jax.lax.dynamic_update_slice_in_dim(draws, stacked, batch.first_row, axis=1)
 
 
-def _reveal(draws: Draws, packed: Bundle[BlockBatch], sampler_structure: Any) -> Draws:
+def _reveal(
+    draws: Draws, packed: Bundle[BlockBatch], sampler_structure: Any, vocab_size: int
+) -> Draws:
     """Sets the token of every row that stays masked to -1."""
-    drawn, blocks = Draw(*draws), packed.open()
+    blocks = packed.open()
+    unread = jnp.zeros((*blocks.state.row.shape, vocab_size))  # So XLA never makes them.
+    revealed, _ = _run_samplers(draws, blocks, unread, sampler_structure)
+    return _set(draws, _TOKEN, blocks.state.row, ~revealed, -1)
+
+
+def _reveal_with_logits(
+    draws: Draws,
+    logits: Logits,
+    allowed: Allowed,
+    rows: Bundle[RowBatch],
+    packed: Bundle[BlockBatch],
+    sampler_structure: Any,
+) -> Draws:
+    """As `_reveal`, with a row of `logits` for every position, and the tokens that samplers chose.
+
+    A chosen token that could not have been drawn, such as the mask, gives way to the drawn one.
+    """
+    blocks = packed.open()
+    row = blocks.state.row
+
+    def by_block(array: Shaped[Array, "rows ..."]) -> Shaped[Array, "blocks block_length ..."]:
+        return array[: row.size].reshape(*row.shape, *array.shape[1:])
+
+    logits = jnp.where(row[..., None] >= 0, by_block(logits), 0)
+    revealed, tokens = _run_samplers(draws, blocks, logits, sampler_structure)
+    if tokens is not None:
+        settings = rows.open().settings
+        in_range = jnp.clip(tokens, 0, logits.shape[-1] - 1)
+        usable = (tokens == in_range) & (allowed[by_block(settings.mask), in_range] != 0)
+        differs = usable & (tokens != draws[_TOKEN, row]) & ~jnp.isnan(draws[_LOGPROB, row])
+        logprobs = token_logprobs(logits, in_range, by_block(settings.temperature))
+        draws = _set(draws, _LOGPROB, row, differs, logprobs)
+        draws = _set(draws, _TOKEN, row, differs, tokens.astype(jnp.float32))
+    return _set(draws, _TOKEN, row, ~revealed, -1)
+
+
+def _run_samplers(
+    draws: Draws,
+    blocks: BlockBatch,
+    logits: Float[Array, "blocks block_length vocab"],
+    structure: Any,
+) -> tuple[Bool[Array, "blocks block_length"], Int[Array, "blocks block_length"] | None]:
+    drawn = Draw(*draws)
     drawn = drawn._replace(
         token=drawn.token.astype(jnp.int32), top_token=drawn.top_token.astype(jnp.int32)
     )
 
-    def one(state: BlockState, leaves: tuple[Array, ...]) -> Bool[Array, "block_length"]:
-        return reveal(sampler_structure.unflatten(leaves), state, drawn)
+    def one(state: BlockState, leaves: tuple[Array, ...], own_logits: Logits) -> Any:
+        return reveal(structure.unflatten(leaves), state, drawn, own_logits)
 
-    rows = blocks.state.row
-    stays = (rows >= 0) & ~jax.vmap(one)(*blocks)
-    return draws.at[0, jnp.where(stays, rows, draws.shape[1])].set(-1, mode="drop")
+    return jax.vmap(one)(*blocks, logits)
+
+
+def _set(
+    draws: Draws,
+    field: int,
+    row: Int[Array, "blocks block_length"],
+    where: Bool[Array, "blocks block_length"],
+    values: Float[Array, "blocks block_length"] | int,
+) -> Draws:
+    rows = jnp.where(where & (row >= 0), row, draws.shape[1])
+    return draws.at[field, rows].set(values, mode="drop")

@@ -1,10 +1,15 @@
-"""The two ways in which the transformer's tokens can attend: to each other, or through a cache."""
+"""The ways in which the transformer's tokens can attend: to each other, or through a cache."""
+
+import functools
+import itertools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, Bool, Float, Int
 
+from jetjax.model.chunks import map_in_chunks
 from pallas_kernels.attention import Layout, Pages, paged_attention, write_pages
 from pallas_kernels.backends import Backend
 
@@ -22,16 +27,49 @@ class DenseAttention:
         values: Float[Array, "batch length kv_heads head_dim"],
         pages: Pages | None,
     ) -> tuple[Float[Array, "batch length kv_heads group head_dim"], Pages | None]:
-        scores = jnp.einsum(
-            "bqhgd,bkhd->bhgqk",
-            queries,
-            keys,
-            precision="highest",
-            preferred_element_type="float32",
-        )
-        scores = jnp.where(self.visible[:, None, None], scores * keys.shape[-1] ** -0.5, -jnp.inf)
-        weights = jax.nn.softmax(scores).astype(values.dtype)
-        return jnp.einsum("bhgqk,bkhd->bqhgd", weights, values, precision="highest"), pages
+        return _attend(queries, (keys, values, self.visible)), pages
+
+
+@struct.dataclass
+class BranchAttention:
+    """Differentiable and cache-free, over a trunk of text followed by branches of equal width.
+
+    A branch sees the trunk up to its start, and itself. Its cost does not grow with other branches.
+    """
+
+    trunk_ends: Int[Array, "batch trunk"]  # How far each token of the trunk sees.
+    branch_starts: Int[Array, "batch branches"]
+    in_branch: Bool[Array, "batch width"]  # False for the padding of a narrower branch.
+
+    def __call__(
+        self,
+        queries: Float[Array, "batch length kv_heads group head_dim"],
+        keys: Float[Array, "batch length kv_heads head_dim"],
+        values: Float[Array, "batch length kv_heads head_dim"],
+        pages: Pages | None,
+    ) -> tuple[Float[Array, "batch length kv_heads group head_dim"], Pages | None]:
+        (batch, trunk), width = self.trunk_ends.shape, self.in_branch.shape[1]
+        scores_per_token = batch * queries.shape[2] * queries.shape[3] * trunk
+
+        def in_pieces(array: Array, size: int) -> Array:
+            return array.reshape(batch, -1, size, *array.shape[2:]).swapaxes(0, 1)
+
+        def attend(piece: tuple[Any, ...]) -> Array:
+            own_queries, end, *own = piece
+            before = jnp.arange(trunk)[None, None] < end[:, None, None]
+            parts = [(keys[:, :trunk], values[:, :trunk], before)]
+            if own:
+                parts.append((own[0], own[1], self.in_branch[:, None]))
+            return _attend(own_queries, *parts)
+
+        pieces: Any = (in_pieces(queries[:, :trunk], 1), self.trunk_ends.T)
+        outputs = [map_in_chunks(attend, pieces, scores_per_token)]
+        if self.branch_starts.size:
+            first, *rest = (in_pieces(each[:, trunk:], width) for each in (queries, keys, values))
+            pieces = (first, self.branch_starts.T, *rest)
+            outputs.append(map_in_chunks(attend, pieces, scores_per_token * width))
+        joined = [jax.lax.collapse(output.swapaxes(0, 1), 1, 3) for output in outputs]
+        return jnp.concatenate(joined, axis=1), pages
 
 
 @struct.dataclass
@@ -58,4 +96,23 @@ class PagedAttention:
         return paged_attention(queries, pages, self.layout, backend=self.backend), pages
 
 
-type Attention = DenseAttention | PagedAttention
+type Attention = DenseAttention | BranchAttention | PagedAttention
+
+
+def _attend(
+    queries: Float[Array, "batch queries kv_heads group head_dim"],
+    *parts: tuple[Array, Array, Bool[Array, "#batch #queries keys"]],
+) -> Float[Array, "batch queries kv_heads group head_dim"]:
+    """One softmax over all of `parts`: each has keys, values, and which of them are visible."""
+    einsum = functools.partial(jnp.einsum, precision="highest")
+    scores = []
+    for keys, _, visible in parts:
+        products = einsum("bqhgd,bkhd->bhgqk", queries, keys, preferred_element_type="float32")
+        scores.append(
+            jnp.where(visible[:, None, None], products * keys.shape[-1] ** -0.5, -jnp.inf)
+        )
+    weights = jax.nn.softmax(jnp.concatenate(scores, axis=-1)).astype(queries.dtype)
+    ends = list(itertools.accumulate(keys.shape[1] for keys, _, _ in parts))
+    shares = zip(jnp.split(weights, ends[:-1], axis=-1), parts, strict=True)
+    outputs = (einsum("bhgqk,bkhd->bqhgd", share, values) for share, (_, values, _) in shares)
+    return functools.reduce(jnp.add, outputs)

@@ -27,7 +27,7 @@ _NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
     "final_logit_softcapping": (),
     "dual_chunk_attention_config": (),
 }
-_KEYS_READ = {
+KEYS_READ = {
     *_SIZES,
     *_NEUTRAL_VALUES,
     *("model_type", "num_attention_heads", "num_key_value_heads", "head_dim", "rms_norm_eps"),
@@ -118,6 +118,12 @@ class ModelConfig:
             **{key: config[key] for key in optional if key in config},
         )
 
+    def to_dict(self) -> dict[str, Any]:
+        """The keys of a `config.json` that `from_dict` turns back into this config."""
+        keys = KEYS_READ - ({"block_length", "mask_token_id"} if self.causal else set())
+        values = {key: value for key, value in vars(self).items() if key in keys}
+        return {**values, **self.rope.to_dict(), "eos_token_id": list(self.stop_token_ids)}
+
     @property
     def family(self) -> Family:
         return FAMILIES[self.model_type]
@@ -147,10 +153,10 @@ class ModelConfig:
 
 
 def with_overrides(config: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
-    if unknown := overrides.keys() - _KEYS_READ:
+    if unknown := overrides.keys() - KEYS_READ:
         raise ValueError(
             f"unknown override {', '.join(sorted(unknown))}: "
-            f"choose from {', '.join(sorted(_KEYS_READ))}"
+            f"choose from {', '.join(sorted(KEYS_READ))}"
         )
     return {**config, **overrides}
 

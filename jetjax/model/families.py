@@ -7,6 +7,7 @@ from typing import Literal
 @dataclasses.dataclass(frozen=True)
 class Family:
     attention: Literal["causal", "block_causal"]
+    architecture: str  # The name of its class in transformers.
     qk_norm: bool
     block_length: int  # Used when the checkpoint names none.
     sampler: str
@@ -17,8 +18,22 @@ class Family:
 
 FAMILIES = {
     "sdar": Family(
-        "block_causal", qk_norm=True, block_length=4, sampler="low_confidence_dynamic", head_dim=128
+        "block_causal",
+        "SDARForCausalLM",
+        qk_norm=True,
+        block_length=4,
+        sampler="low_confidence_dynamic",
+        head_dim=128,
     ),
-    "qwen3": Family("causal", qk_norm=True, block_length=1, sampler="sequential", head_dim=128),
-    "llama": Family("causal", qk_norm=False, block_length=1, sampler="sequential"),
+    "qwen3": Family(
+        "causal",
+        "Qwen3ForCausalLM",
+        qk_norm=True,
+        block_length=1,
+        sampler="sequential",
+        head_dim=128,
+    ),
+    "llama": Family(
+        "causal", "LlamaForCausalLM", qk_norm=False, block_length=1, sampler="sequential"
+    ),
 }

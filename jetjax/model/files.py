@@ -60,6 +60,12 @@ class Checkpoint:
             raise FileNotFoundError(f"{self._hub_id or self.folder} has no {name}")
         return [self.folder / name for name in names]
 
+    def code_files(self) -> list[Path]:
+        """The Python files that transformers runs for a model type that it does not know."""
+        if self._hub_id:
+            self._download(["*.py"], progress=False)
+        return sorted(self.folder.glob("*.py"))
+
     def _shard_names(self) -> list[str]:
         index = self.folder / INDEX_FILE
         weight_map = read_json(index).get("weight_map")
@@ -100,3 +106,20 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise ValueError(f"{path} must hold a JSON object")
     return content
+
+
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    with path.open("w", encoding="utf-8") as file:
+        file.write(json.dumps(content, indent=2) + "\n")
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def destination(path: str | os.PathLike[str]) -> Path:
+    """The absolute path of a folder to write, which need not exist yet."""
+    if not isinstance(path, str | os.PathLike) or path == "" or "://" in str(path):
+        raise ValueError(f"path must name a local folder, not {path!r:.80}")
+    folder = Path(path).expanduser().resolve()
+    if folder.exists() and not folder.is_dir():
+        raise ValueError(f"{path} is a file, not a folder")
+    return folder

@@ -6,39 +6,49 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from jetjax import checks
 from jetjax.model.config import ModelConfig, as_ids, with_overrides
 from jetjax.model.files import Checkpoint, read_json
-from jetjax.model.params import Params, prepare_dtype, random_weights
+from jetjax.model.params import Params, plan_weights, random_weights
+from jetjax.model.saving import Saved, is_saved
 from jetjax.model.tensors import read_weights
 from jetjax.model.tokenizer import Tokenizer, load_tokenizer
+
+DEMO_FOLDER = Path(__file__).parents[1] / "demo" / "checkpoint"
 
 
 def load(
     source: str | os.PathLike[str],
     *,
     dtype: DTypeLike | None = None,
-    mesh: None = None,
+    mesh: Mesh | None = None,
     quantize: None = None,
     revision: str | None = None,
     progress: bool | None = None,
     **overrides: Any,
 ) -> Params:
-    """Loads a hub id or a Hugging Face folder. It needs no torch and runs no code from there.
+    """Loads a hub id, a Hugging Face folder, a folder from `save`, or `"demo"`.
 
-    `dtype` defaults to bfloat16 on a GPU and float32 on a CPU. `overrides` fill or replace values
-    of `config.json`, such as `mask_token_id=` or `block_length=`.
+    It needs no torch and runs no code from the checkpoint. `dtype` defaults to bfloat16 on a GPU
+    and float32 on a CPU. `overrides` fill or replace values of `config.json`, such as
+    `mask_token_id=` or `block_length=`.
     """
-    _refuse(mesh=mesh, quantize=quantize)
-    checkpoint = Checkpoint(source, revision)
+    if quantize is not None:
+        raise ValueError("quantize is not supported by this version of jetjax")
+    checkpoint = Checkpoint(_demo_folder() if source == "demo" else source, revision)
+    if is_saved(checkpoint.folder):
+        saved = Saved.open(checkpoint.folder)
+        config, tokenizer = saved.describe(overrides)
+        return Params(saved.read_weights(plan_weights(config, dtype, mesh)), config, tokenizer)
     values = with_overrides(read_json(checkpoint.folder / "config.json"), overrides)
     config, tokenizer = _describe(checkpoint.folder, values, trained=True)
     if "eos_token_id" in overrides:
         config = dataclasses.replace(config, stop_token_ids=as_ids(overrides["eos_token_id"]))
-    dtype = prepare_dtype(config, dtype)
-    weights = read_weights(checkpoint.weight_files(progress), config, dtype, progress)
+    targets = plan_weights(config, dtype, mesh)
+    weights = read_weights(checkpoint.weight_files(progress), config, targets, progress)
     return Params(weights, config, tokenizer)
 
 
@@ -47,13 +57,12 @@ def init(
     *,
     seed: int = 0,
     dtype: DTypeLike | None = None,
-    mesh: None = None,
+    mesh: Mesh | None = None,
 ) -> Params:
     """Random weights for a `ModelConfig`, or for a `config.json` given as a path or a dict.
 
     A tokenizer that lies beside a file of that name is loaded too.
     """
-    _refuse(mesh=mesh)
     tokenizer = None
     if isinstance(config, str | os.PathLike):
         path = Path(config).expanduser()
@@ -66,7 +75,15 @@ def init(
     if not isinstance(config, ModelConfig):
         raise ValueError(f"config must be a ModelConfig, a dict or a path, not {config!r:.80}")
     seed = checks.whole_number("seed", seed, 0, 2**32 - 1)
-    return Params(random_weights(config, seed, prepare_dtype(config, dtype)), config, tokenizer)
+    weights = random_weights(config, seed, plan_weights(config, dtype, mesh))
+    return Params(weights, config, tokenizer)
+
+
+def _demo_folder() -> Path:
+    """As with a hub id, the user's own checkpoint in a folder of that name comes first."""
+    local = Path("demo")
+    has_weights = any(local.glob("*.safetensors")) and (local / "config.json").exists()
+    return local if has_weights or is_saved(local) else DEMO_FOLDER
 
 
 def _describe(
@@ -90,9 +107,3 @@ def _describe(
                 "pass mask_token_id="
             )
     return dataclasses.replace(config, stop_token_ids=tuple(sorted(stops))), tokenizer
-
-
-def _refuse(**options: Any) -> None:
-    for name, value in options.items():
-        if value is not None:
-            raise ValueError(f"{name} is not supported by this version of jetjax")

@@ -2,19 +2,23 @@
 
 import dataclasses
 import functools
+import math
+from collections.abc import Collection
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh
 from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
 from jetjax import memory
 from jetjax.model import transformer
 from jetjax.model.config import ModelConfig
+from jetjax.model.sharding import placed_shapes
 from jetjax.model.tokenizer import Tokenizer
 
-_DTYPES = ("float32", "bfloat16", "float16")
+DTYPES = ("float32", "bfloat16", "float16")
 
 
 @jax.tree_util.register_dataclass
@@ -35,7 +39,7 @@ class Params:
         return f"Params({self.config.model_type}, {count:,} weights)"
 
 
-def check_weights(params: Params) -> None:
+def check_weights(params: Params, dtypes: Collection[str] = DTYPES) -> None:
     """Users rebuild `params` with tree maps, and a slip there would fail deep in the step."""
     if not isinstance(params, Params):
         raise ValueError(f"params must come from jetjax.load or init, not be {params!r:.80}")
@@ -46,37 +50,64 @@ def check_weights(params: Params) -> None:
             fault = "is missing" if path in expected else "is not part of the model"
         elif np.shape(given[path]) != expected[path].shape:
             fault = f"has shape {np.shape(given[path])}, not {expected[path].shape}"
-        elif given[path].dtype.name not in _DTYPES:
-            fault = f"has dtype {given[path].dtype}, not one of {', '.join(_DTYPES)}"
+        elif given[path].dtype.name not in dtypes:
+            fault = f"has dtype {given[path].dtype}, not one of {', '.join(dtypes)}"
+        elif is_deleted(given[path]):
+            fault = "has been donated or deleted"
         else:
             continue
         raise ValueError(f"weight {jax.tree_util.keystr(path)} {fault}")
 
 
-def prepare_dtype(config: ModelConfig, dtype: DTypeLike | None) -> np.dtype:
-    """The dtype that the weights will have, once it is known that they fit on the device."""
-    device = memory.default_device()
-    if dtype is None:
-        dtype = "float32" if device.platform == "cpu" else "bfloat16"
+def require_concrete(params: Params, what: str) -> None:
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(params)):
+        raise ValueError(f"{what} runs on the host, so it cannot be called under jit or grad")
+
+
+def is_deleted(weight: object) -> bool:
+    concrete = isinstance(weight, jax.Array) and not isinstance(weight, jax.core.Tracer)
+    return concrete and weight.is_deleted()  # type: ignore[attr-defined]
+
+
+def check_dtype(dtype: DTypeLike) -> np.dtype:
     try:
         name = jnp.dtype(dtype).name
     except TypeError:
         name = repr(dtype)
-    if name not in _DTYPES:
-        raise ValueError(f"dtype must be one of {', '.join(_DTYPES)}, not {name}")
-    count = transformer.count_weights(config)
-    advice = 'Use dtype="bfloat16"' if name == "float32" else "Use a smaller model"
-    advice += ", or free the cache that generate keeps with jetjax.release()"
-    what = f"the model's {count:,} {name} weights"
-    memory.require_room(what, count * jnp.dtype(name).itemsize, device, advice)
+    if name not in DTYPES:
+        raise ValueError(f"dtype must be one of {', '.join(DTYPES)}, not {name}")
     return jnp.dtype(name)
 
 
-def random_weights(config: ModelConfig, seed: int, dtype: np.dtype) -> transformer.Weights:
-    leaves, structure = jax.tree.flatten_with_path(transformer.weight_shapes(config))
+def plan_weights(
+    config: ModelConfig, dtype: DTypeLike | None, mesh: Mesh | None
+) -> transformer.Weights:
+    """Each weight's shape, dtype and sharding, once it is known that they fit in memory."""
+    device = mesh.local_devices[0] if isinstance(mesh, Mesh) else memory.default_device()
+    if dtype is None:
+        dtype = "float32" if device.platform == "cpu" else "bfloat16"
+    dtype = check_dtype(dtype)
+    shapes = placed_shapes(config, dtype, mesh)
+    on_one_device = sum(
+        math.prod(leaf.sharding.shard_shape(leaf.shape) if leaf.sharding else leaf.shape)
+        for leaf in jax.tree.leaves(shapes)
+    )
+    advice = 'Use dtype="bfloat16"' if dtype.name == "float32" else "Use a smaller model"
+    advice += ", or free the cache that generate keeps with jetjax.release()"
+    what = f"the model's {transformer.count_weights(config):,} {dtype.name} weights"
+    memory.require_room(what, on_one_device * dtype.itemsize, device, advice)
+    return shapes
+
+
+def random_weights(
+    config: ModelConfig, seed: int, shapes: transformer.Weights
+) -> transformer.Weights:
+    leaves, structure = jax.tree.flatten_with_path(shapes)
     keys = jax.random.split(jax.random.key(seed), len(leaves))
     weights = [
-        _random_weight(key, config, path[-1].key, leaf.shape, dtype)
+        jax.device_put(
+            _random_weight(key, config, path[-1].key, leaf.shape, leaf.dtype), leaf.sharding
+        )
         for key, (path, leaf) in zip(keys, leaves, strict=True)
     ]
     return jax.tree.unflatten(structure, weights)

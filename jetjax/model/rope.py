@@ -69,6 +69,14 @@ class Rope:
             given.setdefault("attention_factor", 1 + 0.1 * math.log(max(given["factor"], 1)))
         return cls(checks.real_number("rope_theta", theta, 1, above_low=True), kind, **given)
 
+    def to_dict(self) -> dict[str, Any]:
+        """The older spelling, which every version of transformers reads."""
+        required, optional = _SETTINGS[self.rope_type]
+        scaling = {name: getattr(self, name) for name in ("rope_type", *required, *optional)}
+        if (context := "original_max_position_embeddings") in scaling:
+            scaling[context] = int(scaling[context])
+        return {"rope_theta": self.theta, "rope_scaling": scaling if required else None}
+
     def frequencies(self, head_dim: int) -> Float[np.ndarray, "pairs"]:
         """Radians per position. Scaling slows each pair by a share of `factor`, from 0 to 1."""
         pair = np.arange(head_dim // 2)

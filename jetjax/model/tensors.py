@@ -1,4 +1,4 @@
-"""From a checkpoint's tensors to the transformer's weights."""
+"""Between a Hugging Face checkpoint's tensors and the transformer's weights."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -36,6 +36,15 @@ class Source(NamedTuple):
     groups: int
     shape: tuple[int, ...]
 
+    def split(self, weight: Float[np.ndarray, "..."]) -> dict[str, Float[np.ndarray, "..."]]:
+        """The tensors that `weight` was made from."""
+        ends = np.cumsum([math.prod(shape) // self.groups for shape in self.tensors.values()])
+        parts = np.split(weight.reshape(self.groups, -1), ends[:-1], axis=1)
+        return {
+            name: np.ascontiguousarray(part).reshape(shape)
+            for (name, shape), part in zip(self.tensors.items(), parts, strict=True)
+        }
+
 
 def sources(config: ModelConfig) -> Iterator[Source]:
     """One for each leaf of `weight_shapes(config)`, in order."""
@@ -55,9 +64,11 @@ def sources(config: ModelConfig) -> Iterator[Source]:
 
 
 def read_weights(
-    files: Sequence[Path], config: ModelConfig, dtype: np.dtype, progress: bool | None
+    files: Sequence[Path], config: ModelConfig, targets: Weights, progress: bool | None
 ) -> Weights:
-    """Checks every tensor's header, then moves one weight at a time to the device."""
+    """Checks every tensor's header, then moves one weight at a time to where `targets` says."""
+    places, structure = jax.tree.flatten(targets)
+    dtype = places[0].dtype
     wanted = list(sources(config))
     shapes = {name: shape for source in wanted for name, shape in source.tensors.items()}
     located = _locate(files, shapes)
@@ -66,15 +77,16 @@ def read_weights(
     leaves = []
     total = sum(map(math.prod, shapes.values())) * dtype.itemsize
     with progress_bar(progress, desc="Loading", total=total, unit="B", unit_scale=True) as bar:
-        for source in wanted:
+        for source, place in zip(wanted, places, strict=True):
             parts = [
                 _read(located[name], name).astype(dtype, copy=False).reshape(source.groups, -1)
                 for name in source.tensors
             ]
             joined = parts[0] if len(parts) == 1 else np.concatenate(parts, axis=1)
-            leaves.append(jax.device_put(joined.reshape(source.shape)).block_until_ready())
+            weight = jax.device_put(joined.reshape(source.shape), place.sharding)
+            leaves.append(weight.block_until_ready())
             bar.update(joined.nbytes)
-    return jax.tree.unflatten(jax.tree.structure(weight_shapes(config)), leaves)
+    return jax.tree.unflatten(structure, leaves)
 
 
 def _locate(files: Sequence[Path], shapes: dict[str, tuple[int, ...]]) -> dict[str, Path]:

@@ -1,6 +1,7 @@
 """A checkpoint's tokenizer, and the special tokens that only it may know."""
 
 import contextlib
+import functools
 import hashlib
 import logging
 import re
@@ -8,6 +9,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from jetjax.model.files import read_json, write_json
+
+BROKEN = "\ufffd"  # What the first bytes of an unfinished character decode to.
 _FILES = ("tokenizer.json", "vocab.json", "tokenizer.model")
 _MASK_TOKENS = ("<|MASK|>", "<MASK>")
 # Some checkpoints list only one of their end-of-text and end-of-turn tokens as a stop.
@@ -76,6 +80,31 @@ class Tokenizer:
         """Without special tokens, and without transformers' tidying of spaces."""
         return self._backend.decode(ids, skip_special_tokens=True)
 
+    def token_texts(self, ids: Sequence[int]) -> list[str]:
+        """What each token reads as. A character that is split over tokens goes to its last."""
+        for token in set(ids) - self._texts.keys():
+            self._texts[token] = self._in_mid_text([token])
+        texts, first = [self._texts[token] for token in ids], 0
+        for index in range(len(ids)) if BROKEN in "".join(texts) else ():
+            if first < index:
+                texts[index] = self._in_mid_text(ids[first : index + 1])
+            # The limit ends a run of bytes that are not text at all.
+            if texts[index].endswith(BROKEN) and index + 1 < min(len(ids), first + 8):
+                texts[index] = ""
+            else:
+                first = index + 1
+        return texts
+
+    @functools.cached_property
+    def _texts(self) -> dict[int, str]:
+        return {}
+
+    def _in_mid_text(self, ids: Sequence[int]) -> str:
+        """SentencePiece drops a token's leading space at the start of a text."""
+        before = self._backend.encode(".", add_special_tokens=False).ids
+        decode = functools.partial(self._backend.decode, skip_special_tokens=False)
+        return decode([*before, *ids])[len(decode(before)) :]
+
     def is_raw_byte(self, token: int) -> bool:
         """Runs of SentencePiece's byte tokens decode as a whole: one bad byte spoils the rest."""
         return bool(_BYTE_TOKEN.fullmatch(self._backend.id_to_token(token) or ""))
@@ -108,6 +137,25 @@ def load_tokenizer(folder: Path) -> Tokenizer | None:
         return Tokenizer(wrapped)
     except Exception as error:  # The tokenizers library raises plain Exceptions.
         raise ValueError(f"cannot read the tokenizer in {folder}: {error}") from error
+
+
+def save_tokenizer(tokenizer: Tokenizer, folder: Path) -> None:
+    """In a form that transformers 4, which most SDAR tools still use, reads too."""
+    tokenizer.save_pretrained(folder)
+    path = folder / "tokenizer_config.json"
+    settings = read_json(path) | {"tokenizer_class": "PreTrainedTokenizerFast"}
+    if isinstance(settings.get("extra_special_tokens"), list):
+        settings["additional_special_tokens"] = settings.pop("extra_special_tokens")
+    settings["model_input_names"] = ["input_ids", "attention_mask"]
+    write_json(path, settings)
+
+
+def wrap_backend(backend: Any, **settings: Any) -> Tokenizer:
+    """From a tokenizer of the tokenizers library, with transformers' settings for it."""
+    with _without_warnings():
+        from transformers import PreTrainedTokenizerFast
+
+    return Tokenizer(PreTrainedTokenizerFast(tokenizer_object=backend, **settings))
 
 
 @contextlib.contextmanager

@@ -69,6 +69,8 @@ class DecoderLayer(_Module):
 class Transformer(_Module):
     """Takes the cache and returns it. `head` turns the hidden states into logits."""
 
+    recompute: bool = False  # A gradient then keeps only each layer's input, and repeats its work.
+
     @nn.compact
     def __call__(
         self,
@@ -90,7 +92,8 @@ class Transformer(_Module):
                 x, pages = DecoderLayer(config, name=name)(x, rotation, attention, pages)
             else:
                 weights: Weights = self.get_variable("params", name)
-                x, pages = _apply_layer(config, weights, x, rotation, attention, pages)
+                apply = _recomputed_layer if self.recompute else _apply_layer
+                x, pages = apply(config, weights, x, rotation, attention, pages)
             new_cache.append(pages)
         return self.norm("final_norm", x), new_cache
 
@@ -99,6 +102,9 @@ class Transformer(_Module):
 @functools.partial(jax.jit, static_argnums=0)
 def _apply_layer(config: ModelConfig, weights: Weights, *inputs: Any) -> Any:
     return DecoderLayer(config).apply({"params": weights}, *inputs)
+
+
+_recomputed_layer = jax.checkpoint(_apply_layer, static_argnums=(0,))
 
 
 def head_weight(weights: Weights) -> Float[Array, "vocab hidden"]:
@@ -110,6 +116,22 @@ def head(weight: Float[Array, "vocab hidden"], hidden: Hidden) -> Float[Array, "
         return _project(hidden, weight, jnp.float32)
 
 
+def hidden_states(
+    config: ModelConfig,
+    weights: Weights,
+    tokens: Int[Array, "batch length"],
+    positions: Int[Array, "#batch length"],
+    attention: Attention,
+    *,
+    recompute: bool = False,
+) -> Float[Array, "batch length hidden"]:
+    """The pass without a cache, which can be differentiated."""
+    result: Any = Transformer(config, recompute).apply(
+        {"params": weights}, tokens, positions, attention
+    )
+    return result[0]
+
+
 @functools.partial(jax.jit, static_argnums=(0, 3))
 def dense_logits(
     config: ModelConfig, weights: Weights, tokens: Int[Array, "batch length"], block_length: int
@@ -117,8 +139,8 @@ def dense_logits(
     positions = jnp.arange(tokens.shape[1], dtype=jnp.int32)
     block = positions // block_length
     attention = DenseAttention((block[None, :] <= block[:, None])[None])
-    hidden: Any = Transformer(config).apply({"params": weights}, tokens, positions[None], attention)
-    return head(head_weight(weights), hidden[0])
+    hidden = hidden_states(config, weights, tokens, positions[None], attention)
+    return head(head_weight(weights), hidden)
 
 
 @functools.lru_cache(maxsize=32)

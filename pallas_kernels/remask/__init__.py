@@ -6,9 +6,9 @@ from jaxtyping import Array, Float, Int
 from pallas_kernels.backends import Backend, implementation
 from pallas_kernels.remask.chunk import LOWEST, UNDERFLOW, Summary
 from pallas_kernels.remask.cut import find_cut
-from pallas_kernels.remask.types import Allowed, Draw, Logits, RowSettings
+from pallas_kernels.remask.types import Allowed, Draw, Logits, RowSettings, invert_temperature
 
-__all__ = ["Allowed", "Draw", "Logits", "RowSettings", "draw", "find_cut"]
+__all__ = ["Allowed", "Draw", "Logits", "RowSettings", "draw", "find_cut", "invert_temperature"]
 
 
 def draw(

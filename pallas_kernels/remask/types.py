@@ -20,7 +20,11 @@ class RowSettings(NamedTuple):
 
     @property
     def inverse_temperature(self) -> Float[Array, "rows"]:
-        return 1 / jnp.where(self.temperature > 0, jnp.clip(self.temperature, 1e-30, 1e30), 1)
+        return invert_temperature(self.temperature)
+
+
+def invert_temperature(temperature: Float[Array, "*rows"]) -> Float[Array, "*rows"]:
+    return 1 / jnp.where(temperature > 0, jnp.clip(temperature, 1e-30, 1e30), 1)
 
 
 class Draw(NamedTuple):

@@ -1,0 +1,156 @@
+"""The recipe for the demo model: `python -m jetjax.demo.train FOLDER`."""
+
+import argparse
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+import jetjax
+from jetjax.demo import data
+from jetjax.model import transformer
+from jetjax.model.attention import DenseAttention
+
+CONFIG = {
+    "model_type": "sdar",
+    "vocab_size": data.VOCAB_SIZE,
+    "hidden_size": 192,
+    "intermediate_size": 512,
+    "num_hidden_layers": 6,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 64,
+    "max_position_embeddings": 1024,
+    "rope_theta": 1000.0,
+    "block_length": 8,
+}
+# Each example takes one of these. With blocks of 1 it also learns to read left to right.
+_BLOCK_LENGTHS = (*range(1, 17), 4, 4, 8, 8, 8, 16, 16, 16)
+_WINDOW = 80  # The most positions in the blocks that an answer touches.
+_STEPS_PER_LOT = 500
+
+
+def block_diffusion_loss(
+    params: jetjax.Params,
+    tokens: Int[Array, "length"],
+    start: Int[Array, ""],
+    end: Int[Array, ""],
+    key: PRNGKeyArray,
+) -> Float[Array, ""]:
+    """The bound of BD3-LM (arXiv 2503.09573) on the answer's negative log-likelihood.
+
+    One pass runs the clean text and a noised copy of the answer's blocks, each of which sees itself
+    and the clean blocks before it. In place of a masking rate, a block draws its number of masks,
+    which gives the same bound with less variance (LLaDA, arXiv 2502.09992).
+    """
+    length_key, count_key, order_key = jax.random.split(key, 3)
+    block_length = jax.random.choice(length_key, jnp.array(_BLOCK_LENGTHS))
+    clean = jnp.arange(len(tokens))
+    noised = start - start % block_length + jnp.arange(_WINDOW)
+    targets, block = tokens.take(noised, mode="clip"), noised // block_length
+
+    open_ = (noised >= start) & (block * block_length < end)
+    peers = (block[:, None] == block[None]) & open_[None]
+    size = peers.sum(axis=1)
+    share = jax.random.uniform(count_key, (_WINDOW,))[block - block[0]]
+    count = 1 + (share * size).astype(jnp.int32)
+    order = jax.random.uniform(order_key, (_WINDOW,))
+    masked = open_ & ((peers & (order[None] < order[:, None])).sum(axis=1) < count)
+
+    inputs = jnp.concatenate([tokens, jnp.where(masked, params.config.mask_token_id or 0, targets)])
+    positions = jnp.concatenate([clean, noised])
+    is_noised, blocks = jnp.arange(len(inputs)) >= len(tokens), positions // block_length
+    earlier = (blocks[None] < blocks[:, None]) & ~is_noised[None]
+    own = (blocks[None] == blocks[:, None]) & (is_noised[None] == is_noised[:, None])
+    attention = DenseAttention((earlier | own)[None])
+    hidden = transformer.hidden_states(
+        params.config, params.weights, inputs[None], positions[None], attention
+    )
+    logits = transformer.head(transformer.head_weight(params.weights), hidden[0, len(tokens) :])
+    losses = optax.softmax_cross_entropy_with_integer_labels(logits, targets)
+    return jnp.sum(losses * masked * size / count)
+
+
+def train(steps: int, batch_size: int, seed: int) -> jetjax.Params:
+    tokenizer = data.make_tokenizer(seed)
+    special = {"mask_token_id": tokenizer.mask_token_id, "eos_token_id": tokenizer.eos_token_id}
+    params = jetjax.init(CONFIG | special, seed=seed, dtype="float32")
+    # A small or tied embedding merges words that play one role, such as the days, for good.
+    weights = params.weights | {"embedding": 25 * params.weights["embedding"]}
+    params = dataclasses.replace(params, weights=weights, tokenizer=tokenizer)
+    optimiser = _optimiser(steps)
+    state = optimiser.init(params)
+    step = jax.jit(functools.partial(_step, optimiser), donate_argnums=(0, 1))
+    key = jax.random.key(seed)
+
+    per_lot = min(steps, _STEPS_PER_LOT)
+    lots = data.example_lots(tokenizer, -(-steps // per_lot), per_lot * batch_size, seed)
+    for done, examples in zip(range(0, steps, per_lot), lots, strict=True):
+        losses = []
+        for index in range(min(per_lot, steps - done)):
+            batch = [column[index * batch_size : (index + 1) * batch_size] for column in examples]
+            params, state, loss = step(params, state, batch, key, done + index)
+            losses.append(loss)
+        mean = np.mean(jax.device_get(losses))
+        print(f"step {done + len(losses)}: {mean:.3f} nats an answer", flush=True)
+    return params
+
+
+def _optimiser(steps: int) -> optax.GradientTransformation:
+    """Muon for the layers' matrices, and Adam for the rest."""
+
+    def matrix_axes(path: Any, weight: Float[Array, "..."]) -> Any:
+        if weight.ndim == 1 or path[-1].key in ("embedding", "head"):
+            return None
+        return optax.contrib.MuonDimensionNumbers(weight.ndim - 1, tuple(range(weight.ndim - 1)))
+
+    warm_up = steps // 50
+    muon = optax.contrib.muon(
+        optax.warmup_cosine_decay_schedule(0.0, 2e-3, warm_up, steps),
+        weight_decay=0.1,
+        consistent_rms=0.2,
+        muon_weight_dimension_numbers=functools.partial(jax.tree.map_with_path, matrix_axes),
+    )
+    return optax.chain(optax.clip_by_global_norm(10.0), muon)
+
+
+def _step(
+    optimiser: optax.GradientTransformation,
+    params: Any,
+    state: Any,
+    batch: Sequence[Int[Array, "batch ..."]],
+    key: PRNGKeyArray,
+    index: Int[Array, ""],
+) -> tuple[Any, Any, Float[Array, ""]]:
+    tokens, start, end = (column.astype(jnp.int32) for column in batch)
+    keys = jax.random.split(jax.random.fold_in(key, index), len(tokens))
+
+    def mean_loss(params: jetjax.Params) -> Float[Array, ""]:
+        rounded = jax.tree.map(lambda weight: weight.astype(jnp.bfloat16), params)
+        each = jax.vmap(functools.partial(block_diffusion_loss, rounded))
+        return each(tokens, start, end, keys).mean()
+
+    loss, gradient = jax.value_and_grad(mean_loss)(params)
+    updates, state = optimiser.update(gradient, state, params)
+    return optax.apply_updates(params, updates), state, loss
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", help="a new folder for the checkpoint")
+    parser.add_argument("--steps", type=int, default=6_000)
+    parser.add_argument("--batch-size", type=int, default=256)
+    parser.add_argument("--seed", type=int, default=0)
+    arguments = parser.parse_args(argv)
+    params = train(arguments.steps, arguments.batch_size, arguments.seed)
+    jetjax.export(params, arguments.folder, dtype="bfloat16")
+
+
+if __name__ == "__main__":
+    main()

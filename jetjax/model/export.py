@@ -1,0 +1,103 @@
+"""Writing a model as a Hugging Face folder."""
+
+import os
+import secrets
+import shutil
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from jax.typing import DTypeLike
+from safetensors.numpy import save_file
+
+from jetjax import checks
+from jetjax.model.config import KEYS_READ
+from jetjax.model.files import (
+    INDEX_FILE,
+    SINGLE_FILE,
+    Checkpoint,
+    destination,
+    read_json,
+    write_json,
+)
+from jetjax.model.params import Params, check_dtype, check_weights
+from jetjax.model.tensors import Source, sources
+from jetjax.model.tokenizer import save_tokenizer
+
+
+def export(
+    params: Params,
+    path: str | os.PathLike[str],
+    *,
+    dtype: DTypeLike | None = None,
+    base: str | os.PathLike[str] | None = None,
+    max_shard_bytes: int = 5 * 10**9,
+) -> None:
+    """Writes safetensors, config and tokenizer to a new folder, which appears whole or not at all.
+
+    transformers can load SDAR only with its authors' Python files. `base`, the hub id or folder
+    that the model came from, has those copied along with the config keys that jetjax does not read.
+    """
+    check_weights(params)
+    dtype = params.dtype if dtype is None else check_dtype(dtype)
+    max_shard_bytes = checks.whole_number("max_shard_bytes", max_shard_bytes, 1)
+    folder = destination(path)
+    if folder.exists() and any(folder.iterdir()):
+        raise ValueError(f"{path} is not empty: export to a new folder")
+    original = None if base is None else Checkpoint(base)
+    config = _config(params, dtype, original)
+
+    staging = folder.with_name(f".{folder.name}.unfinished-{secrets.token_hex(4)}")
+    staging.mkdir(parents=True)
+    try:
+        write_json(staging / "config.json", config)
+        write_json(staging / "generation_config.json", {"eos_token_id": config["eos_token_id"]})
+        if params.tokenizer is not None:
+            save_tokenizer(params.tokenizer, staging)
+        for file in original.code_files() if original else ():
+            shutil.copyfile(file, staging / file.name)
+        _write_weights(params, staging, dtype, max_shard_bytes)
+        staging.replace(folder)
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+
+
+def _config(params: Params, dtype: np.dtype, original: Checkpoint | None) -> dict[str, Any]:
+    model = params.config
+    config: dict[str, Any] = {"architectures": [model.family.architecture]}
+    if original is not None:
+        values = read_json(original.folder / "config.json")
+        if (kind := values.get("model_type")) != model.model_type:
+            raise ValueError(f"base has model_type {kind!r}, and the model {model.model_type!r}")
+        config |= {key: value for key, value in values.items() if key not in KEYS_READ}
+    config |= model.to_dict()
+    config["eos_token_id"] = config["eos_token_id"] or None
+    # transformers 5 renamed the key.
+    return config | {"torch_dtype": dtype.name, "dtype": dtype.name}
+
+
+def _write_weights(params: Params, folder: Path, dtype: np.dtype, max_shard_bytes: int) -> None:
+    shards: list[list[tuple[Source, Any]]] = []
+    room = total = 0
+    for source, weight in zip(sources(params.config), jax.tree.leaves(params.weights), strict=True):
+        size = weight.size * dtype.itemsize
+        if size > room:
+            shards.append([])
+            room = max_shard_bytes
+        shards[-1].append((source, weight))
+        room, total = room - size, total + size
+
+    weight_map: dict[str, str] = {}
+    for number, shard in enumerate(shards, 1):
+        name = f"model-{number:05}-of-{len(shards):05}.safetensors"
+        tensors: dict[str, Any] = {}
+        for source, weight in shard:
+            tensors |= source.split(np.asarray(weight).astype(dtype, copy=False))
+        file = folder / (name if len(shards) > 1 else SINGLE_FILE)
+        save_file(tensors, file, metadata={"format": "pt"})  # transformers 4 insists on this.
+        shutil.copymode(folder / "config.json", file)  # safetensors makes it private to its owner.
+        weight_map |= dict.fromkeys(tensors, name)
+    if len(shards) > 1:
+        index = {"metadata": {"total_size": total}, "weight_map": weight_map}
+        write_json(folder / INDEX_FILE, index)

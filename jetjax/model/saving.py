@@ -1,0 +1,144 @@
+"""jetjax's own checkpoint format, which Orbax writes and reads.
+
+    jetjax.json                The format's version, the config, and the name of the snapshot.
+    snapshot-1a2b3c4d/weights  An Orbax checkpoint of `params.weights`.
+    snapshot-1a2b3c4d/*        The tokenizer's files.
+
+A save writes a new snapshot and then replaces `jetjax.json` in one step, so the folder holds a
+whole checkpoint at every moment after its first save.
+"""
+
+import contextlib
+import dataclasses
+import os
+import re
+import secrets
+import shutil
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+
+from jetjax import checks, memory
+from jetjax.model.config import ModelConfig, with_overrides
+from jetjax.model.files import destination, read_json, write_json
+from jetjax.model.params import Params, check_weights
+from jetjax.model.tokenizer import Tokenizer, load_tokenizer, save_tokenizer
+from jetjax.model.transformer import Weights
+
+MANIFEST = "jetjax.json"
+FORMAT_VERSION = 1
+_SNAPSHOT = re.compile(r"snapshot-[0-9a-f]{8}")
+
+
+def save(params: Params, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
+    """Writes weights, config and tokenizer for `load`. If it is cut short, nothing is lost.
+
+    The folder must be new or empty, unless `overwrite` lets it replace an earlier `save`.
+    """
+    from orbax.checkpoint import v1 as orbax  # Importing it takes a second.
+
+    check_weights(params)
+    folder, replaced = destination(path), None
+    if (folder / MANIFEST).exists():
+        if not checks.flag("overwrite", overwrite):
+            raise ValueError(f"{path} holds a checkpoint: pass overwrite=True to replace it")
+        replaced = Saved.open(folder).snapshot
+    elif folder.exists() and not all(_SNAPSHOT.fullmatch(item.name) for item in folder.iterdir()):
+        raise ValueError(f"{path} holds files that save did not write: choose another folder")
+
+    snapshot = folder / f"snapshot-{secrets.token_hex(4)}"
+    manifest = {
+        "format_version": FORMAT_VERSION,
+        "snapshot": snapshot.name,
+        "has_tokenizer": params.tokenizer is not None,
+        "tokenizer_length": params.config.tokenizer_length,
+        "config": params.config.to_dict(),
+    }
+    snapshot.mkdir(parents=True)
+    try:
+        if params.tokenizer is not None:
+            save_tokenizer(params.tokenizer, snapshot)
+        orbax.save(snapshot / "weights", params.weights)
+        write_json(snapshot / MANIFEST, manifest)
+    except BaseException:
+        shutil.rmtree(snapshot, ignore_errors=True)
+        raise
+    (snapshot / MANIFEST).replace(folder / MANIFEST)
+    if replaced is not None:
+        shutil.rmtree(replaced, ignore_errors=True)
+
+
+def is_saved(folder: Path) -> bool:
+    """Also true for what a first save leaves when it is killed, so that the error can say so."""
+    unfinished = not (folder / "config.json").exists() and any(folder.glob("snapshot-*"))
+    return unfinished or (folder / MANIFEST).exists()
+
+
+class Saved(NamedTuple):
+    """A folder that `save` wrote."""
+
+    snapshot: Path
+    manifest: dict[str, Any]
+
+    @classmethod
+    def open(cls, folder: Path) -> "Saved":
+        if not (path := folder / MANIFEST).exists():
+            raise FileNotFoundError(f"{folder} has no {MANIFEST}: its save did not finish")
+        manifest = read_json(path)
+        if (version := manifest.get("format_version")) != FORMAT_VERSION:
+            raise ValueError(
+                f"{path} has format_version {version!r}, and this version of jetjax reads "
+                f"{FORMAT_VERSION}: a later format needs a later jetjax"
+            )
+        name = manifest.get("snapshot")
+        if not _SNAPSHOT.fullmatch(str(name)) or not isinstance(manifest.get("config"), dict):
+            raise ValueError(f"{path} is damaged: it must name a snapshot and hold a config")
+        return cls(folder.resolve() / str(name), manifest)
+
+    def describe(self, overrides: Mapping[str, Any]) -> tuple[ModelConfig, Tokenizer | None]:
+        if not (self.snapshot / "weights").is_dir():
+            raise FileNotFoundError(f"{self.snapshot / 'weights'} is missing")
+        config = ModelConfig.from_dict(with_overrides(self.manifest["config"], overrides))
+        if (length := self.manifest.get("tokenizer_length")) is not None:
+            length = checks.whole_number("tokenizer_length", length, 1)
+        tokenizer = load_tokenizer(self.snapshot)
+        if tokenizer is None and self.manifest.get("has_tokenizer"):
+            raise FileNotFoundError(f"{self.snapshot} has no tokenizer.json")
+        return dataclasses.replace(config, tokenizer_length=length), tokenizer
+
+    def read_weights(self, shapes: Weights) -> Weights:
+        """Each device reads its own shard, however the weights were spread when they were saved."""
+        from orbax.checkpoint import v1 as orbax
+
+        one_device = jax.sharding.SingleDeviceSharding(memory.default_device())
+        wanted = jax.tree.map(
+            lambda leaf: leaf.update(sharding=leaf.sharding or one_device), shapes
+        )
+        with _reading(folder := self.snapshot / "weights"):
+            stored = _shapes_by_name(orbax.metadata(folder).metadata)
+        expected = _shapes_by_name(shapes)
+        for name in expected | stored:
+            if stored.get(name) != expected.get(name):
+                raise ValueError(
+                    f"the weights in {folder} do not fit the config: {name} is "
+                    f"{stored.get(name, 'absent')}, and should be {expected.get(name, 'absent')}"
+                )
+        with _reading(folder):
+            return orbax.load(folder, wanted)
+
+
+def _shapes_by_name(tree: Any) -> dict[str, tuple[int, ...]]:
+    return {
+        jax.tree_util.keystr(path): leaf.shape for path, leaf in jax.tree.leaves_with_path(tree)
+    }
+
+
+@contextlib.contextmanager
+def _reading(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # Orbax and TensorStore raise many kinds, plain ones too.
+        cause = str(error).partition("See full TensorStore details")[0]
+        raise ValueError(f"the weights in {folder} are damaged or unreadable: {cause}") from error

@@ -1,0 +1,1 @@
+"""Recomputing the log-probabilities of completions, for training on them."""

@@ -1,0 +1,84 @@
+"""Completions as padded arrays that describe every block state in which a token was revealed."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, Self
+
+import numpy as np
+from flax import struct
+from jaxtyping import ArrayLike, Bool, Float, Int
+
+from jetjax.outputs import Completion, list_completions
+
+_NEVER = 2**31 - 1
+
+
+@struct.dataclass
+class ReplayBatch:
+    """A pytree with one row for each completion, whose other axes are padded to bucketed sizes."""
+
+    mask: Bool[ArrayLike, "batch new"]  # True for each of a completion's `token_ids`.
+    logprobs: Float[ArrayLike, "batch new"]  # The rollout's own, and 0 outside the mask.
+    tokens: Int[ArrayLike, "batch length"]  # The prompt, the completion and its cut-off rest.
+    revealed_at: Int[ArrayLike, "batch length"]  # The step, and 0 in the prompt.
+    state_start: Int[ArrayLike, "batch states"]  # A state is a block as one step found it.
+    state_step: Int[ArrayLike, "batch states"]
+    state_of_token: Int[ArrayLike, "batch new"]
+    prompt_length: Int[ArrayLike, "batch"]
+    block_length: Int[ArrayLike, "batch"]
+    temperature: Float[ArrayLike, "batch"]
+    repetition_penalty: Float[ArrayLike, "batch"]
+    longest_block: int = struct.field(pytree_node=False)
+
+    @classmethod
+    def from_completions(cls, completions: Iterable[Completion]) -> Self:
+        rows = [_row(completion) for completion in list_completions(completions)]
+        if not rows:
+            raise ValueError("a ReplayBatch needs at least one completion")
+        columns = {name: [row[name] for row in rows] for name in rows[0]}
+        arrays = {name: _stack(name, column) for name, column in columns.items()}
+        return cls(**arrays, longest_block=int(max(columns["block_length"])))
+
+
+def _row(completion: Completion) -> dict[str, Any]:
+    config, start = completion.config, len(completion.prompt_token_ids)
+    block_length, kept = config.block_length or 1, len(completion.token_ids)
+    tokens = completion.prompt_token_ids + completion.token_ids + completion.cut_token_ids
+    revealed_at = [0] * start + completion.steps + completion.cut_steps
+    if (
+        not kept == len(completion.steps) == len(completion.logprobs)
+        or len(revealed_at) != len(tokens)
+        or (kept and len(tokens) % block_length)
+    ):
+        raise ValueError(
+            f"the completion of prompt {completion.prompt_index} is not as generate returned it: "
+            "its tokens, steps and log-probabilities must match in length, and end with a block"
+        )
+    # Steps are counted across blocks, so each names one state.
+    steps, first, state = np.unique(completion.steps, return_index=True, return_inverse=True)
+    return {
+        "mask": np.ones(kept, bool),
+        "logprobs": np.array(completion.logprobs, np.float32),
+        "tokens": np.array(tokens, np.int32),
+        "revealed_at": np.array(revealed_at, np.int32),
+        "state_start": ((start + first) // block_length * block_length).astype(np.int32),
+        "state_step": steps.astype(np.int32),
+        "state_of_token": state.astype(np.int32),
+        "prompt_length": np.int32(start),
+        "block_length": np.int32(block_length),
+        "temperature": np.float32(config.temperature),
+        "repetition_penalty": np.float32(config.repetition_penalty),
+    }
+
+
+def _stack(name: str, column: Sequence[Any]) -> Any:
+    if not column[0].ndim:
+        return np.stack(column)
+    size = _bucket(max(map(len, column)), 8 if name in ("state_start", "state_step") else 16)
+    fill = _NEVER if name == "revealed_at" else 0
+    return np.stack([np.pad(row, (0, size - len(row)), constant_values=fill) for row in column])
+
+
+def _bucket(count: int, least: int) -> int:
+    """A power of two. Where padding costs real time, also half as much again as one."""
+    size = max(1 << (count - 1).bit_length(), least)
+    return size * 3 // 4 if size > 256 and count <= size * 3 // 4 else size

@@ -1,0 +1,88 @@
+"""Completions as HTML, with each token coloured by its step or its confidence."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Iterable
+from html import escape
+from typing import Literal
+
+from jetjax import checks
+from jetjax.outputs import Completion, list_completions
+
+# Styles are inline, since notebook viewers drop style sheets.
+_TEXT = "font-family:monospace;white-space:pre-wrap;overflow-wrap:anywhere;line-height:1.9"
+_BLOCK = "border-left:2px solid #888;margin-left:2px"
+_CAPTION = "font-family:sans-serif;font-size:85%;margin:2px 0 10px"
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Page:
+    html: str
+    text: str
+
+    def _repr_html_(self) -> str:
+        return self.html
+
+    def __repr__(self) -> str:
+        return self.text
+
+
+def show(
+    completions: Completion | Iterable[Completion], color: Literal["step", "confidence"] = "step"
+) -> Page:
+    """For a notebook to display. A bar starts each block, and hovering gives a token's figures.
+
+    `"step"` colours a token by when its block revealed it, and `"confidence"` by its probability.
+    """
+    checks.one_of("color", color, ("step", "confidence"))
+    listed = list_completions(completions)
+    html = "".join(_render(completion, color) for completion in listed)
+    return Page(html, "\n".join(completion.text for completion in listed))
+
+
+def _render(completion: Completion, color: str) -> str:
+    block_length = completion.config.block_length or 1
+    texts = completion.token_texts or [f"{token} " for token in completion.token_ids]
+    steps, start = completion.steps + completion.cut_steps, len(completion.prompt_token_ids)
+    blocks = itertools.groupby(range(len(steps)), lambda index: (start + index) // block_length)
+    most = max(min(completion.config.denoising_steps or 1, block_length), 2)
+
+    spans, before = [], 0
+    for _, members in blocks:
+        indices, tokens = list(members), []
+        for index in (index for index in indices if index < len(texts)):
+            probability, step = math.exp(completion.logprobs[index]), steps[index] - before
+            share = (step - 1) / (most - 1) if color == "step" else 1 - probability
+            title = (
+                f"token {completion.token_ids[index]}, step {steps[index]}, "
+                f"probability {probability:.3f}, entropy {completion.entropies[index]:.3f}"
+            )
+            tokens.append(_span(texts[index].replace("\n", "↵\n"), share, title))
+        spans.append(f'<span style="{_BLOCK if block_length > 1 else ""}">{"".join(tokens)}</span>')
+        before = max(steps[index] for index in indices)
+
+    if color == "step":
+        marks = sorted({round(1 + (most - 1) * quarter / 4) for quarter in range(5)})
+        key = "step in block " + "".join(_span(f" {m} ", (m - 1) / (most - 1)) for m in marks)
+    else:
+        key = "probability " + "".join(_span(f" {p:g} ", 1 - p) for p in (1, 0.75, 0.5, 0.25, 0))
+    passes = f"{completion.forward_passes} pass{'' if completion.forward_passes == 1 else 'es'}"
+    summary = f"{len(texts)} tokens in {passes}, {escape(completion.finish_reason)}"
+    return (
+        f'<div style="{_TEXT}">{"".join(spans)}</div>'
+        f'<div style="{_CAPTION}">{summary} &middot; {key}</div>'
+    )
+
+
+def _span(text: str, share: float, title: str = "") -> str:
+    """From blue at 0 through yellow to red at 1. All are light, for dark text in any theme."""
+    share = min(max(share, 0), 1)
+    stops = ((150, 200, 245), (250, 240, 170), (245, 125, 105))
+    low, high = stops[:2] if share < 0.5 else stops[1:]
+    part = 2 * share - (share >= 0.5)
+    rgb = ",".join(str(round(a + (b - a) * part)) for a, b in zip(low, high, strict=True))
+    style = f"background:rgb({rgb});color:#111;padding:2px 0;white-space:pre-wrap"
+    # A notebook would set the text between two dollar signs as mathematics.
+    safe = escape(text).replace("$", "<span>$</span>")
+    return f'<span style="{style}" title="{title}">{safe}</span>'
