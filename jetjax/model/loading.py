@@ -38,7 +38,9 @@ def load(
     """
     if quantize is not None:
         raise ValueError("quantize is not supported by this version of jetjax")
-    checkpoint = Checkpoint(_demo_folder() if source == "demo" else source, revision)
+    if source == "demo":
+        source, progress = _demo_folder(), bool(progress)
+    checkpoint = Checkpoint(source, revision)
     if is_saved(checkpoint.folder):
         saved = Saved.open(checkpoint.folder)
         config, tokenizer = saved.describe(overrides)

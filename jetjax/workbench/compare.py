@@ -3,10 +3,11 @@
 import base64
 import dataclasses
 import io
+import itertools
 import math
 import secrets
 import statistics
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from html import escape
 from typing import Any, NamedTuple
 
@@ -80,7 +81,8 @@ class Comparison:
         def line(tag: str, cells: Sequence[str]) -> str:
             sides = ("left" if index < 2 else "right" for index in range(len(cells)))
             pairs = zip(sides, map(escape, cells), strict=True)
-            return "".join(f'<{tag} style="text-align:{s}">{cell}</{tag}>' for s, cell in pairs)
+            style = "padding:2px 8px;text-align"
+            return "".join(f'<{tag} style="{style}:{side}">{cell}</{tag}>' for side, cell in pairs)
 
         lines = [line("th", _COLUMNS), *(line("td", row.cells()) for row in self.rows)]
         image = io.BytesIO()
@@ -117,8 +119,7 @@ def compare_samplers(
         raise ValueError("there are no prompts to compare the samplers on")
     if cfg.seed is None:
         cfg = dataclasses.replace(cfg, seed=secrets.randbits(63))
-    runs = _runs(samplers, cfg, [None] if denoising_steps is None else _several(denoising_steps))
-    if not runs:
+    if not (runs := list(_runs(samplers, cfg, _several(denoising_steps)))):
         raise ValueError("there is nothing to compare: samplers or denoising_steps is empty")
     for name, _, config in runs:  # So that a mistake in the last does not waste the others' time.
         try:
@@ -137,30 +138,41 @@ def compare_samplers(
 
 def _runs(
     samplers: Any, base: GenerationConfig, step_counts: Sequence[int | None]
-) -> list[tuple[str, str, GenerationConfig]]:
-    if isinstance(samplers, Mapping):
-        curves = [(str(name), _several(entry)) for name, entry in samplers.items()]
-    else:
-        curves = []
-        for entry in filter(None, map(_several, _several(samplers))):
-            name, taken = _describe(entry[0]), dict(curves)
-            name = name.partition("(")[0] if len(entry) > 1 else name
-            curves.append((f"{name} #{len(curves) + 1}" if name in taken else name, entry))
-    runs = []
-    for name, settings in curves:
-        for setting in settings:
-            if isinstance(setting, GenerationConfig):
-                seed = base.seed if setting.seed is None else setting.seed
-                config = dataclasses.replace(setting, seed=seed)
+) -> Iterator[tuple[str, str, GenerationConfig]]:
+    """Each row's name, setting and config."""
+    named = isinstance(samplers, Mapping)
+    entries = samplers.items() if named else enumerate(_several(samplers), 1)
+    taken = set()
+    for key, entry in entries:
+        configs = [_config(setting, base) for setting in _several(entry)]
+        labels = [_difference(config, base) for config in configs]
+        name = str(key)
+        if labels and not named:
+            name = labels[0].partition("(")[0] if len(labels) > 1 else labels[0]
+            labels = [label if label != name else "" for label in labels]
+            name += f" #{key}" if name in taken else ""
+            taken.add(name)
+        for (config, label), count in itertools.product(
+            zip(configs, labels, strict=True), step_counts
+        ):
+            if count is None:
+                yield name, label, config
             else:
-                config = dataclasses.replace(base, sampler=setting)
-            own = [] if _describe(setting) == name.partition(" #")[0] else [_describe(setting)]
-            for count in step_counts:
-                if count is not None:
-                    config = dataclasses.replace(config, denoising_steps=count)
-                label = own if count is None else [*own, f"steps={count}"]
-                runs.append((name, ", ".join(label), config))
-    return runs
+                setting = f"{label}, steps={count}" if label else f"steps={count}"
+                yield name, setting, dataclasses.replace(config, denoising_steps=count)
+
+
+def _config(setting: Setting, base: GenerationConfig) -> GenerationConfig:
+    if not isinstance(setting, GenerationConfig):
+        return dataclasses.replace(base, sampler=setting)
+    return setting if setting.seed is not None else dataclasses.replace(setting, seed=base.seed)
+
+
+def _difference(config: GenerationConfig, base: GenerationConfig) -> str:
+    """Its sampler, and whatever else sets it apart from `base`."""
+    own = {name: value for name, value in vars(config).items() if name != "sampler"}
+    changed = (f"{name}={value}" for name, value in own.items() if value != getattr(base, name))
+    return ", ".join([_describe(config.sampler or "default"), *changed])
 
 
 def _several(value: Any) -> list[Any]:
@@ -169,7 +181,7 @@ def _several(value: Any) -> list[Any]:
 
 
 def _describe(value: Any) -> str:
-    """A name, or a class with its numbers and whichever other fields are not at their default."""
+    """A name, or a class with its floats and whichever other fields are not at their default."""
     if isinstance(value, str):
         return value
     if isinstance(value, float | np.floating):
@@ -179,8 +191,7 @@ def _describe(value: Any) -> str:
     shown = []
     for field in dataclasses.fields(value):
         text = _describe(own := getattr(value, field.name))
-        is_number = isinstance(own, float) and not isinstance(value, GenerationConfig)
-        if is_number or text != _describe(field.default):
+        if isinstance(own, float) or text != _describe(field.default):
             shown.append(f"{field.name}={text}")
     return f"{type(value).__name__}({', '.join(shown)})"
 

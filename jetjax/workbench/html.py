@@ -63,7 +63,7 @@ def _render(completion: Completion, color: str) -> str:
         before = max(steps[index] for index in indices)
 
     if color == "step":
-        marks = sorted({round(1 + (most - 1) * quarter / 4) for quarter in range(5)})
+        marks = sorted({round(1 + (most - 1) * part / 7) for part in range(8)})
         key = "step in block " + "".join(_span(f" {m} ", (m - 1) / (most - 1)) for m in marks)
     else:
         key = "probability " + "".join(_span(f" {p:g} ", 1 - p) for p in (1, 0.75, 0.5, 0.25, 0))

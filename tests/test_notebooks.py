@@ -1,0 +1,58 @@
+"""Runs each notebook in a kernel of its own, and the examples of the sampler page."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+import jetjax
+
+ROOT = Path(__file__).parents[1]
+# Run after each notebook's last cell, to hold it to what its text says.
+CLAIMS = {
+    "quickstart": """
+assert [completion.text for completion in completions] == [
+    "3, 7, 19, 25, 42, 61, 88",
+    "6+7+0=13, 8+9+1=18, 7+5+1=13, 4+2+1=7, so 7383",
+    '{"item": "kites", "color": "red", "count": 12, "city": "Lisbon", "day": "Friday"}',
+]""",
+    "samplers": """
+*others, own = result.rows
+assert own.accuracy >= 0.9
+assert all(own.forward_passes < row.forward_passes for row in others if row.accuracy >= 0.9)""",
+    "rl": "assert after > before + 0.12, (before, after)",
+}
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
+def test_a_notebook_runs_and_is_stored_with_its_outputs(path, monkeypatch):
+    import nbclient
+    import nbformat
+
+    def outputs():
+        return [[out.output_type for out in cell.get("outputs", ())] for cell in notebook.cells]
+
+    notebook = nbformat.read(path, as_version=4)
+    stored = outputs()
+    notebook.cells.append(nbformat.v4.new_code_cell(CLAIMS[path.stem]))
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    monkeypatch.setenv("JAX_PLATFORMS", "cpu")
+    resources = {"metadata": {"path": path.parent}}
+    nbclient.NotebookClient(notebook, resources=resources, coalesce_streams=True).execute()
+    for before, now in zip(stored, outputs(), strict=False):
+        # Libraries may add a notice on a new machine, such as Matplotlib's about its fonts.
+        assert set(before) <= set(now) <= {*before, "stream"}
+
+
+def test_the_examples_of_the_sampler_page_run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    page, names = (ROOT / "docs" / "samplers.md").read_text(encoding="utf-8"), {}
+    for code in re.findall(r"```python\n(.*?)```", page, re.DOTALL):
+        exec(code, names)
+    assert (tmp_path / "samplers.png").read_bytes().startswith(b"\x89PNG")
+    entries = [names["min_p"], names["SureOrLeftmost"](0.9)]
+    quiz = jetjax.demo.quiz(8, "sort")
+    result = jetjax.compare_samplers(
+        names["params"], quiz.prompts, entries, quiz.score, names["cfg"]
+    )
+    assert min(row.accuracy for row in result.rows) >= 0.75
