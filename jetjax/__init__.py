@@ -13,8 +13,9 @@ from jetjax.model.sharding import make_mesh
 from jetjax.outputs import Completion, EngineStats, NonFiniteLogitsError, Update
 from jetjax.rollouts.batch import ReplayBatch
 from jetjax.rollouts.replay import replay
-from jetjax.workbench.compare import Comparison, compare_samplers
+from jetjax.workbench.compare import compare_samplers
 from jetjax.workbench.html import show
+from jetjax.workbench.report import Comparison
 
 __version__ = "0.1.0"
 __all__ = [

@@ -71,15 +71,17 @@ def test_aborted_completions_replay(sdar):
 
 
 def test_a_batch_gives_a_padded_array_and_compiles_once_for_a_bucket(sdar):
-    def batch_for(lengths, **settings):
+    def batch_for(lengths, at_least=None, **settings):
         cfg = config(sampler="sequential", **settings)
         completions = jetjax.generate(sdar, [ids(length) for length in lengths], cfg)
-        return ReplayBatch.from_completions(completions)
+        return ReplayBatch.from_completions(completions, at_least=at_least)
 
     first, second = batch_for([9, 5]), batch_for([3, 14], temperature=0.3, max_tokens=9)
+    smaller = batch_for([1, 2], first, max_tokens=2, block_length=2)
     jetjax.replay(sdar, first)
     with watch_compilations() as compiled:
         got = jetjax.replay(sdar, second)
+        np.testing.assert_allclose(jetjax.replay(sdar, smaller), smaller.logprobs, atol=1e-3)
     assert compiled.count == 0
     assert second.mask.sum(axis=1).tolist() == [9, 9]
     np.testing.assert_allclose(got, second.logprobs, atol=1e-3)

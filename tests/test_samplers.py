@@ -160,6 +160,9 @@ def test_what_a_sampler_is_shown(sdar):
     first = next(block for block in seen if block.offset == 0)
     assert first.masked.tolist() == [False, False, True, True, True]
     assert first.tokens.tolist() == first.top_token.tolist() == [1, 2, 7, 7, 7]
+    assert (first.index.tolist(), first.temperature) == ([-2, -1, 0, 1, 2], 0)
+    assert first.logits.any(axis=1).tolist() == first.masked.tolist()
+    np.testing.assert_allclose(np.exp(first.logits[2:, 7:9]), [[0.75, 0.25]] * 3, atol=1e-3)
     figures = [first.confidence, first.top_probability, first.second_probability, first.entropy]
     expected = np.outer([0.75, 0.75, 0.25, 0.5623], first.masked)
     np.testing.assert_allclose(figures, expected, atol=1e-3)
@@ -182,4 +185,18 @@ def test_what_a_sampler_is_shown(sdar):
 )
 def test_a_broken_sampler_is_refused_before_any_work(sdar, sampler, message):
     with pytest.raises(ValueError, match=f"sampler.*{message}"):
+        jetjax.stream(sdar, "hello", config(sampler=sampler))
+
+
+@pytest.mark.parametrize(
+    ("sampler", "advice"),
+    [
+        (lambda block: block.masked if block.step else ~block.masked, "jnp.where for if"),
+        (lambda block: block.masked[: block.quota], "highest for a slice"),
+        (lambda block: np.asarray(block.masked), "jnp for NumPy"),
+        (lambda block: block.probs, "A block has masked, tokens"),
+    ],
+)
+def test_the_message_quotes_the_users_line_and_gives_advice(sdar, sampler, advice):
+    with pytest.raises(ValueError, match=rf"\nIn <lambda>, line \d+: \(lambda .*\n.*{advice}"):
         jetjax.stream(sdar, "hello", config(sampler=sampler))

@@ -114,12 +114,12 @@ def test_a_comparison_reports_what_generate_gives(sdar):
         (0.5, pytest.approx(0.5), passes, speed) for passes, speed in ((3, 4), (12, 1), (2, 2))
     ]
     assert str(result).splitlines()[1].split() == [
-        *("<sweep>", "LowConfidenceDynamic(threshold=0.5)"),
-        *("0.500", "0.500", "3.0", "4.00"),
+        *("<sweep>", "threshold=0.5"),
+        *("0.500", "0.500", "3.0", "4.00", "0%"),
     ]
     curves = result.plot().axes[0].containers
     assert [(c.get_label(), list(c[0].get_xdata())) for c in curves] == [
-        ("<sweep>", [3, 12]),
+        ("<sweep> (threshold)", [3, 12]),
         ("short", [2]),
     ]
     assert re.search(r"&lt;sweep&gt;.*<img .*base64,iVBOR", result._repr_html_())
@@ -140,6 +140,21 @@ def test_samplers_are_compared_under_one_seed_at_each_step_count(sdar):
         for steps in (1, 4)
     ]
     assert [row.accuracy for row in result.rows[:2]] == [row.accuracy for row in result.rows[2:]]
+
+
+def test_a_sweep_at_several_step_counts_makes_a_curve_for_each_point(sdar):
+    never = [
+        samplers.SequentialFirst(lambda block: block.step < 0 * block.index, n) for n in (0, 99)
+    ]
+    result = jetjax.compare_samplers(
+        sdar, [ids(4)], [never], bool, config(), denoising_steps=[2, 4]
+    )
+    assert [(row.sampler, row.setting, row.idle_share) for row in result.rows] == [
+        ("SequentialFirst, tokens=0", "steps=2", 0.5),
+        ("SequentialFirst, tokens=0", "steps=4", 0.75),
+        ("SequentialFirst, tokens=99", "steps=2", 0),
+        ("SequentialFirst, tokens=99", "steps=4", 0),
+    ]
 
 
 def test_mistakes_in_a_comparison_are_named(sdar):

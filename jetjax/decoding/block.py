@@ -41,6 +41,7 @@ class Block:
     key: PRNGKeyArray  # Fixed by the seed, the sample, the block and the step.
     # The engine always fills in the rest. A block built by hand may leave them out.
     index: Int[Array, "block_length"] | None = None  # In the completion; negative in the prompt.
+    temperature: Float[Array, ""] | None = None  # The request's own, so 0 if it is greedy.
     # After the repetition penalty, before temperature. Computed only for a sampler that reads them.
     logits: Float[Array, "block_length vocab"] | None = None
 

@@ -1,6 +1,8 @@
 """Runs any sampler safely over a batch of blocks."""
 
+import dataclasses
 import functools
+import traceback
 from typing import Any, NamedTuple
 
 import jax
@@ -34,6 +36,7 @@ class BlockState(NamedTuple):
     first_index: Int[Array, "*blocks"]  # Where it starts, counted from the end of the prompt.
     confidence: Int[Array, "*blocks"]  # An index into CONFIDENCES.
     key: UInt32[Array, "*blocks 2"]
+    temperature: Float[Array, "*blocks"]
 
 
 def reveal(
@@ -58,6 +61,7 @@ def reveal(
         offset=jnp.maximum(state.first_index, 0),
         key=jax.random.wrap_key_data(state.key, impl="threefry2x32"),
         index=state.first_index + jnp.arange(length, dtype=jnp.int32),
+        temperature=state.temperature,
         logits=logits,
     )
     chosen, tokens = ask(sampler, block)
@@ -85,9 +89,8 @@ def _needs_logits(kind: Any, block_length: int, vocab_size: int) -> bool:
 
     def run(logits: Float[Array, "block_length vocab"]) -> tuple[Positions, Tokens | None]:
         positions, scalar = jnp.zeros(block_length, jnp.int32), jnp.int32(1)
-        state = BlockState(
-            positions, positions, scalar, scalar, scalar, scalar, jnp.zeros(2, "uint32")
-        )
+        key, temperature = jnp.zeros(2, "uint32"), jnp.float32(1)
+        state = BlockState(positions, positions, scalar, scalar, scalar, scalar, key, temperature)
         dtypes = ("int32" if name.endswith("token") else "float32" for name in Draw._fields)
         sampler = structure.unflatten([jnp.zeros(*leaf) for leaf in leaves])
         return reveal(sampler, state, Draw(*(jnp.zeros(1, dtype) for dtype in dtypes)), logits)
@@ -95,7 +98,25 @@ def _needs_logits(kind: Any, block_length: int, vocab_size: int) -> bool:
     try:
         traced = jax.make_jaxpr(run)(jax.ShapeDtypeStruct((block_length, vocab_size), jnp.float32))
     except Exception as error:
-        raise ValueError(f"the sampler cannot be used: {type(error).__name__}: {error}") from error
+        raise ValueError(f"the sampler cannot be used: {_explain(error)}") from error
     [logits] = traced.jaxpr.invars
     reads = any(operand is logits for operation in traced.eqns for operand in operation.invars)
     return reads or len(traced.out_avals) == 2
+
+
+def _explain(error: Exception) -> str:
+    """The cause in a line or three. JAX's own account runs to twenty, and points at the engine."""
+    message = str(error).partition("\n")[0]
+    lines = [f"{type(error).__name__}: {message}"]
+    own = [
+        (frame, line)
+        for frame, line in traceback.walk_tb(error.__traceback__)
+        if frame.f_globals.get("__name__", "").partition(".")[0] not in ("jax", "jetjax", "numpy")
+    ]
+    for place in traceback.StackSummary.extract(iter(own[-1:])):
+        lines.append(f"In {place.name}, line {place.lineno}: {place.line}")
+    if isinstance(error, AttributeError) and isinstance(error.obj, Block):
+        lines.append(f"A block has {', '.join(field.name for field in dataclasses.fields(Block))}.")
+    elif "Tracer" in f"{type(error).__name__}{message}":
+        lines.append("It runs under jit: use jnp for NumPy, jnp.where for if, highest for a slice.")
+    return "\n".join(lines)

@@ -22,7 +22,9 @@ def check_setting(name: str, value: Any, high: float) -> None:
 
 def check_sampler(name: str, value: Any) -> str | Sampler:
     if isinstance(value, type):
-        raise ValueError(f"{name} must be an instance, such as {value.__name__}(), not a class")
+        raise ValueError(f"{name} must be an instance, such as {value.__name__}(...), not a class")
+    if not isinstance(value, str) and not callable(value):
+        raise ValueError(f"unknown {name} {value!r:.80}: pass a function of a block, or a name")
     return value if callable(value) else checks.one_of(name, value, BY_NAME)
 
 

@@ -128,6 +128,7 @@ class Rows:
             self._steps[members],
             *np.array(scalars, np.int32).T,
             noise.sampler_keys(self._streams[members], starts, self._steps[members]),
+            np.array([request.task.config.temperature for request in requests], np.float32),
         )
         leaves = zip(*(request.task.sampler.leaves for request in requests), strict=True)
         state = BlockState(*(_repeat_last(column, size) for column in columns))

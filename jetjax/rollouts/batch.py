@@ -30,13 +30,19 @@ class ReplayBatch:
     longest_block: int = struct.field(pytree_node=False)
 
     @classmethod
-    def from_completions(cls, completions: Iterable[Completion]) -> Self:
+    def from_completions(
+        cls, completions: Iterable[Completion], *, at_least: Self | None = None
+    ) -> Self:
+        """With an earlier batch as `at_least`, no padded axis is shorter than it was there."""
+        if at_least is not None and not isinstance(at_least, ReplayBatch):
+            raise ValueError(f"at_least must be an earlier ReplayBatch, not {at_least!r:.80}")
         rows = [_row(completion) for completion in list_completions(completions)]
         if not rows:
             raise ValueError("a ReplayBatch needs at least one completion")
         columns = {name: [row[name] for row in rows] for name in rows[0]}
-        arrays = {name: _stack(name, column) for name, column in columns.items()}
-        return cls(**arrays, longest_block=int(max(columns["block_length"])))
+        arrays = {name: _stack(name, column, at_least) for name, column in columns.items()}
+        longest = max(*columns["block_length"], at_least.longest_block if at_least else 1)
+        return cls(**arrays, longest_block=int(longest))
 
 
 def _row(completion: Completion) -> dict[str, Any]:
@@ -70,15 +76,18 @@ def _row(completion: Completion) -> dict[str, Any]:
     }
 
 
-def _stack(name: str, column: Sequence[Any]) -> Any:
+def _stack(name: str, column: Sequence[Any], at_least: ReplayBatch | None) -> Any:
     if not column[0].ndim:
         return np.stack(column)
-    size = _bucket(max(map(len, column)), 8 if name in ("state_start", "state_step") else 16)
+    least = 8 if name in ("state_start", "state_step") else 16
+    size = max(
+        _bucket(max(map(len, column))), getattr(at_least, name).shape[1] if at_least else least
+    )
     fill = _NEVER if name == "revealed_at" else 0
     return np.stack([np.pad(row, (0, size - len(row)), constant_values=fill) for row in column])
 
 
-def _bucket(count: int, least: int) -> int:
+def _bucket(count: int) -> int:
     """A power of two. Where padding costs real time, also half as much again as one."""
-    size = max(1 << (count - 1).bit_length(), least)
+    size = 1 << (count - 1).bit_length()
     return size * 3 // 4 if size > 256 and count <= size * 3 // 4 else size

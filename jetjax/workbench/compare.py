@@ -1,15 +1,12 @@
 """Runs several samplers on the same prompts, and weighs their scores against their passes."""
 
-import base64
 import dataclasses
-import io
-import itertools
 import math
+import re
 import secrets
 import statistics
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from html import escape
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -20,78 +17,10 @@ from jetjax.engine.intake import Prompts, list_prompts, make_tasks
 from jetjax.model.params import Params, check_weights
 from jetjax.outputs import Completion
 from jetjax.progress import progress_bar
+from jetjax.workbench.report import Comparison, Row
 
 type Setting = str | Sampler | GenerationConfig
 type Entry = Setting | Sequence[Setting]
-
-_COLUMNS = ("sampler", "setting", "accuracy", "±", "passes", "tokens/pass")
-
-
-class Row(NamedTuple):
-    sampler: str  # Rows with one name make one curve.
-    setting: str  # What sets it apart on that curve.
-    accuracy: float  # The mean score.
-    standard_error: float  # Over prompts, and NaN for a single one.
-    forward_passes: float  # The mean for one completion.
-    tokens_per_pass: float
-    completions: list[Completion]
-
-    def cells(self) -> tuple[str, ...]:
-        scores = (f"{self.accuracy:.3f}", f"{self.standard_error:.3f}")
-        costs = (f"{self.forward_passes:.1f}", f"{self.tokens_per_pass:.2f}")
-        return (self.sampler, self.setting, *scores, *costs)
-
-
-@dataclasses.dataclass(frozen=True, repr=False)
-class Comparison:
-    """Prints as a table. A notebook shows the table and the plot."""
-
-    rows: list[Row]
-
-    def plot(self, axes: Any = None) -> Any:
-        """Draws accuracy against forward passes, on `axes` or anew, and returns the figure."""
-        from matplotlib.figure import Figure  # Not pyplot, which would need a display or a backend.
-
-        if axes is None:
-            axes = Figure(figsize=(8, 4.2), layout="constrained").subplots()
-        for index, name in enumerate(dict.fromkeys(row.sampler for row in self.rows)):
-            points = [
-                (row.forward_passes, row.accuracy, row.standard_error)
-                for row in self.rows
-                if row.sampler == name
-            ]
-            passes, accuracy, error = zip(*sorted(points), strict=True)
-            # Hollow markers of falling size stay visible when samplers tie.
-            marker = {"marker": "osD^vP*X"[index % 8], "markersize": 11 - index % 8 * 0.8}
-            label = name.replace("$", r"\$").lstrip("_")
-            axes.errorbar(passes, accuracy, error, label=label, fillstyle="none", lw=1.3, **marker)
-        axes.set(xlabel="forward passes per completion", ylabel="accuracy (mean score)")
-        axes.set_xlim(left=0)
-        axes.grid(alpha=0.3)
-        axes.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
-        return axes.figure
-
-    def __repr__(self) -> str:
-        table = [_COLUMNS, *(row.cells() for row in self.rows)]
-        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-        line = "  ".join(f"{{:{'<' if i < 2 else '>'}{width}}}" for i, width in enumerate(widths))
-        return "\n".join(line.format(*cells) for cells in table)
-
-    def _repr_html_(self) -> str:
-        def line(tag: str, cells: Sequence[str]) -> str:
-            sides = ("left" if index < 2 else "right" for index in range(len(cells)))
-            pairs = zip(sides, map(escape, cells), strict=True)
-            style = "padding:2px 8px;text-align"
-            return "".join(f'<{tag} style="{style}:{side}">{cell}</{tag}>' for side, cell in pairs)
-
-        lines = [line("th", _COLUMNS), *(line("td", row.cells()) for row in self.rows)]
-        image = io.BytesIO()
-        self.plot().savefig(image, format="png", dpi=90)
-        source = f"data:image/png;base64,{base64.b64encode(image.getvalue()).decode()}"
-        return (
-            f"<table><tr>{'</tr><tr>'.join(lines)}</tr></table>"
-            f'<img alt="Accuracy against forward passes" src="{source}">'
-        )
 
 
 def compare_samplers(
@@ -149,17 +78,26 @@ def _runs(
         name = str(key)
         if labels and not named:
             name = labels[0].partition("(")[0] if len(labels) > 1 else labels[0]
-            labels = [label if label != name else "" for label in labels]
             name += f" #{key}" if name in taken else ""
             taken.add(name)
-        for (config, label), count in itertools.product(
-            zip(configs, labels, strict=True), step_counts
-        ):
-            if count is None:
-                yield name, label, config
-            else:
-                setting = f"{label}, steps={count}" if label else f"steps={count}"
-                yield name, setting, dataclasses.replace(config, denoising_steps=count)
+        for config, label in zip(configs, _varying(labels), strict=True):
+            for count in step_counts:
+                if count is None:
+                    yield name, label, config
+                else:  # The steps make the curve, so each point of a sweep gets its own.
+                    curve = f"{name}, {label}" if label else name
+                    yield (
+                        curve,
+                        f"steps={count}",
+                        dataclasses.replace(config, denoising_steps=count),
+                    )
+
+
+def _varying(labels: Sequence[str]) -> list[str]:
+    """Each label without what all of them share. Where that leaves nothing, its number."""
+    parts = [re.findall(r"[^(), ]+", label) for label in labels]
+    own = [", ".join(p for p in each if not all(p in other for other in parts)) for each in parts]
+    return own if len(set(own)) == len(own) else [f"{o} #{i}".strip() for i, o in enumerate(own, 1)]
 
 
 def _config(setting: Setting, base: GenerationConfig) -> GenerationConfig:
@@ -201,7 +139,11 @@ def _row(
 ) -> Row:
     by_prompt: dict[int, list[float]] = {}
     for completion in completions:
-        value = score(completion)
+        try:
+            value = score(completion)
+        except Exception as failure:
+            failure.add_note("score is given a Completion: see its text and prompt_index")
+            raise
         value = float(value) if np.asarray(value).dtype == bool and not np.ndim(value) else value
         value = checks.real_number("a score", value, -math.inf)
         by_prompt.setdefault(completion.prompt_index, []).append(value)
@@ -210,7 +152,6 @@ def _row(
     error = statistics.stdev(means) / math.sqrt(len(means)) if len(means) > 1 else math.nan
     passes = sum(completion.forward_passes for completion in completions)
     tokens = sum(len(completion.token_ids) for completion in completions)
-    mean_passes = passes / len(completions)
-    return Row(
-        name, setting, statistics.fmean(means), error, mean_passes, tokens / passes, completions
-    )
+    useful = sum(len({*completion.steps, *completion.cut_steps}) for completion in completions)
+    costs = (passes / len(completions), tokens / passes, 1 - useful / passes)
+    return Row(name, setting, statistics.fmean(means), error, *costs, completions)

@@ -1,0 +1,108 @@
+"""The result of comparing samplers, as a table and as a plot."""
+
+import base64
+import dataclasses
+import io
+import re
+import textwrap
+from collections.abc import Sequence
+from html import escape
+from typing import Any, NamedTuple
+
+from jetjax.outputs import Completion
+
+_MARKERS = "osD^vP*Xh<>"
+_KEY = re.compile(r"(\w+)=")
+_MOST_LABELS = 20  # With more points than this, their labels would cover the curves.
+_COLUMNS = ("sampler", "setting", "accuracy", "±", "passes", "tokens/pass", "idle")
+
+
+class Row(NamedTuple):
+    sampler: str  # Rows with one name make one curve.
+    setting: str  # What sets it apart on that curve.
+    accuracy: float  # The mean score.
+    standard_error: float  # Over prompts, and NaN for a single one.
+    forward_passes: float  # The mean for one completion.
+    tokens_per_pass: float
+    idle_share: float  # Of passes that revealed nothing.
+    completions: list[Completion]
+
+    def cells(self) -> tuple[str, ...]:
+        scores = (f"{self.accuracy:.3f}", f"{self.standard_error:.3f}")
+        costs = (f"{self.forward_passes:.1f}", f"{self.tokens_per_pass:.2f}")
+        return (self.sampler, self.setting, *scores, *costs, f"{self.idle_share:.0%}")
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Comparison:
+    """Prints as a table. A notebook shows the table and the plot."""
+
+    rows: list[Row]
+
+    def plot(self, axes: Any = None) -> Any:
+        """Draws accuracy against forward passes, on `axes` or anew, and returns the figure."""
+        from matplotlib.figure import Figure  # Not pyplot, which would need a display or a backend.
+
+        if axes is None:
+            axes = Figure(figsize=(9, 4.5), layout="constrained").subplots()
+        for index, name in enumerate(dict.fromkeys(row.sampler for row in self.rows)):
+            rows = [row for row in self.rows if row.sampler == name]
+            rows.sort(key=lambda row: row.forward_passes)
+            # A point shows its values, and the legend says what they are.
+            varied = dict.fromkeys(key for row in rows for key in _KEY.findall(row.setting))
+            curve = axes.errorbar(
+                [row.forward_passes for row in rows],
+                [row.accuracy for row in rows],
+                [row.standard_error for row in rows],
+                label=textwrap.fill(
+                    _plain(f"{name} ({', '.join(varied)})" if varied else name), 32
+                ),
+                # Hollow markers of different shapes and sizes stay visible when samplers tie.
+                marker=_MARKERS[index % len(_MARKERS)],
+                markersize=10 - index % 3,
+                fillstyle="none",
+                linewidth=1.3,
+            )
+            for row in rows if len(self.rows) <= _MOST_LABELS else ():
+                axes.annotate(
+                    _plain(_KEY.sub("", row.setting)),
+                    (row.forward_passes, row.accuracy),
+                    (-8 if index % 2 else 8, 3 if index % 4 < 2 else -9),
+                    textcoords="offset points",
+                    horizontalalignment="right" if index % 2 else "left",
+                    color=curve[0].get_color(),
+                    fontsize=8,
+                )
+        axes.margins(x=0.08)
+        axes.set(xlabel="forward passes per completion", ylabel="accuracy (mean score)")
+        axes.set_xlim(left=0)
+        axes.grid(alpha=0.3)
+        axes.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
+        return axes.figure
+
+    def __repr__(self) -> str:
+        table = [_COLUMNS, *(row.cells() for row in self.rows)]
+        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+        line = "  ".join(f"{{:{'<' if i < 2 else '>'}{width}}}" for i, width in enumerate(widths))
+        return "\n".join(line.format(*cells) for cells in table)
+
+    def _repr_html_(self) -> str:
+        def line(tag: str, cells: Sequence[str]) -> str:
+            sides = ("left" if index < 2 else "right" for index in range(len(cells)))
+            pairs = zip(sides, map(escape, cells), strict=True)
+            style = "padding:2px 8px;text-align"
+            return "".join(f'<{tag} style="{style}:{side}">{cell}</{tag}>' for side, cell in pairs)
+
+        lines = [line("th", _COLUMNS), *(line("td", row.cells()) for row in self.rows)]
+        image = io.BytesIO()
+        self.plot().savefig(image, format="png", dpi=90)
+        source = f"data:image/png;base64,{base64.b64encode(image.getvalue()).decode()}"
+        return (
+            f"<table><tr>{'</tr><tr>'.join(lines)}</tr></table>"
+            f'<img alt="Accuracy against forward passes" src="{source}">'
+        )
+
+
+def _plain(label: str) -> str:
+    """Matplotlib reads dollar signs as mathematics, and hides a label that starts with `_`."""
+    return label.replace("$", r"\$").lstrip("_")
