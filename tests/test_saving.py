@@ -199,7 +199,7 @@ def test_an_export_takes_code_and_unknown_keys_from_its_base(sdar, tmp_path):
     jetjax.export(sdar, tmp_path / "out", base=base, dtype="float16")
     written = json.loads((tmp_path / "out" / "config.json").read_text())
     assert (written["auto_map"], written["torch_dtype"]) == (values["auto_map"], "float16")
-    assert "block_size" not in written
+    assert written["block_size"] == 4
     assert (tmp_path / "out" / "code.py").read_text() == "raise SystemExit"
     with pytest.raises(ValueError, match="base has model_type 'sdar'"):
         jetjax.export(jetjax.init(TINY), tmp_path / "other", base=base)

@@ -71,6 +71,9 @@ def _config(params: Params, dtype: np.dtype, original: Checkpoint | None) -> dic
         if (kind := values.get("model_type")) != model.model_type:
             raise ValueError(f"base has model_type {kind!r}, and the model {model.model_type!r}")
         config |= {key: value for key, value in values.items() if key not in KEYS_READ}
+        if "block_size" in values:
+            config["block_size"] = model.block_length
+    config |= {"hidden_act": "silu", "attention_bias": False, "sliding_window": None}
     config |= model.to_dict()
     config["eos_token_id"] = config["eos_token_id"] or None
     # transformers 5 renamed the key.

@@ -82,7 +82,7 @@ class Tokenizer:
 
     def token_texts(self, ids: Sequence[int]) -> list[str]:
         """What each token reads as. A character that is split over tokens goes to its last."""
-        for token in set(ids) - self._texts.keys():
+        for token in set(ids).difference(self._texts):
             self._texts[token] = self._in_mid_text([token])
         texts, first = [self._texts[token] for token in ids], 0
         for index in range(len(ids)) if BROKEN in "".join(texts) else ():
