@@ -22,7 +22,7 @@ demo: $(INSTALLED)
 	$(BIN)/jetjax generate --model demo --watch --delay 0.4 "Shuffle: A B C D E F G H"
 
 test: $(INSTALLED)
-	$(BIN)/python -m pytest -n 2
+	$(BIN)/python -m pytest
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

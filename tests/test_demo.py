@@ -92,3 +92,5 @@ def test_the_recipe_runs_and_learns(monkeypatch, tmp_path, capsys):
     first, last = (float(line.split()[2]) for line in capsys.readouterr().out.splitlines())
     assert last < 0.9 * first
     assert jetjax.load(tmp_path).config.hidden_size == 32
+    with pytest.raises(SystemExit):  # Before it trains, not after.
+        train.main([str(tmp_path)])

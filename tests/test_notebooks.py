@@ -20,7 +20,12 @@ assert [completion.text for completion in completions] == [
 *others, own = result.rows
 assert own.accuracy >= 0.9
 assert all(own.forward_passes < row.forward_passes for row in others if row.accuracy >= 0.9)""",
-    "rl": "assert after > before + 0.12, (before, after)",
+    "rl": """
+assert after > before + 0.12, (before, after)
+import tempfile
+with tempfile.TemporaryDirectory() as folder:  # Orbax must cope with the kernel's event loop.
+    jetjax.save(params, folder)
+    assert jax.tree.all(jax.tree.map(np.array_equal, jetjax.load(folder), params))""",
 }
 
 

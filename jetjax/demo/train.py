@@ -13,9 +13,11 @@ import optax
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 import jetjax
+from jetjax import checks
 from jetjax.demo import data
 from jetjax.model import transformer
 from jetjax.model.attention import DenseAttention
+from jetjax.model.files import empty_destination
 
 CONFIG = {
     "model_type": "sdar",
@@ -148,8 +150,13 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--batch-size", type=int, default=256)
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args(argv)
-    params = train(arguments.steps, arguments.batch_size, arguments.seed)
-    jetjax.export(params, arguments.folder, dtype="bfloat16")
+    try:
+        folder = empty_destination(arguments.folder)
+        steps = checks.whole_number("--steps", arguments.steps, 1)
+        batch_size = checks.whole_number("--batch-size", arguments.batch_size, 1)
+    except ValueError as error:
+        parser.error(str(error))
+    jetjax.export(train(steps, batch_size, arguments.seed), folder, dtype="bfloat16")
 
 
 if __name__ == "__main__":

@@ -17,11 +17,11 @@ from jetjax.model.files import (
     INDEX_FILE,
     SINGLE_FILE,
     Checkpoint,
-    destination,
+    empty_destination,
     read_json,
     write_json,
 )
-from jetjax.model.params import Params, check_dtype, check_weights
+from jetjax.model.params import Params, check_dtype, check_weights, require_concrete
 from jetjax.model.tensors import Source, sources
 from jetjax.model.tokenizer import save_tokenizer
 
@@ -40,11 +40,10 @@ def export(
     that the model came from, has those copied along with the config keys that jetjax does not read.
     """
     check_weights(params)
+    require_concrete(params, "export")
     dtype = params.dtype if dtype is None else check_dtype(dtype)
     max_shard_bytes = checks.whole_number("max_shard_bytes", max_shard_bytes, 1)
-    folder = destination(path)
-    if folder.exists() and any(folder.iterdir()):
-        raise ValueError(f"{path} is not empty: export to a new folder")
+    folder = empty_destination(path)
     original = None if base is None else Checkpoint(base)
     config = _config(params, dtype, original)
 

@@ -123,3 +123,9 @@ def destination(path: str | os.PathLike[str]) -> Path:
     if folder.exists() and not folder.is_dir():
         raise ValueError(f"{path} is a file, not a folder")
     return folder
+
+
+def empty_destination(path: str | os.PathLike[str]) -> Path:
+    if (folder := destination(path)).exists() and any(folder.iterdir()):
+        raise ValueError(f"{path} is not empty: choose a new folder")
+    return folder

@@ -23,7 +23,7 @@ import jax
 from jetjax import checks, memory
 from jetjax.model.config import ModelConfig, with_overrides
 from jetjax.model.files import destination, read_json, write_json
-from jetjax.model.params import Params, check_weights
+from jetjax.model.params import Params, check_weights, require_concrete
 from jetjax.model.tokenizer import Tokenizer, load_tokenizer, save_tokenizer
 from jetjax.model.transformer import Weights
 
@@ -40,6 +40,7 @@ def save(params: Params, path: str | os.PathLike[str], *, overwrite: bool = Fals
     from orbax.checkpoint import v1 as orbax  # Importing it takes a second.
 
     check_weights(params)
+    require_concrete(params, "save")
     folder, replaced = destination(path), None
     if (folder / MANIFEST).exists():
         if not checks.flag("overwrite", overwrite):
