@@ -86,11 +86,8 @@ def _runs(
                     yield name, label, config
                 else:  # The steps make the curve, so each point of a sweep gets its own.
                     curve = f"{name}, {label}" if label else name
-                    yield (
-                        curve,
-                        f"steps={count}",
-                        dataclasses.replace(config, denoising_steps=count),
-                    )
+                    stepped = dataclasses.replace(config, denoising_steps=count)
+                    yield curve, f"steps={count}", stepped
 
 
 def _varying(labels: Sequence[str]) -> list[str]:
