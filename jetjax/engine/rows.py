@@ -44,6 +44,7 @@ class Rows:
         self._source = self._position + shifts[self._owner]
         self._streams = self._each(lambda request: request.stream, np.uint64)
         self._steps = self._each(lambda request: request.step, np.int32)
+        self._temperatures = self._each(lambda request: request.task.config.temperature, np.float32)
         # A request short of `min_tokens` may not draw a stop id yet. Mask 0 bans nothing more.
         early = (r.task.stop_ids for r in self.requests if _earliest_stop(r) > r.block_start)
         self.bans = (frozenset[int](), *sorted(set(early), key=sorted))
@@ -102,7 +103,7 @@ class Rows:
             own = self._each(lambda request: index.get(request.task.stop_ids, 0), np.int32)
             mask = own[owner] * (self._position < self._each(_earliest_stop, np.int64)[owner])
         return (
-            self._each(lambda request: request.task.config.temperature, np.float32)[owner],
+            self._temperatures[owner],
             self._each(lambda request: request.task.config.top_k, np.int32)[owner],
             self._each(lambda request: request.task.config.top_p, np.float32)[owner],
             mask,
@@ -128,7 +129,7 @@ class Rows:
             self._steps[members],
             *np.array(scalars, np.int32).T,
             noise.sampler_keys(self._streams[members], starts, self._steps[members]),
-            np.array([request.task.config.temperature for request in requests], np.float32),
+            self._temperatures[members],
         )
         leaves = zip(*(request.task.sampler.leaves for request in requests), strict=True)
         state = BlockState(*(_repeat_last(column, size) for column in columns))

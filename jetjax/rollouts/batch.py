@@ -7,9 +7,10 @@ import numpy as np
 from flax import struct
 from jaxtyping import ArrayLike, Bool, Float, Int
 
+from jetjax.engine.limits import next_power_of_two
 from jetjax.outputs import Completion, list_completions
 
-_NEVER = 2**31 - 1
+NEVER = 2**31 - 1  # The step of what no step reveals.
 
 
 @struct.dataclass
@@ -83,11 +84,11 @@ def _stack(name: str, column: Sequence[Any], at_least: ReplayBatch | None) -> An
     size = max(
         _bucket(max(map(len, column))), getattr(at_least, name).shape[1] if at_least else least
     )
-    fill = _NEVER if name == "revealed_at" else 0
+    fill = NEVER if name == "revealed_at" else 0
     return np.stack([np.pad(row, (0, size - len(row)), constant_values=fill) for row in column])
 
 
 def _bucket(count: int) -> int:
     """A power of two. Where padding costs real time, also half as much again as one."""
-    size = 1 << (count - 1).bit_length()
+    size = next_power_of_two(count)
     return size * 3 // 4 if size > 256 and count <= size * 3 // 4 else size

@@ -16,7 +16,7 @@ from jetjax.model.chunks import map_in_chunks
 from jetjax.model.config import ModelConfig
 from jetjax.model.params import Params, check_token_ids, check_weights
 from jetjax.outputs import Completion, list_completions
-from jetjax.rollouts.batch import ReplayBatch
+from jetjax.rollouts.batch import NEVER, ReplayBatch
 
 MOST_KEPT_VALUES = 2**29  # A gradient that would keep more activations recomputes them instead.
 
@@ -63,7 +63,7 @@ def _replay(
         within = position % batch.block_length[:, None]
         source = length + batch.state_of_token * batch.longest_block + within
 
-    never = jnp.full((rows, config.vocab_size), jnp.iinfo(jnp.int32).max, jnp.int32)
+    never = jnp.full((rows, config.vocab_size), NEVER, jnp.int32)
     first_seen = never.at[jnp.arange(rows)[:, None], batch.tokens].min(batch.revealed_at)
 
     def one_position(column: tuple[Array, Array, Array]) -> Float[Array, "batch"]:
