@@ -19,6 +19,7 @@ class Problem(NamedTuple):
     head_dim: int
     group_size: int
     page_size: int
+    expert_shape: tuple[int, ...] = ()  # Of one expert's matrix, as one device holds it.
 
 
 class Choice(NamedTuple):
@@ -68,6 +69,8 @@ def _mosaic_obstacle(generation: int, card: str, problem: Problem) -> str | None
         return f"needs a head size of 64 or 128, not {problem.head_dim}"
     if problem.page_size % 8:
         return f"needs a page_size that is a multiple of 8, not {problem.page_size}"
+    if any(size % 32 for size in problem.expert_shape):
+        return f"needs expert sizes that are multiples of 32, not {problem.expert_shape}"
     return None
 
 

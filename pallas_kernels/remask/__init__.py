@@ -1,12 +1,20 @@
 """Drawing a token from each row of logits, with the statistics that samplers rank by."""
 
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Float, Int
 
 from pallas_kernels.backends import Backend, implementation
 from pallas_kernels.remask.chunk import LOWEST, UNDERFLOW, Summary
 from pallas_kernels.remask.cut import find_cut
-from pallas_kernels.remask.types import Allowed, Draw, Logits, RowSettings, invert_temperature
+from pallas_kernels.remask.types import (
+    Allowed,
+    Draw,
+    Logits,
+    RowSettings,
+    VocabAxes,
+    invert_temperature,
+)
 
 __all__ = ["Allowed", "Draw", "Logits", "RowSettings", "draw", "find_cut", "invert_temperature"]
 
@@ -18,11 +26,12 @@ def draw(
     cut: Float[Array, "rows"] | None = None,
     *,
     backend: Backend,
+    axes: VocabAxes = (),
 ) -> Draw:
     """One pass over the vocabulary: a Gumbel-max draw among allowed logits at or above `cut`.
 
     `top_k` and `top_p` act through the `cut` that `find_cut` returns. A batch that uses neither
-    can leave it out.
+    can leave it out. Shards of the vocabulary exchange a few numbers for each chunk of a row.
     """
     inverse_temperature = settings.inverse_temperature
     if cut is None:
@@ -30,13 +39,25 @@ def draw(
     noise_scale = (settings.temperature > 0).astype(jnp.float32)
     scalars = jnp.stack([inverse_temperature, noise_scale, cut], axis=1)
     parts = implementation(__name__, backend).summarise(
-        logits, allowed, settings.mask, scalars, settings.key
+        logits, allowed, settings.mask, scalars, settings.key, _first_token(logits, axes)
     )
-    return _merge(Summary(*jnp.moveaxis(parts, -1, 0)), logits, inverse_temperature[:, None])
+    parts = jnp.moveaxis(lax.all_gather(parts, axes, axis=1, tiled=True), -1, 0)
+    return _merge(Summary(*parts), logits, inverse_temperature[:, None], cut[:, None], axes)
 
 
-def _merge(parts: Summary, logits: Logits, inverse_temperature: Float[Array, "rows 1"]) -> Draw:
+def _first_token(logits: Logits, axes: VocabAxes) -> Int[Array, ""]:
+    return jnp.int32(lax.axis_index(axes) * logits.shape[1] if axes else 0)
+
+
+def _merge(
+    parts: Summary,
+    logits: Logits,
+    inverse_temperature: Float[Array, "rows 1"],
+    cut: Float[Array, "rows 1"],
+    axes: VocabAxes,
+) -> Draw:
     """Joins each row's chunks: the fields of `parts` are `[rows, chunks]`."""
+    last_token = logits.shape[1] * lax.axis_size(axes) - 1
 
     def summed(terms: Float[Array, "rows chunks"]) -> Float[Array, "rows 1"]:
         return terms.sum(axis=1, keepdims=True)
@@ -47,22 +68,34 @@ def _merge(parts: Summary, logits: Logits, inverse_temperature: Float[Array, "ro
     def winner(
         tokens: Float[Array, "rows chunks"], scores: Float[Array, "rows chunks"]
     ) -> Int[Array, "rows 1"]:
-        tied = jnp.where(scores == highest(scores), tokens, logits.shape[1] - 1)
-        return jnp.minimum(tied.min(axis=1, keepdims=True), logits.shape[1] - 1).astype(jnp.int32)
+        tied = jnp.where(scores == highest(scores), tokens, last_token)
+        return jnp.minimum(tied.min(axis=1, keepdims=True), last_token).astype(jnp.int32)
+
+    def total_and_entropy(
+        totals: Float[Array, "rows chunks"],
+        weighted: Float[Array, "rows chunks"],
+        shift: Float[Array, "rows chunks"],
+    ) -> tuple[Float[Array, "rows 1"], Float[Array, "rows 1"]]:
+        shift = jnp.maximum(shift, UNDERFLOW)
+        total = summed(totals * jnp.exp(shift))
+        return total, jnp.log(total) - summed((weighted + shift * totals) * jnp.exp(shift)) / total
 
     peak = highest(parts.peak)
-    shift = jnp.maximum((parts.peak - peak) * inverse_temperature, UNDERFLOW)
-    total = summed(parts.total * jnp.exp(shift))
-    mean_exponent = summed((parts.weighted + shift * parts.total) * jnp.exp(shift)) / total
+    shift = (parts.peak - peak) * inverse_temperature
+    total, entropy = total_and_entropy(parts.total, parts.weighted, shift)
     untempered_total = summed(parts.untempered_total * jnp.exp(parts.peak - peak))
 
     top, top_token = highest(parts.top), winner(parts.top_token, parts.top)
     holds_top = parts.top_token.astype(jnp.int32) == top_token
     second = highest(jnp.where(holds_top, parts.second, parts.top))
     kept_shift = (parts.top - top) * inverse_temperature
-    kept_total = summed(parts.kept_total * jnp.exp(kept_shift))
+    kept_total, kept_entropy = total_and_entropy(parts.kept_total, parts.kept_weighted, kept_shift)
+    kept_second = jnp.where(second >= cut, jnp.exp((second - top) * inverse_temperature), 0)
     token = winner(parts.best_token, parts.best_score + kept_shift)
-    drawn = jnp.take_along_axis(logits, token, axis=1).astype(jnp.float32)
+    column = token - _first_token(logits, axes)
+    own = jnp.take_along_axis(logits, jnp.clip(column, 0, logits.shape[1] - 1), axis=1)
+    held_here = (column >= 0) & (column < logits.shape[1])
+    drawn = lax.psum(jnp.where(held_here, own.astype(jnp.float32), 0), axes)
 
     def logprob(logit: Float[Array, "rows 1"]) -> Float[Array, "rows 1"]:
         return (logit - peak) * inverse_temperature - jnp.log(total)
@@ -70,10 +103,12 @@ def _merge(parts: Summary, logits: Logits, inverse_temperature: Float[Array, "ro
     return Draw(
         token=token[:, 0],
         logprob=jnp.where(top > LOWEST, logprob(drawn), jnp.nan)[:, 0],
-        entropy=(jnp.log(total) - mean_exponent)[:, 0],
+        entropy=entropy[:, 0],
         top_token=top_token[:, 0],
         top_probability=jnp.exp(logprob(top))[:, 0],
         second_probability=jnp.exp(logprob(second))[:, 0],
         filtered_probability=(jnp.exp((drawn - top) * inverse_temperature) / kept_total)[:, 0],
         untempered_probability=(jnp.exp(drawn - peak) / untempered_total)[:, 0],
+        filtered_entropy=kept_entropy[:, 0],
+        filtered_margin=((1 - kept_second) / kept_total)[:, 0],
     )

@@ -1,7 +1,7 @@
 """What one program computes from one chunk of one row of logits.
 
 The XLA reference and the Mosaic kernel both run these functions; `triton.py` restates them.
-Chunks are merged from their results alone, so the same merge can join vocabulary shards.
+Chunks are merged from their results alone, so the same merge joins vocabulary shards.
 """
 
 from typing import NamedTuple
@@ -30,6 +30,7 @@ class Summary(NamedTuple):
     top_token: Float[Array, "..."]
     second: Float[Array, "..."]
     kept_total: Float[Array, "..."]  # Over the allowed logits at or above the cut.
+    kept_weighted: Float[Array, "..."]
     best_score: Float[Array, "..."]  # The highest kept exponent plus noise.
     best_token: Float[Array, "..."]
 
@@ -74,13 +75,15 @@ def summarise(
     second = jnp.where(token == top_token, -jnp.inf, candidates).max()
 
     kept = jnp.where(candidates >= cut, (candidates - top) * inverse_temperature, -jnp.inf)
-    kept_total = jnp.exp(kept).sum()
+    kept_weight = jnp.exp(kept)
+    kept_total = kept_weight.sum()
+    kept_weighted = (kept_weight * jnp.maximum(kept, UNDERFLOW)).sum()
     score = kept + noise_scale * gumbel(token, key)
     best_score = score.max()
     best_token = first(score == best_score)
     return Summary(
         *(peak, total, weighted, untempered_total),
-        *(top, top_token.astype(jnp.float32), second, kept_total),
+        *(top, top_token.astype(jnp.float32), second, kept_total, kept_weighted),
         *(best_score, best_token.astype(jnp.float32)),
     )
 

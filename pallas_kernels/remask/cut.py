@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from pallas_kernels.backends import Backend, implementation
 from pallas_kernels.remask.chunk import LOWEST, PIVOTS
-from pallas_kernels.remask.types import Allowed, Logits, RowSettings
+from pallas_kernels.remask.types import Allowed, Logits, RowSettings, VocabAxes
 
 # Evenly spaced pivots part real logits in a few passes. After these, pivots are spaced evenly
 # among the float32 values instead, which ends any search in eleven more.
@@ -34,23 +34,29 @@ type _Weigh = Callable[[_PerPivot, Bool[Array, "rows"]], tuple[_PerPivot, _PerPi
 
 
 def find_cut(
-    logits: Logits, allowed: Allowed, settings: RowSettings, *, backend: Backend
+    logits: Logits,
+    allowed: Allowed,
+    settings: RowSettings,
+    *,
+    backend: Backend,
+    axes: VocabAxes = (),
+    top_p_first: bool = False,
 ) -> Float[Array, "rows"]:
     """The logit from which each row keeps its tokens: top-k first, then top-p over what is left.
 
     Top-p keeps the fewest tokens whose share reaches `top_p`. Tokens that tie with the last one
-    kept are kept too.
+    kept are kept too. With `top_p_first`, that share is of all tokens and not of the top k.
     """
     usable = (allowed[settings.mask] != 0) & (logits > -jnp.inf)
-    top = jnp.where(usable, logits.astype(jnp.float32), LOWEST).max(axis=1)
-    bottom = jnp.where(usable, logits.astype(jnp.float32), -LOWEST).min(axis=1)
+    top = lax.pmax(jnp.where(usable, logits.astype(jnp.float32), LOWEST).max(axis=1), axes)
+    bottom = lax.pmin(jnp.where(usable, logits.astype(jnp.float32), -LOWEST).min(axis=1), axes)
 
     def weigh(pivots: _PerPivot, active: Bool[Array, "rows"]) -> tuple[_PerPivot, _PerPivot]:
         scalars = jnp.column_stack([settings.inverse_temperature, top, pivots])
         parts = implementation(__package__, backend).weigh(
             logits, allowed, jnp.where(active, settings.mask, -1), scalars
         )
-        sums = parts.sum(axis=1)
+        sums = lax.psum(parts.sum(axis=1), axes)
         return sums[:, :PIVOTS], sums[:, PIVOTS:]
 
     by_count = (settings.top_k > 0) & jnp.isfinite(top)
@@ -67,7 +73,7 @@ def find_cut(
         wanted=lambda bracket: by_count & (bracket.low_count > top_k),
     )
     # The top token alone weighs 1, so the floor changes nothing but guards against underflow.
-    share = jnp.maximum(settings.top_p * bracket.low_mass, 0.5)
+    share = jnp.maximum(settings.top_p * (mass[:, 0] if top_p_first else bracket.low_mass), 0.5)
     bracket = _narrow(
         bracket._replace(**above_all),
         weigh,

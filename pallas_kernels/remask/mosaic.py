@@ -24,13 +24,14 @@ def summarise(
     mask: Int[Array, "rows"],
     scalars: Float[Array, "rows 3"],
     key: UInt32[Array, "rows 2"],
+    first_token: Int[Array, ""],
 ) -> Float[Array, "rows chunks fields"]:
-    def reduce(values: Any, token: Any, drawable: Any, *row: Any) -> Summary:
-        inverse_temperature, noise_scale, cut, first, second = row
-        key = (first.astype(jnp.uint32), second.astype(jnp.uint32))
+    def reduce(values: Any, column: Any, drawable: Any, *row: Any) -> Summary:
+        inverse_temperature, noise_scale, cut, first, second, offset = row
+        token, key = column + offset, (first.astype(jnp.uint32), second.astype(jnp.uint32))
         return chunk.summarise(values, token, drawable, inverse_temperature, noise_scale, cut, key)
 
-    words = jnp.column_stack([mask, key.view(jnp.int32)])
+    words = jnp.column_stack([mask, key.view(jnp.int32), jnp.full_like(mask, first_token)])
     return _over_chunks("remask", reduce, len(Summary._fields), logits, allowed, scalars, words)
 
 
@@ -56,7 +57,7 @@ def _over_chunks(
     scalars: Float[Array, "rows scalars"],
     words: Int[Array, "rows words"],
 ) -> Float[Array, "rows chunks fields"]:
-    """Calls `reduce(logits, token ids, allowed, *a row's scalars)` on every chunk of every row.
+    """Calls `reduce(logits, their columns, allowed, *a row's scalars)` on every chunk of every row.
 
     A row's first word is its mask, and the others follow its scalars. Both arrays must be freshly
     computed: XLA passes a slice of a larger array as a bare offset, which Mosaic refuses unless it

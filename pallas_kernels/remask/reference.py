@@ -14,9 +14,10 @@ def summarise(
     mask: Int[Array, "rows"],
     scalars: Float[Array, "rows 3"],
     key: UInt32[Array, "rows 2"],
+    first_token: Int[Array, ""],
 ) -> Float[Array, "rows chunks fields"]:
     """Each chunk's `Summary`. `scalars` holds inverse temperature, noise scale and cut."""
-    token = jnp.arange(logits.shape[1], dtype=jnp.int32)
+    token = first_token + jnp.arange(logits.shape[1], dtype=jnp.int32)
     inverse_temperature, noise_scale, cut = scalars.T
     summary = jax.vmap(chunk.summarise, in_axes=(0, None, 0, 0, 0, 0, 0))(
         logits.astype(jnp.float32),

@@ -28,8 +28,10 @@ def summarise(
     mask: Int[Array, "rows"],
     scalars: Float[Array, "rows 3"],
     key: UInt32[Array, "rows 2"],
+    first_token: Int[Array, ""],
 ) -> Float[Array, "rows chunks fields"]:
-    return _over_chunks(_remask, _FIELDS.value, logits, allowed, mask, scalars, key)
+    arrays = (logits, allowed, mask, scalars, key, first_token[None])
+    return _over_chunks(_remask, _FIELDS.value, *arrays)
 
 
 def weigh(
@@ -54,7 +56,7 @@ def _over_chunks(
 def _load_chunk(
     logits_ptr: tl.tensor, allowed_ptr: tl.tensor, mask: tl.tensor, VOCAB: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The chunk's token ids, its logits, and its logits with -inf where they are not allowed."""
+    """The chunk's columns, its logits, and its logits with -inf where they are not allowed."""
     token = tl.program_id(1) * _CHUNK + tl.arange(0, _CHUNK)
     row_ptr = logits_ptr + tl.program_id(0).to(tl.int64) * VOCAB
     logits = tl.load(row_ptr + token, mask=token < VOCAB, other=_ABSENT).to(tl.float32)
@@ -82,11 +84,13 @@ def _remask(
     mask_ptr: tl.tensor,
     scalars_ptr: tl.tensor,
     key_ptr: tl.tensor,
+    first_token_ptr: tl.tensor,
     out_ptr: tl.tensor,
     VOCAB: tl.constexpr,
 ) -> None:
     row = tl.program_id(0)
     token, logits, candidates = _load_chunk(logits_ptr, allowed_ptr, tl.load(mask_ptr + row), VOCAB)
+    token += tl.load(first_token_ptr)
     inverse_temperature = tl.load(scalars_ptr + 3 * row)
     noise_scale = tl.load(scalars_ptr + 3 * row + 1)
     cut = tl.load(scalars_ptr + 3 * row + 2)
@@ -108,11 +112,13 @@ def _remask(
     tl.store(out_ptr + 6, tl.max(tl.where(token == top_token, _ABSENT, candidates)))
 
     kept = tl.where(candidates >= cut, (candidates - top) * inverse_temperature, _ABSENT)
-    tl.store(out_ptr + 7, tl.sum(tl.exp(kept)))
+    kept_weight = tl.exp(kept)
+    tl.store(out_ptr + 7, tl.sum(kept_weight))
+    tl.store(out_ptr + 8, tl.sum(kept_weight * tl.maximum(kept, _UNDERFLOW)))
     score = kept + noise_scale * _gumbel(token, key_ptr + 2 * row)
     best_score = tl.max(score)
-    tl.store(out_ptr + 8, best_score)
-    tl.store(out_ptr + 9, tl.min(tl.where(score == best_score, token, _NO_TOKEN)).to(tl.float32))
+    tl.store(out_ptr + 9, best_score)
+    tl.store(out_ptr + 10, tl.min(tl.where(score == best_score, token, _NO_TOKEN)).to(tl.float32))
 
 
 @triton.jit

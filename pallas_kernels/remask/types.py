@@ -7,6 +7,8 @@ from jaxtyping import Array, Float, Int, Int8, UInt32
 
 Logits = Float[Array, "rows vocab"]
 Allowed = Int8[Array, "masks vocab"]  # Non-zero where a token may be drawn.
+# Under `shard_map`: the mesh axes over which the vocabulary of both is split, if any.
+type VocabAxes = tuple[str, ...]
 
 
 class RowSettings(NamedTuple):
@@ -42,3 +44,5 @@ class Draw(NamedTuple):
     second_probability: Float[Array, "rows"]
     filtered_probability: Float[Array, "rows"]  # The drawn token's, among those kept.
     untempered_probability: Float[Array, "rows"]  # The drawn token's, from the raw logits.
+    filtered_entropy: Float[Array, "rows"]  # Of the kept tokens.
+    filtered_margin: Float[Array, "rows"]  # Between the top two probabilities, among those kept.

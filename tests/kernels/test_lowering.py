@@ -13,6 +13,7 @@ import pytest
 from pallas_kernels import triton_launch
 from pallas_kernels.attention import paged_attention
 from pallas_kernels.remask import draw, find_cut
+from tests.kernels import test_grouped_matmul
 from tests.kernels.test_attention import MIXED, make_case
 from tests.kernels.test_remask import make_settings
 
@@ -26,6 +27,12 @@ def remask_call(backend, dtype, vocab):
         return draw(*arguments, find_cut(*arguments, backend=backend), backend=backend)
 
     return run, (jnp.zeros((8, vocab), dtype), jnp.ones((2, vocab), jnp.int8), make_settings(8))
+
+
+def experts_call(backend, tokens, shape, dtype):
+    shapes = [((tokens, shape[-1]), dtype), (shape, dtype), ((tokens, 8), "int32")]
+    products = functools.partial(test_grouped_matmul.products, backend)
+    return products, [jax.ShapeDtypeStruct(*each) for each in shapes]
 
 
 def lower_for_cuda(function, arguments):
@@ -46,6 +53,13 @@ def test_mosaic_attention_lowers_for_cuda(dtype, head_dim, group, page_size):
 @pytest.mark.parametrize(("dtype", "vocab"), [("float32", 151_936), ("bfloat16", 521)])
 def test_mosaic_remask_lowers_for_cuda(dtype, vocab):
     assert "mosaic_gpu" in lower_for_cuda(*remask_call("mosaic", dtype, vocab))
+
+
+@pytest.mark.parametrize(
+    ("tokens", "shape"), [(512, (128, 2, 768, 2048)), (8192, (128, 1, 2048, 96))]
+)
+def test_mosaic_grouped_matmul_lowers_for_cuda(tokens, shape):
+    assert "mosaic_gpu" in lower_for_cuda(*experts_call("mosaic", tokens, shape, "bfloat16"))
 
 
 def compile_for_ampere(kernel, *arrays, out, grid, num_stages=1, **constants):
@@ -78,7 +92,8 @@ def test_triton_kernels_compile_for_ampere_within_a_small_cards_shared_memory():
     )
     assert result.returncode == 0, result.stderr
     kernels = [line.split() for line in result.stdout.splitlines()]
-    assert {name for name, _ in kernels} == {"_paged_attention", "_remask", "_remask_weigh"}
+    names = {"_paged_attention", "_remask", "_remask_weigh", "_grouped_matmul"}
+    assert {name for name, _ in kernels} == names
     assert max(int(shared) for _, shared in kernels) <= 99 * 1024
 
 
@@ -89,5 +104,7 @@ if __name__ == "__main__":
         attention_call("triton", dtype="bfloat16", head_dim=128),
         attention_call("triton", dtype="float32", head_dim=128, page_size=16),
         remask_call("triton", "float32", 151_936),
+        experts_call("triton", 8192, (128, 2, 768, 2048), "bfloat16"),
+        experts_call("triton", 8, (128, 1, 2048, 768), "float32"),
     ):
         jax.eval_shape(function, *arguments)

@@ -5,8 +5,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from pallas_kernels.backends import implementation
 from pallas_kernels.remask import RowSettings, draw, find_cut
-from pallas_kernels.remask.chunk import CHUNK, gumbel
+from pallas_kernels.remask.chunk import CHUNK, Summary, gumbel
 from tests.conftest import ON_GPU
 
 VOCAB = 151_936 if ON_GPU else CHUNK + 904  # Both end in a partial chunk.
@@ -68,6 +69,7 @@ def check(backend, logits, settings, allowed, filtered):
         second, top = np.sort(probabilities[drawable])[-2:]
         assert got.token[row] == token
         assert got.top_token[row] == np.argmax(np.where(drawable, values, -np.inf))
+        shares = np.sort(softmax(values[kept] / temperature))[::-1]
         expected = {
             "logprob": np.log(probabilities[token]),
             "entropy": -(probabilities * np.log(np.maximum(probabilities, 1e-300))).sum(),
@@ -75,9 +77,11 @@ def check(backend, logits, settings, allowed, filtered):
             "second_probability": second,
             "filtered_probability": probabilities[token] / probabilities[kept].sum(),
             "untempered_probability": softmax(values)[token],
+            "filtered_entropy": -(shares * np.log(np.maximum(shares, 1e-300))).sum(),
+            "filtered_margin": shares[0] - shares[1:2].sum(),
         }
         for name, value in expected.items():
-            floor = 1e-5 if name in ("logprob", "entropy") else 1e-12
+            floor = 1e-12 if name.endswith("probability") else 1e-5
             assert getattr(got, name)[row] == pytest.approx(value, rel=1e-4, abs=floor), (name, row)
 
 
@@ -108,6 +112,37 @@ def test_top_k_and_top_p_are_exact(backend, dtype):
         mask=[0, 0, 1, 0, 1, 0],
     )
     check(backend, logits, settings, allowed, filtered=True)
+
+
+def test_top_p_can_come_before_top_k():
+    logits = np.log(np.float32([[0.4, 0.3, 0.2, 0.1]] * 2))
+    arguments = (logits, jnp.ones((1, 4), jnp.int8), make_settings(2, top_k=2, top_p=[0.5, 0.8]))
+    for top_p_first, kept in ((False, [1, 2]), (True, [2, 2])):
+        search = functools.partial(find_cut, backend="xla", top_p_first=top_p_first)
+        assert (logits >= jax.jit(search)(*arguments)[:, None]).sum(axis=1).tolist() == kept
+
+
+def test_shards_of_the_vocabulary_draw_what_the_whole_does(backend):
+    logits, allowed = random_case(3, VOCAB if ON_GPU else 1000, "float32")
+    settings = make_settings(3, temperature=[2, 0, 3], top_k=[0, 0, 40], top_p=[1, 1, 0.9])
+    expected, _ = run("xla", logits, settings, allowed, filtered=True)
+    width = logits.shape[1] // 2
+
+    def shard(index):
+        """The kernel runs on each shard in turn, so that one device is enough."""
+        columns = slice(index * width, (index + 1) * width)
+        _, cut = run("xla", logits, settings, allowed, filtered=True)
+        scalars = jnp.stack([settings.inverse_temperature, settings.temperature > 0, cut], axis=1)
+        return jax.jit(implementation("pallas_kernels.remask", backend).summarise)(
+            logits[:, columns],
+            jnp.asarray(allowed[:, columns], jnp.int8),
+            *(settings.mask, scalars, settings.key, jnp.int32(index * width)),
+        )
+
+    parts = Summary(*np.moveaxis(np.concatenate([shard(0), shard(1)], axis=1), -1, 0))
+    scores = parts.best_score + parts.top * np.asarray(settings.inverse_temperature)[:, None]
+    assert parts.best_token[range(3), scores.argmax(axis=1)].tolist() == expected.token.tolist()
+    assert expected.token.max() >= width
 
 
 def test_the_cut_separates_neighbouring_floats_and_keeps_ties(backend):

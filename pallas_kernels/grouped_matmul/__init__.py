@@ -1,0 +1,23 @@
+"""Products in which each row has its own choice among several matrices, as experts need."""
+
+from jaxtyping import Array, Float
+
+from pallas_kernels.backends import Backend, implementation
+from pallas_kernels.grouped_matmul.tiling import Tiles, Tiling, sort_into_tiles
+
+__all__ = ["Tiles", "Tiling", "grouped_matmul", "sort_into_tiles"]
+
+
+def grouped_matmul(
+    rows: Float[Array, "tiles tile_rows features"],
+    weights: Float[Array, "groups parts columns features"],
+    tiles: Tiles,
+    *,
+    backend: Backend,
+) -> Float[Array, "tiles tile_rows columns"]:
+    """Each tile of rows times its group's matrix. The result of an idle tile is unspecified.
+
+    With two parts it returns `silu(first product) * second product`. The reference is
+    differentiable.
+    """
+    return implementation(__name__, backend).grouped_matmul(rows, weights, tiles)
