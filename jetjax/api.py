@@ -15,8 +15,8 @@ from jetjax.engine.intake import Configs, Prompts, make_tasks, require_fit
 from jetjax.engine.limits import (
     Limits,
     default_max_sequences,
-    device_of,
     next_power_of_two,
+    placement_of,
     resolve_limits,
 )
 from jetjax.engine.loop import Loop
@@ -27,7 +27,7 @@ from jetjax.outputs import Completion, Update
 
 
 class _Size(NamedTuple):
-    """How much a call needs. Rounded well up, since each new size is compiled anew."""
+    """What a call needs of each replica. Rounded well up, since each new size is compiled anew."""
 
     sequences: int
     length: int
@@ -35,7 +35,7 @@ class _Size(NamedTuple):
 
 
 class _Kept(NamedTuple):
-    model: Any  # The config, dtype and device.
+    model: Any  # The config, dtype and placement.
     size: _Size
     limits: Limits
     cache: KVCache
@@ -57,8 +57,7 @@ def generate(
     Compiled programs and a cache sized to the work are kept for the next call, but the weights are
     not. `release` frees them.
     """
-    check_weights(params)
-    if not (tasks := make_tasks(params, prompts, cfg)):
+    if not (tasks := _tasks(params, prompts, cfg)):
         return []
     with _lock, _loop_for(params, tasks) as loop:
         return loop.generate(tasks, progress)
@@ -72,8 +71,7 @@ def stream(
     With `every_step`, a step that leaves its block unfinished yields one too, with that `block`.
     """
     every_step = checks.flag("every_step", every_step)
-    check_weights(params)  # Out here, so that mistakes do not wait for `next`.
-    tasks = make_tasks(params, prompts, cfg)
+    tasks = _tasks(params, prompts, cfg)  # Out here, so that mistakes do not wait for `next`.
 
     def updates() -> Iterator[Update]:
         if tasks:
@@ -89,6 +87,11 @@ def release() -> None:
         while _kept:
             _kept.pop().cache.free()
         jax.clear_caches()
+
+
+def _tasks(params: Params, prompts: Prompts, cfg: Configs) -> list[Task]:
+    check_weights(params)
+    return make_tasks(params, prompts, cfg, across_hosts=placement_of(params).spans_hosts)
 
 
 @contextmanager
@@ -113,10 +116,11 @@ def _loop_for(params: Params, tasks: Sequence[Task]) -> Iterator[Loop]:
 
 
 def _take_cache(params: Params, tasks: Sequence[Task]) -> _Kept:
-    model = (params.config, params.dtype, device_of(params))
-    page_size, most = EngineConfig.page_size, default_max_sequences(device_of(params))
+    placement = placement_of(params)
+    model, page_size = (params.config, params.dtype, placement), EngineConfig.page_size
     pages = [-(-task.cache_slots // page_size) for task in tasks for _ in range(task.config.n)]
-    needed = (min(len(pages), most), max(pages) * page_size + 1, sum(heapq.nlargest(most, pages)))
+    most = min(-(-len(pages) // placement.shards.data), default_max_sequences(placement.device))
+    needed = (most, max(pages) * page_size + 1, sum(heapq.nlargest(most, pages)))
     size = _Size(*map(max, map(next_power_of_two, needed), _SMALLEST))
     if _kept:
         kept = _kept.pop()

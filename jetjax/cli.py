@@ -1,18 +1,24 @@
 """The `jetjax` command."""
 
 import argparse
+import itertools
 import json
 import os
 import sys
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from jax.sharding import Mesh
 
 import jetjax
 from jetjax import checks, memory
-from jetjax.bench.measure import HEADER, measure, wanted_pages
+from jetjax.bench.measure import HEADER, cached_tokens, measure
 from jetjax.bench.roofline import ceilings_of
-from jetjax.bench.workloads import SDAR_4B, WORKLOADS
+from jetjax.bench.workloads import DEFAULT_WORKLOADS, WORKLOADS
+from jetjax.decoding.policies import CACHES
 from jetjax.decoding.samplers import BY_NAME
+from jetjax.model.transformer import count_weights
 from jetjax.workbench.watch import watch
 from pallas_kernels.backends import BACKENDS
 
@@ -20,6 +26,7 @@ _TOY_NOTICE = (
     "jetjax: using the demo model, a toy that only sorts, adds, shuffles letters and turns an "
     "order into JSON. --model chooses another."
 )
+_MESH_WAYS = ("data", "tensor", "expert")
 _SETTINGS = {
     "max_tokens": int,
     "min_tokens": int,
@@ -66,6 +73,7 @@ def _parser() -> argparse.ArgumentParser:
         note = f"default: {unset if default is None else default}"
         generate.add_argument(f"--{name.replace('_', '-')}", type=kind, default=default, help=note)
     generate.add_argument("--sampler", help=f"one of {', '.join(BY_NAME)}")
+    generate.add_argument("--cache", choices=CACHES, help="default: the model's")
     generate.add_argument("--stop", action="append", help="a stop string; may be repeated")
     generate.add_argument("--ignore-eos", action="store_true", help="go on past end-of-text")
     generate.add_argument("--watch", action="store_true", help="show each block filling in")
@@ -76,18 +84,30 @@ def _parser() -> argparse.ArgumentParser:
     bench = commands.add_parser("bench", help="measure speed with random weights")
     bench.set_defaults(run=_bench)
     bench.add_argument(
-        "workloads", nargs="*", metavar="WORKLOAD", help=f"{', '.join(WORKLOADS)} (default: all)"
+        "workloads",
+        nargs="*",
+        metavar="WORKLOAD",
+        help=f"{', '.join(WORKLOADS)} (default: those of SDAR-4B, up to stream)",
     )
-    bench.add_argument("--model", help="a config.json or its folder (default: SDAR-4B's shape)")
+    bench.add_argument("--model", help="a config.json or its folder (default: the workload's)")
     bench.add_argument("--backend", default="auto", choices=("auto", *BACKENDS))
     bench.add_argument("--runs", type=int, default=3, help="timed runs; the median is reported")
     bench.add_argument("--shrink", type=int, default=1, help="divide counts and lengths by this")
     bench.add_argument("--json", action="store_true", help="print JSON; the table goes to stderr")
+
+    for command, way in itertools.product((generate, bench), _MESH_WAYS):
+        command.add_argument(f"--mesh-{way}", type=int, metavar="N", help=f"{way}-parallel devices")
     return parser
 
 
+def _mesh(arguments: argparse.Namespace) -> Mesh | None:
+    sizes = {way: getattr(arguments, f"mesh_{way}") for way in _MESH_WAYS}
+    given = {way: size for way, size in sizes.items() if size is not None}
+    return jetjax.make_mesh(**given) if given else None
+
+
 def _generate(arguments: argparse.Namespace) -> None:
-    names = (*_SETTINGS, "sampler", "stop", "ignore_eos")
+    names = (*_SETTINGS, "sampler", "cache", "stop", "ignore_eos")
     config = jetjax.GenerationConfig(**{name: getattr(arguments, name) for name in names})
     prompts = arguments.prompts
     if "" in prompts:
@@ -96,7 +116,7 @@ def _generate(arguments: argparse.Namespace) -> None:
     if arguments.model is None:
         print(_TOY_NOTICE, file=sys.stderr)
     model = "demo" if arguments.model is None else arguments.model
-    params = jetjax.load(model, dtype=arguments.dtype)
+    params = jetjax.load(model, dtype=arguments.dtype, mesh=_mesh(arguments))
     if not arguments.raw and params.tokenizer is not None and params.tokenizer.chat_template:
         prompts = [[{"role": "user", "content": prompt}] for prompt in prompts]
     updates = _in_order(jetjax.stream(params, prompts, config, every_step=arguments.watch))
@@ -124,20 +144,28 @@ def _bench(arguments: argparse.Namespace) -> None:
     shrink = checks.whole_number("--shrink", arguments.shrink, 1)
     workloads = {
         checks.one_of("workload", name, WORKLOADS): WORKLOADS[name].shrunk(shrink)
-        for name in arguments.workloads or WORKLOADS
+        for name in arguments.workloads or DEFAULT_WORKLOADS
     }
     device = memory.default_device()
     if device.platform == "cpu" and arguments.model is None:
         raise ValueError("no GPU was found. On a CPU, pass a small --model and --shrink 16")
-    params = jetjax.init(arguments.model or SDAR_4B)
-    ceilings = ceilings_of(device, params.dtype)
+    table, results = sys.stderr if arguments.json else sys.stdout, []
 
-    table = sys.stderr if arguments.json else sys.stdout
-    print(f"{device.device_kind}, {params.dtype}, random {params!r}\n{HEADER}", file=table)
-    results = []
-    # A device's peak memory cannot be reset, so the smallest cache goes first.
-    for name in sorted(workloads, key=lambda name: wanted_pages(workloads[name], 1)):
-        results.append(measure(name, workloads[name], params, arguments.backend, runs, ceilings))
-        print(results[-1].row(), file=table, flush=True)
+    def model_of(name: str) -> Any:
+        return arguments.model or workloads[name].model
+
+    # A device's peak memory cannot be reset, so the smallest model and cache go first.
+    order = sorted(workloads, key=lambda name: cached_tokens(workloads[name]))
+    if arguments.model is None:
+        order.sort(key=lambda name: count_weights(jetjax.ModelConfig.from_dict(model_of(name))))
+    for model, names in itertools.groupby(order, model_of):
+        params = jetjax.init(model, mesh=_mesh(arguments))
+        ceilings = ceilings_of(device, params.dtype)
+        print(f"{device.device_kind}, {params.dtype}, random {params!r}\n{HEADER}", file=table)
+        for name in names:
+            result = measure(name, workloads[name], params, arguments.backend, runs, ceilings)
+            print(result.row(), file=table, flush=True)
+            results.append(result)
+        del params  # Before the next model is made.
     if arguments.json:
         print(json.dumps([result._asdict() for result in results], indent=2))

@@ -7,13 +7,13 @@ from typing import Any, Literal
 
 from jetjax import checks
 from jetjax.decoding.block import Sampler
+from jetjax.decoding.policies import CACHES
 from jetjax.decoding.reveal import CONFIDENCES
 from jetjax.decoding.samplers import check_sampler
 from jetjax.model.config import MAX_BLOCK_LENGTH, ModelConfig
 from pallas_kernels.backends import BACKENDS, Backend
 
 _INT32_MAX = 2**31 - 1
-_CACHES = ("block", "none", "prefix", "dual", "var")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -48,11 +48,13 @@ class GenerationConfig:
         check("top_k", checks.whole_number, 0, _INT32_MAX)
         check("top_p", functools.partial(checks.real_number, above_low=True), 0, 1)
         check("repetition_penalty", functools.partial(checks.real_number, above_low=True), 0)
-        check("block_length", checks.whole_number, 1, MAX_BLOCK_LENGTH)
+        check("block_length", checks.whole_number, 1)
+        if self.block_length != self.max_tokens:  # One block can hold a completion of any length.
+            check("block_length", checks.whole_number, 1, MAX_BLOCK_LENGTH)
         check("denoising_steps", checks.whole_number, 1, _INT32_MAX)
         check("sampler", check_sampler)
         check("confidence", checks.one_of, CONFIDENCES)
-        check("cache", checks.one_of, _CACHES)
+        check("cache", checks.one_of, CACHES)
         check("stop", _stop_strings)
         check("stop_token_ids", _stop_ids)
         check("ignore_eos", checks.flag)
@@ -70,20 +72,21 @@ class GenerationConfig:
     def for_model(self, model: ModelConfig) -> "GenerationConfig":
         """This config with the model's defaults filled in."""
         family = model.family
-        if self.cache not in (None, family.cache):
+        if self.cache not in (None, *family.caches):
             raise ValueError(
-                f"cache={self.cache!r} does not apply to model_type {model.model_type!r}"
+                f"cache={self.cache!r} does not apply to model_type {model.model_type!r}, "
+                f"which takes {', '.join(family.caches)}"
             )
         for token in self.stop_token_ids:
             checks.whole_number("each of stop_token_ids", token, 0, model.vocab_size - 1)
-        block_length = model.resolve_block_length(self.block_length)
+        block_length = model.resolve_block_length(self.block_length, self.max_tokens)
         return dataclasses.replace(
             self,
             block_length=block_length,
             denoising_steps=self.denoising_steps or block_length,
             sampler=family.sampler if self.sampler is None else self.sampler,
             confidence=self.confidence or family.confidence,
-            cache=family.cache,
+            cache=self.cache or family.caches[0],
         )
 
 

@@ -61,6 +61,9 @@ class EngineStats:
     preemptions: int
     prefix_hit_tokens: int
     asleep: bool = False
+    experts_hit: float | None = (
+        None  # Experts with a token, in an average layer of an average pass.
+    )
 
 
 class NonFiniteLogitsError(ValueError):

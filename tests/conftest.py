@@ -13,9 +13,9 @@ import jax
 import pytest
 
 import jetjax
-from tests.helpers import GOLDEN
+from tests.helpers import GOLDEN, golden_model
 
-jax.config.update("jax_num_cpu_devices", 4)  # For meshes.
+jax.config.update("jax_num_cpu_devices", 8)  # For meshes.
 ON_GPU = jax.default_backend() == "gpu"
 if not ON_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # Read when Triton is first imported.
@@ -29,7 +29,7 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(scope="session")
 def sdar():
-    return jetjax.load(GOLDEN / "sdar", dtype="float32")
+    return golden_model("sdar")
 
 
 @pytest.fixture(scope="session")

@@ -1,4 +1,5 @@
 import dataclasses
+import functools
 from pathlib import Path
 
 import jax
@@ -7,6 +8,7 @@ import numpy as np
 import pytest
 from jax.sharding import Mesh
 
+import jetjax
 from jetjax import Engine, EngineConfig, GenerationConfig
 from pallas_kernels.backends import Problem, choose_backend
 
@@ -21,9 +23,14 @@ def require_backend(name):
         pytest.skip(str(error))
 
 
-def cpu_mesh(data=1, tensor=1):
+@functools.cache
+def golden_model(family):
+    return jetjax.load(GOLDEN / family, dtype="float32")
+
+
+def cpu_mesh(data=1, tensor=1, expert=1):
     """As `make_mesh`, but on the simulated devices even beside a GPU."""
-    devices = np.reshape(jax.devices("cpu")[: data * tensor], (data, 1, tensor))
+    devices = np.reshape(jax.devices("cpu")[: data * tensor * expert], (data, expert, tensor))
     return Mesh(devices, ("data", "expert", "tensor"))
 
 
@@ -60,6 +67,11 @@ def small_engine(params, **limits):
     """Most tests share these shapes, and so the compiled programs."""
     defaults = {"page_size": 16, "num_pages": 32, "max_sequences": 8, "max_step_tokens": 128}
     return Engine(params, EngineConfig(**{**defaults, **limits}))
+
+
+def scheduler_of(engine):
+    [scheduler] = engine._loop._replicas.schedulers
+    return scheduler
 
 
 def with_fixed_logits(params, logits):

@@ -9,7 +9,8 @@ import pytest
 import jetjax
 from jetjax.bench.compilations import watch_compilations
 from jetjax.engine import step
-from tests.helpers import MASK, assert_idle, assert_same, config, ids, small_engine
+from jetjax.engine.limits import placement_of
+from tests.helpers import MASK, assert_idle, assert_same, config, ids, scheduler_of, small_engine
 
 
 def solo(params, prompt, cfg):
@@ -46,7 +47,7 @@ def cached_rows(engine, request, length):
 def run_until_cached(engine, prompt, length):
     engine.submit(prompt, config(max_tokens=40))
     engine.step()
-    [request] = engine._loop._scheduler.running
+    [request] = scheduler_of(engine).running
     while request.cached < length:
         engine.step()
     return request
@@ -125,7 +126,7 @@ def test_preemption_at_every_step_across_a_page_edge(either, prefix_cache):
         engine = small_engine(either, prefix_cache=prefix_cache)
         engine.submit(ids(9), cfg)
         updates = [update for _ in range(steps_before) for update in engine.step()]
-        scheduler = engine._loop._scheduler
+        scheduler = scheduler_of(engine)
         scheduler.preempt(*scheduler.running)
         while engine.has_work:
             updates += engine.step()
@@ -168,7 +169,7 @@ def test_no_pass_is_spent_on_a_commit(sdar):
 
 
 def test_the_cache_is_updated_in_place(sdar, monkeypatch):
-    programs, compiled = step.programs(jax.default_backend()), []
+    programs, compiled = step.programs(placement_of(sdar)), []
 
     def spy(*arguments):
         compiled[:] = compiled or [programs.small_pass.lower(*arguments).compile()]

@@ -23,6 +23,14 @@ MODEL = {
     "head_dim": 128,
     "initializer_range": 0.04,
 }
+EXPERTS = {"num_experts": 16, "num_experts_per_tok": 4, "moe_intermediate_size": 96}
+# Each has as many query heads to a KV head as the real model.
+MODELS = {
+    "sdar": MODEL,
+    "sdar_moe": MODEL | EXPERTS | {"model_type": "sdar_moe", "num_key_value_heads": 1},
+    "llada": MODEL | {"model_type": "llada", "num_key_value_heads": 8},
+    "dream": MODEL | {"model_type": "Dream", "num_attention_heads": 14},
+}
 # In nats. Rounding to bfloat16 alone moves these by a few hundredths.
 LOGPROB_TOLERANCE = 0.1
 
@@ -31,28 +39,27 @@ def run(params, backend):
     rng = np.random.default_rng(0)
     prompts = [rng.integers(0, 9_999, length) for length in rng.integers(1, 300, 24)]
     # The order of reveals is left to the seed, so only a near tie in a draw can part two runs.
-    base = GenerationConfig(max_tokens=24, sampler="random")
+    base = GenerationConfig(max_tokens=24, sampler="random", block_length=4)
     settings = [{}, {"block_length": 16, "denoising_steps": 4}, {"top_k": 2000, "top_p": 0.95}]
-    configs = [dataclasses.replace(base, seed=i, **settings[i % 3]) for i in range(len(prompts))]
+    caches = params.config.family.caches
+    configs = [
+        dataclasses.replace(base, seed=i, cache=caches[i // 3 % len(caches)], **settings[i % 3])
+        for i in range(len(prompts))
+    ]
     limits = EngineConfig(backend=backend, num_pages=160, max_step_tokens=128, max_sequences=8)
     with Engine(params, limits) as engine:
         assert engine.stats.backend == backend
         return engine.generate(prompts, configs)
 
 
-@pytest.fixture(scope="module")
-def params():
-    return jetjax.init(MODEL, dtype="bfloat16")
-
-
-@pytest.fixture(scope="module")
-def expected(params):
-    return run(params, "xla")
-
-
 @pytest.mark.parametrize("backend", ["mosaic", "triton"])
-def test_a_generation_agrees_with_the_xla_backend(params, expected, backend):
+@pytest.mark.parametrize("family", MODELS)
+def test_a_generation_agrees_with_the_xla_backend(family, backend):
     require_backend(backend)
+    # A mesh of one device still puts the kernels under shard_map.
+    mesh = jetjax.make_mesh() if family == "sdar_moe" else None
+    params = jetjax.init(MODELS[family], dtype="bfloat16", mesh=mesh)
+    expected = run(params, "xla")
     errors, flips = [], 0
     for got, want in zip(run(params, backend), expected, strict=True):
         assert got.steps == want.steps
@@ -64,9 +71,12 @@ def test_a_generation_agrees_with_the_xla_backend(params, expected, backend):
         comparable = (~differs & (steps <= steps[differs].min(initial=10**6)))[: len(want.steps)]
         errors += np.abs(np.subtract(got.logprobs, want.logprobs))[comparable].tolist()
         flips += differs.any()
-    print(f"{backend}: {len(errors)} tokens, {flips} flips, largest error {max(errors):.4f}")
+    print(
+        f"{family} {backend}: {len(errors)} tokens, {flips} flips, errors up to {max(errors):.3f}"
+    )
     assert flips <= 0.05 * len(errors)
-    assert max(errors) < LOGPROB_TOLERANCE
+    # A near tie in a router can send a token to another expert, which is more than rounding.
+    assert np.quantile(errors, 0.95 if params.config.experts else 1) < LOGPROB_TOLERANCE
 
 
 def test_weights_on_the_cpu_run_there_beside_a_gpu(sdar):

@@ -149,12 +149,6 @@ def test_a_config_that_cannot_be_honoured_is_refused_by_name(folder, changes, me
         jetjax.load(folder)
 
 
-@pytest.mark.parametrize("family", ["sdar_moe", "llada", "dream"])
-def test_other_families_are_refused(family):
-    with pytest.raises(ValueError, match=f"(?i)model_type '{family}'"):
-        jetjax.load(GOLDEN / family)
-
-
 @pytest.mark.parametrize(
     ("edit", "message"),
     [

@@ -72,16 +72,12 @@ def test_it_restores_onto_another_mesh(sdar, tmp_path, monkeypatch):
     assert whole.weights["embedding"].devices() == {jax.devices()[0]}
 
 
-def test_meshes(sdar):
+def test_meshes():
     assert jetjax.make_mesh().shape == {"data": 1, "tensor": 1, "expert": 1}
     with pytest.raises(ValueError, match="need 64 devices"):
         jetjax.make_mesh(data=8, tensor=8)
-    with pytest.raises(ValueError, match=r"tensor=4 does not divide num_key_value_heads \(2\)"):
-        jetjax.init(TINY, mesh=cpu_mesh(tensor=4))
     split = jetjax.init(TINY, mesh=cpu_mesh(tensor=2))
     assert_same_model(split, jetjax.init(TINY, dtype="float32"))
-    with pytest.raises(ValueError, match="one device"):
-        jetjax.generate(split, [1])
 
 
 def test_a_checkpoint_is_replaced_only_on_request_and_other_files_stay(sdar, copy):

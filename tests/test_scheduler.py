@@ -6,9 +6,11 @@ from collections import Counter
 import pytest
 
 from jetjax import GenerationConfig
+from jetjax.decoding.policies import policy_for
 from jetjax.engine.pages import PagePool
 from jetjax.engine.request import Request, Task
-from jetjax.engine.scheduler import Scheduler
+from jetjax.engine.scheduler import Scheduler, Span
+from jetjax.model.families import FAMILIES
 
 
 def make_request(prompt, block_length=4, max_tokens=8, causal=False):
@@ -24,6 +26,7 @@ def make_request(prompt, block_length=4, max_tokens=8, causal=False):
         stop_ids=frozenset(),
         mask_id=None if causal else 9,
         tokenizer=None,
+        policy=policy_for(FAMILIES["llama" if causal else "sdar"], "block"),
     )
     return Request(task, 0, 0, streaming=False)
 
@@ -60,15 +63,15 @@ class Simulation:
         planned = [span for span, pages in self.next if span.sequence.pages is pages]
         planned = planned or [span for span, _ in self.schedule()]
         assert planned, "no progress"
-        spans = [span._replace(end=min(span.end, span.sequence.pass_end)) for span in planned]
-        for request, start, end in spans:
+        spans = [Span(r, start, min(end, r.window.end), r.window) for r, start, end, _ in planned]
+        for request, start, end, _ in spans:
             for position in range(start, end):
                 self.slots[self.slot(request, position)] = self.content(request, position)
-        for request, _, end in spans:
+        for request, _, end, _ in spans:
             for position in range(end):
                 assert self.slots[self.slot(request, position)] == self.content(request, position)
         self.scheduler.commit(spans)
-        drawing = [request for request, _, end in spans if end == request.pass_end]
+        drawing = [span.sequence for span in spans if span.draws]
         for request in drawing:
             request.drawing = True
         self.next = self.schedule()

@@ -10,10 +10,13 @@ from jetjax.bench.roofline import Ceilings, floor_seconds
 from jetjax.bench.workloads import Workload
 from jetjax.config import EngineConfig
 from jetjax.engine.engine import Engine
-from jetjax.engine.limits import device_of, resolve_limits
+from jetjax.engine.intake import make_tasks
+from jetjax.engine.limits import placement_of, resolve_limits
 from jetjax.model.params import Params
 
-HEADER = "workload     tok/s  roofline  share  compile  recompiled  peak memory  backend"
+HEADER = (
+    "workload        tok/s  roofline  share  compile  recompiled  peak memory  working  backend"
+)
 
 
 class Result(NamedTuple):
@@ -27,36 +30,45 @@ class Result(NamedTuple):
     peak_memory_bytes: int | None  # Since the process began. A CPU does not report it.
     backend: str
     device: str
+    working_memory_bytes: int | None  # The peak, less the weights and this workload's cache.
+    experts_hit: float | None  # In an average layer of an average pass.
 
     def row(self) -> str:
-        memory = "-" if self.peak_memory_bytes is None else f"{self.peak_memory_bytes / 1e9:.1f} GB"
+        peak, working = (
+            "-" if size is None else f"{size / 1e9:.1f} GB"
+            for size in (self.peak_memory_bytes, self.working_memory_bytes)
+        )
+        experts = "" if self.experts_hit is None else f", {self.experts_hit:.1f} experts hit a step"
         return (
-            f"{self.workload:<9}{self.tokens_per_second:>9,.0f}"
+            f"{self.workload:<12}{self.tokens_per_second:>9,.0f}"
             f"{self.roofline_tokens_per_second:>10,.0f}{self.roofline_share:>7.0%}"
-            f"{self.compile_seconds:>7.1f} s{self.compilations_while_timed:>12}{memory:>13}"
-            f"  {self.backend}"
+            f"{self.compile_seconds:>7.1f} s{self.compilations_while_timed:>12}{peak:>13}"
+            f"{working:>9}  {self.backend}{experts}"
         )
 
 
-def wanted_pages(workload: Workload, block_length: int) -> int:
+def cached_tokens(workload: Workload) -> int:
     longest = workload.prompt_tokens[1] + workload.new_tokens[1]
-    slots = longest + -longest % block_length
-    return min(workload.at_once, workload.requests) * -(-slots // EngineConfig.page_size)
+    return min(workload.at_once, workload.requests) * longest
 
 
 def measure(
     name: str, workload: Workload, params: Params, backend: str, runs: int, ceilings: Ceilings
 ) -> Result:
     """Completion tokens over the wall time of a warm `generate`, prefill and host work included."""
-    model, device = params.config, device_of(params)
+    model, placement = params.config, placement_of(params)
+    device, devices = placement.device, placement.mesh.size if placement.mesh else 1
+    sequences = -(-min(workload.at_once, workload.requests) // placement.shards.data)
     config = EngineConfig(
-        max_sequences=min(workload.at_once, workload.requests),
+        max_sequences=sequences,
         max_length=workload.prompt_tokens[1] + workload.new_tokens[1],
         backend=backend,  # type: ignore[arg-type]
     )
-    affordable = resolve_limits(params, config, wanted_pages(workload, model.block_length))
+    slots = max(t.cache_slots for t in make_tasks(params, *workload.sample(0, model.vocab_size)))
+    affordable = resolve_limits(params, config, sequences * -(-slots // config.page_size))
     speeds = []
     with Engine(params, replace(config, num_pages=affordable.num_pages)) as engine:
+        held = (device.memory_stats() or {}).get("bytes_in_use", 0)
         with watch_compilations() as warm_up:
             engine.generate(*workload.sample(0, model.vocab_size), progress=False)
         with watch_compilations() as timed:
@@ -66,8 +78,10 @@ def measure(
                 completions = engine.generate(prompts, configs, progress=False)
                 tokens = sum(len(completion.token_ids) for completion in completions)
                 speeds.append(tokens / (time.perf_counter() - start))
-        backend = engine.stats.backend
+        stats = engine.stats
+    ceilings = Ceilings(*(devices * rate for rate in ceilings))
     floor = floor_seconds(model, params.dtype.itemsize, completions, workload.at_once, ceilings)
+    peak = (device.memory_stats() or {}).get("peak_bytes_in_use")
     speed = statistics.median(speeds)
     return Result(
         workload=name,
@@ -77,7 +91,9 @@ def measure(
         roofline_share=speed * floor / tokens,
         compile_seconds=warm_up.seconds,
         compilations_while_timed=timed.count,
-        peak_memory_bytes=(device.memory_stats() or {}).get("peak_bytes_in_use"),
-        backend=backend,
+        peak_memory_bytes=peak,
+        backend=stats.backend,
         device=device.device_kind,
+        working_memory_bytes=peak and peak - held,
+        experts_hit=stats.experts_hit,
     )

@@ -10,6 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from jetjax.decoding.policies import first_block_start, on_grid, policy_for
+from jetjax.engine.sequence import Sequence as Canvas
 from jetjax.model.config import ModelConfig
 from jetjax.model.transformer import count_weights
 from jetjax.outputs import Completion
@@ -47,30 +49,67 @@ def floor_seconds(
     """Matrix work (or reading the weights, where that takes longer) plus reading the cache.
 
     A block that takes S steps costs S + 1 passes over its tokens, S reads of the cache before it,
-    and the head on the positions that are masked in each step.
+    and the head on the positions that are masked in each step. Under full attention the passes are
+    those of the cache mode. A token works on its own experts, and a step reads all that it can hit.
     """
     head = model.vocab_size * model.hidden_size
     body = count_weights(model) - head * (1 if model.tie_word_embeddings else 2)
-    attention = 2 * model.num_hidden_layers * model.num_attention_heads * model.head_dim
-    prefill_flops = decode_flops = cached_tokens = 0.0
-    for completion in completions:
-        prompt, length = len(completion.prompt_token_ids), completion.config.block_length
-        assert length is not None
-        prefill_flops += 2 * body * prompt + attention * prompt**2
-        # The prompt's tokens in the first block count as revealed at step 0.
-        steps = [0] * (prompt % length) + completion.steps + completion.cut_steps
-        blocks = np.reshape(steps, (-1, length))
-        before = np.append(0, blocks.max(axis=1)[:-1])
-        taken = blocks.max(axis=1) - before
-        passes = taken.sum() + (0 if model.causal else len(blocks))
-        rows = np.maximum(blocks - before[:, None], 0).sum()
-        decode_flops += 2.0 * body * length * passes + 2.0 * head * rows
-        cached_tokens += (taken * (prompt + length * np.arange(len(blocks)))).sum()
-    steps_in_all = sum(c.forward_passes for c in completions) / min(at_once, len(completions))
-    weight_reads = steps_in_all * (body + head) * itemsize / ceilings.bandwidth
-    cache_reads = cached_tokens * model.cache_values_per_token * itemsize / ceilings.bandwidth
+    at_once = min(at_once, len(completions))
+    step_tokens = at_once * (completions[0].config.block_length or 1)
+    used, read = (body - _idle_weights(model, tokens) for tokens in (1, step_tokens))
+    attention = 4 * model.num_hidden_layers * model.num_attention_heads * model.head_dim
+    work = _Work(*np.sum([_work(model, completion) for completion in completions], axis=0))
+
+    prefill_flops = 2 * used * work.prefill_tokens + attention * work.prefill_pairs
+    decode_flops = 2 * used * work.tokens + attention * work.pairs + 2 * head * work.rows
+    steps_in_all = sum(completion.forward_passes for completion in completions) / at_once
+    weight_reads = steps_in_all * (read + head) * itemsize / ceilings.bandwidth
+    cache_reads = work.cached_tokens * model.cache_values_per_token * itemsize / ceilings.bandwidth
     decode = max(decode_flops / ceilings.flops, weight_reads)
     return prefill_flops / ceilings.flops + decode + cache_reads
+
+
+class _Work(NamedTuple):
+    prefill_tokens: float
+    prefill_pairs: float  # Of a query and a key.
+    tokens: float
+    pairs: float  # Only those that reading the cache does not hide.
+    cached_tokens: float
+    rows: float
+
+
+def _work(model: ModelConfig, completion: Completion) -> _Work:
+    config, prompt = completion.config, len(completion.prompt_token_ids)
+    length = config.block_length or 1
+    first = first_block_start(prompt, length, grid=on_grid(config.cache))
+    # The prompt's tokens in the first block count as revealed at step 0.
+    steps = [0] * (prompt - first) + completion.steps + completion.cut_steps
+    blocks = np.reshape(steps, (-1, length))
+    before = np.append(0, blocks.max(axis=1)[:-1])
+    taken, starts = blocks.max(axis=1) - before, first + length * np.arange(len(blocks))
+    rows = np.maximum(blocks - before[:, None], 0).sum()
+    if not model.full_attention:
+        passes = taken.sum() + (0 if model.causal else len(blocks))
+        return _Work(prompt, prompt**2 / 2, length * passes, 0, (taken * starts).sum(), rows)
+
+    policy = policy_for(model.family, config.cache or "none")
+    canvas = Canvas(completion.prompt_token_ids, length, first + len(steps), policy)
+    tokens = pairs = cached_tokens = 0
+    for start, count in zip(starts.tolist(), taken.tolist(), strict=True):
+        for step in range(count):
+            window = policy.window(canvas, start, step)
+            canvas.cached, run = window.keeps, window.end - window.start
+            tokens, pairs = tokens + run, pairs + run * run
+            cached_tokens += max(window.end, window.horizon) - run
+    return _Work(0, 0, tokens, pairs, cached_tokens, rows)
+
+
+def _idle_weights(model: ModelConfig, tokens: int) -> int:
+    """Those of the experts that so few tokens cannot reach."""
+    if (experts := model.experts) is None:
+        return 0
+    idle = max(experts.num_experts - tokens * experts.num_experts_per_tok, 0)
+    return len(model.sparse_layers) * idle * 3 * experts.moe_intermediate_size * model.hidden_size
 
 
 def _seconds(function: Callable[..., Array], argument: Float[Array, "rows columns"]) -> float:

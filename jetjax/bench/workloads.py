@@ -11,6 +11,7 @@ import numpy as np
 from jaxtyping import Array, Bool
 
 from jetjax.config import GenerationConfig
+from jetjax.decoding.policies import CACHES
 from jetjax.decoding.samplers import Block
 
 SDAR_4B: dict[str, Any] = {
@@ -26,6 +27,28 @@ SDAR_4B: dict[str, Any] = {
     "rope_theta": 1_000_000,
     "mask_token_id": 151_669,
 }
+SDAR_30B = SDAR_4B | {
+    "model_type": "sdar_moe",
+    "hidden_size": 2048,
+    "intermediate_size": 6144,
+    "num_hidden_layers": 48,
+    "num_key_value_heads": 4,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 768,
+    "norm_topk_prob": True,
+}
+LLADA_8B: dict[str, Any] = {
+    "model_type": "llada",
+    "vocab_size": 126_464,
+    "hidden_size": 4096,
+    "intermediate_size": 12_288,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "max_position_embeddings": 4096,
+    "rope_theta": 500_000,
+    "mask_token_id": 126_336,
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,6 +60,7 @@ class Workload:
     new_tokens: tuple[int, int] = (512, 512)
     settings: dict[str, Any] = dataclasses.field(default_factory=dict)
     at_once: int = 128
+    model: dict[str, Any] = dataclasses.field(default_factory=SDAR_4B.copy)
 
     def shrunk(self, factor: int) -> "Workload":
         def divided(low: int, high: int) -> tuple[int, int]:
@@ -44,7 +68,7 @@ class Workload:
 
         requests, at_once = divided(self.requests, self.at_once)
         lengths = divided(*self.prompt_tokens), divided(*self.new_tokens)
-        return Workload(requests, *lengths, self.settings, at_once)
+        return Workload(requests, *lengths, self.settings, at_once, self.model)
 
     def sample(self, run: int, vocab_size: int) -> tuple[list[list[int]], list[GenerationConfig]]:
         """Every run has the same lengths, but fresh prompts and seeds."""
@@ -76,4 +100,20 @@ WORKLOADS = {
     "nucleus": Workload(128, settings={"temperature": 0.6, "top_k": 20, "top_p": 0.95}),
     "uneven": Workload(128, settings={"sampler": coin_flip}),
     "stream": Workload(1024, (64, 1024), (64, 1024)),
+    "moe": Workload(128, model=SDAR_30B),
+    **{
+        f"llada-{cache}": Workload(
+            16, (256, 256), (256, 256), {"cache": cache, "denoising_steps": 8}, model=LLADA_8B
+        )
+        for cache in CACHES
+    },
+    # JetEngine's example for LLaDA, where one block holds the prompt and the answer.
+    "llada-1024": Workload(
+        32,
+        (64, 64),
+        (960, 960),
+        {"cache": "block", "block_length": 1024, "denoising_steps": 8},
+        model=LLADA_8B,
+    ),
 }
+DEFAULT_WORKLOADS = [name for name, workload in WORKLOADS.items() if workload.model == SDAR_4B]

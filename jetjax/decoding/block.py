@@ -34,7 +34,7 @@ class Block:
     top_probability: Float[Array, "block_length"]
     second_probability: Float[Array, "block_length"]
     entropy: Float[Array, "block_length"]  # In nats, over the whole vocabulary.
-    quota: Int[Array, ""]  # This step's even share of the block.
+    quota: Int[Array, ""]  # This step's even share of the block, or Dream's schedule.
     step: Int[Array, ""]  # Within the block, from 0.
     num_steps: Int[Array, ""]
     offset: Int[Array, ""]  # Tokens generated before the block.
@@ -44,6 +44,9 @@ class Block:
     temperature: Float[Array, ""] | None = None  # The request's own, so 0 if it is greedy.
     # After the repetition penalty, before temperature. Computed only for a sampler that reads them.
     logits: Float[Array, "block_length vocab"] | None = None
+    # After top-k and top-p if `cfg.confidence` is "filtered", and else before them.
+    uncertainty: Float[Array, "block_length"] | None = None  # The entropy.
+    margin: Float[Array, "block_length"] | None = None  # Between the top two probabilities.
 
 
 type Sampler = Callable[[Block], Choice]

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int, UInt32
+from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from jetjax.decoding.block import Block, Opaque, Positions, Sampler, Tokens, ask
-from jetjax.decoding.samplers import BY_NAME
+from jetjax.decoding.samplers import BY_NAME, time_share
 from pallas_kernels.remask import Draw
 
 CONFIDENCES = ("unfiltered", "filtered", "untempered")
@@ -37,6 +37,8 @@ class BlockState(NamedTuple):
     confidence: Int[Array, "*blocks"]  # An index into CONFIDENCES.
     key: UInt32[Array, "*blocks 2"]
     temperature: Float[Array, "*blocks"]
+    time_schedule: Bool[Array, "*blocks"]  # These two are the `Policy`'s.
+    first_alone: Bool[Array, "*blocks"]
 
 
 def reveal(
@@ -46,7 +48,11 @@ def reveal(
     masked = state.row >= 0
     own = Draw(*(jnp.where(masked, field[state.row], 0) for field in draw))
     confidences = (jnp.exp(own.logprob), own.filtered_probability, own.untempered_probability)
-    length = len(masked)
+    length, filtered = len(masked), state.confidence == CONFIDENCES.index("filtered")
+    last = state.step >= state.num_steps - 1
+    even = length // state.num_steps + (state.step < length % state.num_steps).astype(jnp.int32)
+    share, of = time_share(state.step, state.num_steps)
+    timed = (masked.sum(dtype=jnp.float32) * share // of).astype(jnp.int32)
     block = Block(
         masked=masked,
         tokens=jnp.where(masked, own.token, state.tokens),
@@ -55,7 +61,7 @@ def reveal(
         top_probability=own.top_probability,
         second_probability=own.second_probability,
         entropy=own.entropy,
-        quota=length // state.num_steps + (state.step < length % state.num_steps).astype(jnp.int32),
+        quota=jnp.where(state.time_schedule, timed, even),
         step=state.step,
         num_steps=state.num_steps,
         offset=jnp.maximum(state.first_index, 0),
@@ -63,9 +69,13 @@ def reveal(
         index=state.first_index + jnp.arange(length, dtype=jnp.int32),
         temperature=state.temperature,
         logits=logits,
+        uncertainty=jnp.where(filtered, own.filtered_entropy, own.entropy),
+        margin=jnp.where(
+            filtered, own.filtered_margin, own.top_probability - own.second_probability
+        ),
     )
     chosen, tokens = ask(sampler, block)
-    last = state.step >= state.num_steps - 1
+    chosen = jnp.where(state.first_alone & (state.step == 0), jnp.arange(length) == 0, chosen)
     return masked & (chosen | last), tokens
 
 
@@ -89,8 +99,8 @@ def _needs_logits(kind: Any, block_length: int, vocab_size: int) -> bool:
 
     def run(logits: Float[Array, "block_length vocab"]) -> tuple[Positions, Tokens | None]:
         positions, scalar = jnp.zeros(block_length, jnp.int32), jnp.int32(1)
-        key, temperature = jnp.zeros(2, "uint32"), jnp.float32(1)
-        state = BlockState(positions, positions, scalar, scalar, scalar, scalar, key, temperature)
+        rest = (jnp.zeros(2, "uint32"), jnp.float32(1), jnp.bool(False), jnp.bool(False))
+        state = BlockState(positions, positions, scalar, scalar, scalar, scalar, *rest)
         dtypes = ("int32" if name.endswith("token") else "float32" for name in Draw._fields)
         sampler = structure.unflatten([jnp.zeros(*leaf) for leaf in leaves])
         return reveal(sampler, state, Draw(*(jnp.zeros(1, dtype) for dtype in dtypes)), logits)

@@ -9,6 +9,7 @@ from typing import Any, Literal
 import jax
 import jax.numpy as jnp
 from flax import struct
+from jaxtyping import Array, Float, Int
 
 from jetjax import checks
 from jetjax.decoding.block import Block, Positions, Sampler, Tokens, highest
@@ -26,6 +27,17 @@ def check_sampler(name: str, value: Any) -> str | Sampler:
     if not isinstance(value, str) and not callable(value):
         raise ValueError(f"unknown {name} {value!r:.80}: pass a function of a block, or a name")
     return value if callable(value) else checks.one_of(name, value, BY_NAME)
+
+
+def time_share(
+    step: Int[Array, ""], num_steps: Int[Array, ""]
+) -> tuple[Float[Array, ""], Float[Array, ""]]:
+    """Dream's share of the masks left, as a ratio of whole numbers, which rounding cannot tip.
+
+    It is `1 - t[step + 1] / t[step]`, for times that fall evenly from 1 to 0.001. The last is 1.
+    """
+    of = 1000 * num_steps.astype(jnp.float32) - 999 * step.astype(jnp.float32)
+    return jnp.where(step < num_steps - 1, 999, of), of
 
 
 @struct.dataclass
@@ -71,6 +83,38 @@ class LowConfidenceDynamic:
         if self.fallback == "leftmost":
             return jnp.where(confident.sum() >= block.quota, confident, Sequential()(block))
         return confident | highest(block, block.confidence, block.quota)
+
+
+@struct.dataclass
+class ConfidenceThreshold:
+    """Fast-dLLM's: the most confident mask, and all that reach `threshold`, whatever the quota."""
+
+    threshold: float = 0.9
+
+    def __post_init__(self) -> None:
+        check_setting("threshold", self.threshold, 1)
+
+    def __call__(self, block: Block) -> Positions:
+        confident = block.masked & (block.confidence >= self.threshold)
+        return confident | highest(block, block.confidence, 1)
+
+
+@struct.dataclass
+class LeastEntropy:
+    """The masks of lowest entropy, up to the quota."""
+
+    def __call__(self, block: Block) -> Positions:
+        entropy = block.entropy if block.uncertainty is None else block.uncertainty
+        return highest(block, -entropy, block.quota)
+
+
+@struct.dataclass
+class Top2Margin:
+    """The masks whose top token is furthest ahead of the second, up to the quota."""
+
+    def __call__(self, block: Block) -> Positions:
+        unfiltered = block.top_probability - block.second_probability
+        return highest(block, unfiltered if block.margin is None else block.margin, block.quota)
 
 
 @struct.dataclass
@@ -135,13 +179,26 @@ class Random:
         return highest(block, jax.random.uniform(block.key, block.masked.shape), block.quota)
 
 
+@struct.dataclass
+class Origin:
+    """Dream's default: each mask by chance, with a probability that grows from step to step."""
+
+    def __call__(self, block: Block) -> Positions:
+        share, of = time_share(jnp.asarray(block.step), jnp.asarray(block.num_steps))
+        return block.masked & jax.random.bernoulli(block.key, share / of, block.masked.shape)
+
+
 BY_NAME: dict[str, Sampler] = {
     "sequential": Sequential(),
     "anti_sequential": AntiSequential(),
     "low_confidence_static": LowConfidenceStatic(),
     "low_confidence_dynamic": LowConfidenceDynamic(),
+    "confidence_threshold": ConfidenceThreshold(),
+    "least_entropy": LeastEntropy(),
+    "top2_margin": Top2Margin(),
     "dynamic_pmax": DynamicPmax(),
     "causal_waterfall": CausalWaterfall(),
     "entropy_bounded": EntropyBounded(),
     "random": Random(),
+    "origin": Origin(),
 }

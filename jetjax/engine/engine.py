@@ -118,7 +118,8 @@ class Engine:
 
     def _tasks(self, prompts: Prompts, cfg: Configs, first_index: int = 0) -> list[Task]:
         limits = self._limits
-        tasks = make_tasks(self._require_open(), prompts, cfg, limits.max_length, first_index)
+        arguments = (self._require_open(), prompts, cfg, limits.max_length, first_index)
+        tasks = make_tasks(*arguments, across_hosts=limits.placement.spans_hosts)
         require_fit(tasks, limits.num_pages * limits.page_size)
         return tasks
 

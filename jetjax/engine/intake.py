@@ -1,6 +1,7 @@
 """From what users pass in to checked tasks. Every mistake is found here, before any work."""
 
 import dataclasses
+import logging
 import secrets
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -8,8 +9,10 @@ from typing import Any
 import numpy as np
 from jaxtyping import ArrayLike, Int
 
+from jetjax import hosts
 from jetjax.config import GenerationConfig
 from jetjax.decoding.noise import seed_for_prompt
+from jetjax.decoding.policies import policy_for
 from jetjax.decoding.reveal import CONFIDENCES, split_sampler
 from jetjax.engine.request import Task
 from jetjax.model.params import Params, check_token_ids
@@ -18,6 +21,8 @@ type Prompt = str | Sequence[int] | Int[ArrayLike, "length"] | Sequence[Mapping[
 type Prompts = Prompt | Iterable[Prompt]
 type Configs = GenerationConfig | Sequence[GenerationConfig] | None
 
+logger = logging.getLogger("jetjax")
+
 
 def make_tasks(
     params: Params,
@@ -25,7 +30,12 @@ def make_tasks(
     configs: Configs,
     max_length: int | None = None,
     first_index: int = 0,
+    *,
+    across_hosts: bool = False,
 ) -> list[Task]:
+    fresh_seed = secrets.randbits(63)
+    if across_hosts:
+        fresh_seed = hosts.gather(fresh_seed)[0]
     max_length = max_length or params.config.max_position_embeddings
     listed = list_prompts(prompts)
     shared = not isinstance(configs, list | tuple)
@@ -46,16 +56,27 @@ def make_tasks(
                 f"{name} is too long: it has {len(ids)} tokens, and max_length, "
                 f"which must also hold a new token, is {max_length}"
             )
-        seed = template.config.seed
-        seed = secrets.randbits(63) if seed is None else seed_for_prompt(seed, place * shared)
+        room = max_length - len(ids)
+        if params.config.full_attention and room < template.max_tokens:
+            # The canvas shapes the result, so the config that repeats it must have its length.
+            given_config = config or GenerationConfig()
+            cut = {"max_tokens": room, "min_tokens": min(given_config.min_tokens, room)}
+            template = _template(params, dataclasses.replace(given_config, **cut))
+        if (seed := template.config.seed) is None:
+            seed = seed_for_prompt(fresh_seed, place)
+        else:
+            seed = seed_for_prompt(seed, place * shared)
         tasks.append(
             template._replace(
                 prompt_index=first_index + place,
                 prompt=ids,
                 config=dataclasses.replace(template.config, seed=seed),
-                max_tokens=min(template.max_tokens, max_length - len(ids)),
+                max_tokens=min(template.max_tokens, room),
             )
         )
+    _warn_past_trained_context(params, tasks)
+    if across_hosts:
+        hosts.require_same("prompts and settings", [*map(_fingerprint, tasks)])
     return tasks
 
 
@@ -83,19 +104,39 @@ def _template(params: Params, config: Any) -> Task:
             raise ValueError("stop strings need a tokenizer, and this model has none")
         # Special tokens never appear in the text, so they are caught by id.
         stop_ids.update(tokenizer.special_ids[s] for s in config.stop if s in tokenizer.special_ids)
+    # Without a filter the two are one, and banned ids stay in the softmax.
+    unfiltered = config.confidence == "filtered" and config.top_k == 0 and config.top_p == 1
     return Task(
         prompt_index=0,
         prompt=[],
         config=config,
         block_length=config.block_length,
         num_steps=1 if model.causal else config.denoising_steps,
-        confidence=CONFIDENCES.index(config.confidence),
+        confidence=CONFIDENCES.index("unfiltered" if unfiltered else config.confidence),
         sampler=split_sampler(config.sampler, config.block_length, model.vocab_size),
         max_tokens=config.max_tokens,
         stop_ids=frozenset(stop_ids),
         mask_id=None if model.causal else model.mask_token_id,
         tokenizer=tokenizer,
+        policy=policy_for(model.family, config.cache),
     )
+
+
+def _warn_past_trained_context(params: Params, tasks: Sequence[Task]) -> None:
+    context = params.config.family.trained_context
+    for task in tasks:
+        if context and task.canvas_end > context:
+            message = "prompt %d and its completion take %d positions; %s was trained on %d"
+            logger.warning(
+                message, task.prompt_index, task.canvas_end, params.config.model_type, context
+            )
+            return
+
+
+def _fingerprint(task: Task) -> Any:
+    """Without the sampler's code, whose address differs between processes."""
+    leaves = [leaf.tolist() for leaf in task.sampler.leaves]
+    return task.prompt, vars(task.config) | {"sampler": leaves}
 
 
 def list_prompts(prompts: Any) -> list[Any]:

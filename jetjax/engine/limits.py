@@ -1,27 +1,30 @@
-"""An `EngineConfig` made definite for one model on one device, and the shapes that follow."""
+"""An `EngineConfig` made definite for one model where it is placed, and the shapes that follow."""
 
 import dataclasses
 import logging
 from typing import Any
 
-import jax
-
-from jetjax import memory
+from jetjax import hosts, memory
 from jetjax.config import EngineConfig
 from jetjax.model.config import MAX_BLOCK_LENGTH
 from jetjax.model.params import Params, require_concrete
+from jetjax.model.sharding import Placement
+from jetjax.model.shards import Shards
 from jetjax.model.transformer import count_weights
 from pallas_kernels.backends import Backend, Problem, choose_backend
 
-DRAW_ROWS = 512  # Rows of logits that exist at once.
+DRAW_ROWS = 512  # Rows of logits that exist at once in a replica.
 _CPU_CACHE_BYTES = 2 << 30  # The default, since a CPU's memory is shared with everything else.
 _DEFAULT_MEMORY_FRACTION = 0.9
+_DEFAULT_CANVAS = 8192  # Under full attention a step needs room for the longest sequence, whole.
 
 logger = logging.getLogger("jetjax")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Limits:
+    """Sequences, tokens and pages are counted for each replica."""
+
     max_sequences: int
     max_length: int
     max_step_tokens: int
@@ -32,7 +35,12 @@ class Limits:
     backend_reason: str
     smallest_bucket: int
     free_tokens: int  # A pass over this many tokens takes about as long as a pass over one.
-    device: Any
+    longest_span: int  # That cannot be split.
+    placement: Placement
+
+    @property
+    def replicas(self) -> int:
+        return self.placement.shards.data
 
     @property
     def table_width(self) -> int:
@@ -42,12 +50,12 @@ class Limits:
     @property
     def step_capacity(self) -> int:
         """The padded size of the largest step, in whole draws."""
-        largest = self.bucket(max(self.max_step_tokens, MAX_BLOCK_LENGTH))
+        largest = self.bucket(max(self.max_step_tokens, self.longest_span))
         return largest + -largest % DRAW_ROWS
 
     def max_blocks(self, block_length: int) -> int:
-        """The most blocks of one length in a step."""
-        return min(self.max_sequences, self.step_capacity // block_length)
+        """The most blocks of one length in a step, over all replicas."""
+        return self.replicas * min(self.max_sequences, self.step_capacity // block_length)
 
     def bucket(self, count: int) -> int:
         """The compiled size that serves `count` tokens or rows."""
@@ -67,29 +75,30 @@ def default_max_sequences(device: Any) -> int:
     return 64 if device.platform == "cpu" else 256
 
 
-def device_of(params: Params) -> Any:
+def placement_of(params: Params) -> Placement:
     require_concrete(params, "generation")
-    weight = params.weights["embedding"]
-    if not isinstance(weight, jax.Array):
-        return memory.default_device()
-    if len(weight.devices()) > 1:
+    placement = Placement.of(params.weights, params.config)
+    if placement.shards.expert > 1 and not params.config.sparse_layers:
         raise ValueError(
-            "generation runs on one device, and these weights are spread over several: "
-            "use jax.device_put(params, device), or Engine.update_params"
+            f"the mesh does not fit the model: expert={placement.shards.expert} has 0 experts to "
+            "divide, so its devices would all do the same work. Use tensor or data"
         )
-    return next(iter(weight.devices()))
+    return placement
 
 
 def resolve_limits(params: Params, config: EngineConfig, wanted_pages: int | None = None) -> Limits:
     """Without `num_pages`, the cache gets `wanted_pages` if given and if memory allows."""
-    model, device = params.config, device_of(params)
+    model, placement = params.config, placement_of(params)
+    device, shards = placement.device, placement.shards
     max_length = config.max_length or model.max_position_embeddings
+    if model.full_attention and config.max_length is None:
+        max_length = min(max_length, _DEFAULT_CANVAS)
     if max_length > model.max_position_embeddings:
         raise ValueError(
             f"max_length ({max_length}) exceeds the model's max_position_embeddings "
             f"({model.max_position_embeddings})"
         )
-    problem = Problem(params.dtype, model.head_dim, model.group_size, config.page_size)
+    problem = _problem(params, shards, config.page_size)
     backend, reason = choose_backend(config.backend, device, problem)
     on_cpu = device.platform == "cpu"
     slow = backend == "xla" and config.backend == "auto" and not on_cpu
@@ -108,27 +117,48 @@ def resolve_limits(params: Params, config: EngineConfig, wanted_pages: int | Non
         backend_reason=reason,
         smallest_bucket=smallest_bucket,
         free_tokens=smallest_bucket if on_cpu else 128,
-        device=device,
+        longest_span=MAX_BLOCK_LENGTH + (max_length if model.full_attention else 0),
+        placement=placement,
     )
-    page_bytes = config.page_size * model.cache_values_per_token * params.dtype.itemsize
+    num_pages = _count_pages(params, config, limits, wanted_pages)
+    if placement.spans_hosts:
+        num_pages = min(hosts.gather(num_pages))
+    return dataclasses.replace(limits, num_pages=num_pages)
+
+
+def _problem(params: Params, shards: Shards, page_size: int) -> Problem:
+    model = params.config
+    expert_shape: tuple[int, ...] = ()
+    if model.experts:
+        expert_shape = (model.experts.moe_intermediate_size // shards.tensor, model.hidden_size)
+    group_size = model.group_size // shards.kv_copy
+    return Problem(params.dtype, model.head_dim, group_size, page_size, expert_shape)
+
+
+def _count_pages(
+    params: Params, config: EngineConfig, limits: Limits, wanted_pages: int | None
+) -> int:
+    device, shards = limits.placement.device, limits.placement.shards
+    values = params.config.cache_values_per_token * shards.kv_copy // shards.tensor
+    page_bytes = config.page_size * values * params.dtype.itemsize
     working = _working_bytes(params, limits)
     if config.num_pages is not None:
         what, needed = f"a cache of {config.num_pages:,} pages", config.num_pages * page_bytes
         memory.require_room(what, needed + working, device, "Lower num_pages or max_step_tokens")
-        return limits
+        return config.num_pages
     advice = "Lower max_step_tokens, or free memory with jetjax.release()"
     memory.require_room("a step and a page of cache", working + page_bytes, device, advice)
     room = memory.free_bytes(device) - working
-    if config.memory_fraction is not None or not on_cpu:
+    if config.memory_fraction is not None or device.platform != "cpu":
         room = int(room * (config.memory_fraction or _DEFAULT_MEMORY_FRACTION))
     else:
         room = room // 2 if wanted_pages else min(room // 2, _CPU_CACHE_BYTES)
     useful = wanted_pages or limits.max_sequences * limits.table_width
-    return dataclasses.replace(limits, num_pages=max(min(useful, room // page_bytes), 1))
+    return max(min(useful, room // page_bytes), 1)
 
 
 def _working_bytes(params: Params, limits: Limits) -> int:
     """A generous bound on a step's activations and logits."""
     model = params.config
-    per_token = (4 * model.intermediate_size + 8 * model.hidden_size) * params.dtype.itemsize
+    per_token = model.activations_per_token * params.dtype.itemsize
     return limits.step_capacity * per_token + 3 * DRAW_ROWS * model.vocab_size * 4

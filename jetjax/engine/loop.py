@@ -9,9 +9,9 @@ from typing import Concatenate
 
 from jetjax.decoding.noise import stream_for_sample
 from jetjax.engine.limits import Limits
+from jetjax.engine.replicas import Replicas
 from jetjax.engine.request import Request, Task
 from jetjax.engine.runner import Pass, Runner
-from jetjax.engine.scheduler import Scheduler
 from jetjax.model.transformer import Weights
 from jetjax.outputs import Completion, EngineStats, NonFiniteLogitsError, Update
 from jetjax.progress import lower_total, progress_bar
@@ -56,20 +56,15 @@ class Loop:
     def __init__(self, runner: Runner, limits: Limits) -> None:
         self._runner: Runner | None = runner
         self._limits = limits
-        self._scheduler = Scheduler[Request](
-            num_pages=limits.num_pages,
-            page_size=limits.page_size,
-            max_sequences=limits.max_sequences,
-            max_step_tokens=limits.max_step_tokens,
-            prefix_cache=limits.prefix_cache,
-        )
-        self._live: dict[Request, Inbox] = {}  # The scheduler's state can be rebuilt from this.
+        self._replicas = Replicas[Request](limits)
+        self._live: dict[Request, Inbox] = {}  # The schedulers' state can be rebuilt from this.
         # Only queued, since the garbage collector may close a stream in the middle of a step.
         self._abandoned: deque[Inbox] = deque()
         self._lock = threading.RLock()
         self._unsettled = False
         self._asleep = False
         self._forward_passes = 0
+        self._experts_hit = (0, 0)  # A sum over layers and replicas' passes, and its count.
         self._pass: Pass | None = None  # Started during the last step, and not yet drawn from.
         self._early_share = 0.0  # Of blocks that end before their last step: a moving average.
 
@@ -110,7 +105,7 @@ class Loop:
                 request = Request(task, sample, stream, streaming=inbox.streaming)
                 inbox.requests.setdefault(task.prompt_index, []).append(request)
                 self._live[request] = inbox
-                self._scheduler.add(request)
+                self._replicas.add(request)
 
     @_transaction
     def abort(self, inbox: Inbox, prompt_index: int) -> bool:
@@ -130,26 +125,30 @@ class Loop:
         if self._runner is None or not self._owes(inbox):
             return False
         runner = self._awake_runner()
-        spans = self._pass.plan.live_spans() if self._pass else []
-        if not spans:
+        spans = self._pass.live_spans() if self._pass else []
+        if not any(spans):
             self._pass = None
-            self._pass = runner.start_pass(self._scheduler.schedule(), None, 0)
-            spans = self._pass.plan.live_spans()
+            self._pass = runner.start_pass(self._replicas.schedule(), None, 0)
+            spans = self._pass.live_spans()
         assert self._pass is not None
         self._forward_passes += 1
-        self._scheduler.commit(spans)
-        requests = [request for request, _, end in spans if end == request.pass_end]
-        drawn = runner.start_draw(self._pass, requests)
+        self._replicas.commit(spans)
+        requests = [span.sequence for own in spans for span in own if span.draws]
+        drawn, experts_hit = runner.start_draw(self._pass, requests), self._pass.experts_hit
 
         self._pass = None  # The next pass can then reuse its memory, and so its CUDA graph.
         for request in requests:
             request.drawing = True
-        if following := self._scheduler.schedule():
+        if any(following := self._replicas.schedule()):
             self._pass = runner.start_pass(following, drawn, self._early_share)
 
         ended = self._apply(requests, drawn.read()) if drawn else set()
-        if self._pass and (share := self._pass.plan.settle(ended)) is not None:
+        if self._pass and (share := self._pass.settle(ended)) is not None:
             self._early_share += 0.3 * (share - self._early_share)
+        if experts_hit is not None:
+            hit, layers = self._experts_hit
+            layers += len(runner.config.sparse_layers) * sum(map(bool, spans))
+            self._experts_hit = (hit + int(experts_hit), layers)
         return True
 
     @_transaction
@@ -188,17 +187,18 @@ class Loop:
 
     @_transaction
     def stats(self) -> EngineStats:
-        scheduler = self._scheduler
+        schedulers, (hit, layers) = self._replicas.schedulers, self._experts_hit
         return EngineStats(
             backend=self._limits.backend,
             backend_reason=self._limits.backend_reason,
-            total_pages=scheduler.pool.num_pages,
-            free_pages=scheduler.pool.num_free,
-            running=len(scheduler.running),
-            waiting=len(scheduler.waiting),
+            total_pages=sum(each.pool.num_pages for each in schedulers),
+            free_pages=sum(each.pool.num_free for each in schedulers),
+            running=sum(len(each.running) for each in schedulers),
+            waiting=sum(len(each.waiting) for each in schedulers) + len(self._replicas.undealt),
             forward_passes=self._forward_passes,
-            preemptions=scheduler.preemptions,
-            prefix_hit_tokens=scheduler.prefix_hit_tokens,
+            preemptions=sum(each.preemptions for each in schedulers),
+            prefix_hit_tokens=sum(each.prefix_hit_tokens for each in schedulers),
+            experts_hit=hit / layers if layers else None,
             asleep=self._asleep,
         )
 
@@ -209,7 +209,7 @@ class Loop:
             for inbox in set(self._live.values()):
                 inbox.errors.append(ValueError(CLOSED))
             self._live.clear()
-            self._scheduler.clear()
+            self._replicas.clear()
 
     def _open_runner(self) -> Runner:
         if self._runner is None:
@@ -264,17 +264,17 @@ class Loop:
 
     def _drop(self, request: Request) -> None:
         requests, index = self._live.pop(request).requests, request.task.prompt_index
-        self._scheduler.remove(request)
+        self._replicas.remove(request)
         if not any(sibling in self._live for sibling in reversed(requests[index])):
             del requests[index]
 
     def _restart(self) -> None:
         """Forgets what the cache holds. Each request goes on from its last finished block."""
         self._pass = None
-        self._scheduler.clear()
+        self._replicas.clear()
         for request in list(self._live):
             request.rewind()
-            self._scheduler.add(request)
+            self._replicas.add(request)
             self._deliver(request)
 
     def _begin(self) -> None:

@@ -3,7 +3,8 @@
 A pass starts before the host has read the last draw. So the plan refers to that draw's rows for the
 tokens that it lacks, and gives each block that might just have ended an *extra*: the masks of the
 next block. The device adds the extras of the blocks that did end, while the batch has room. A block
-whose extra finds none is only committed, and its sequence goes on in the following pass.
+whose extra finds none is only committed, and its sequence goes on in the following pass. Blocks off
+the grid get no extras: see `Request.upcoming`.
 """
 
 import math
@@ -17,7 +18,6 @@ from jaxtyping import Array, Bool, Int
 from jetjax.engine.limits import Limits
 from jetjax.engine.request import Request
 from jetjax.engine.scheduler import Span
-from jetjax.model.config import ModelConfig
 from pallas_kernels.attention import Layout, cut_tiles
 
 
@@ -26,7 +26,8 @@ class SpanBatch(NamedTuple):
     start: Int[Array, "spans"]
     length: Int[Array, "spans"]
     extra: Int[Array, "spans"]
-    block_length: Int[Array, "spans"]
+    grid: Int[Array, "spans"]  # The block length, or 1 for blocks off the grid.
+    horizon: Int[Array, "spans"]
     page_table: Int[Array, "spans width"]
 
 
@@ -38,83 +39,99 @@ class TokenBatch(NamedTuple):
 
 
 class Plan:
+    """One replica's part of a pass."""
+
+    batch: SpanBatch
+
     def __init__(
-        self,
-        spans: list[Span[Request]],
-        first_row: Mapping[Request, int],
-        early_share: float,
-        limits: Limits,
+        self, spans: list[Span[Request]], first_row: Mapping[Request, int], early_share: float
     ) -> None:
         """`first_row` locates each drawing request in the last draw."""
         self._spans = spans
         # A request's list is replaced when it loses its pages, which voids its part of the pass.
         self._pages = [span.sequence.pages for span in spans]
-        ids: list[int] = []
-        facts = []
-        for request, start, end in spans:
-            first, extra = len(ids), 0
-            ids += request.tokens[start:end]
-            if request.drawing:
-                for row, position in enumerate(request.masked, first_row[request]):
-                    ids[first + position - start] = ~row
-                extra = end - len(request.tokens)
-                if request.on_last_step:  # The block is sure to end.
-                    ids += [request.task.mask_id or 0] * extra
-                    extra = 0
-            facts.append((start, len(ids) - first, extra, request.block_length))
+        self._ids: list[int] = []
+        self._facts = [self._add(span, first_row) for span in spans]
+        self._lengths = [length for _, length, *_ in self._facts]
+        self._extras = [extra for _, _, extra, *_ in self._facts if extra]
+        self._early_share = early_share
 
-        extras = [extra for _, _, extra, _ in facts if extra]
-        free = min(len(ids) + sum(extras), limits.free_tokens)
-        size = limits.bucket(max(len(ids) + _room_for(extras, early_share), free))
+    def wanted_size(self, limits: Limits) -> int:
+        free = min(len(self._ids) + sum(self._extras), limits.free_tokens)
+        return limits.bucket(max(len(self._ids) + _room_for(self._extras, self._early_share), free))
+
+    def pack(self, size: int, limits: Limits) -> SpanBatch:
         tokens: Any = np.zeros(size, np.int32)
-        tokens[: len(ids)] = ids
-        columns: Any = np.zeros((4, min(size, limits.max_sequences)), np.int32)
-        columns[:, : len(spans)] = np.array(facts).T
-        table: Any = np.zeros((columns.shape[1], limits.table_width), np.int32)
+        tokens[: len(self._ids)] = self._ids
+        facts: Any = np.zeros((min(size, limits.max_sequences), 5), np.int32)
+        facts[: len(self._facts)] = self._facts or 0
+        table: Any = np.zeros((len(facts), limits.table_width), np.int32)
         for row, pages in enumerate(self._pages):
             table[row, : len(pages)] = pages
-        start, length, extra, block_length = columns
-        self.batch = SpanBatch(tokens, start, length, extra, block_length, table)
-        self._lengths: list[int] = length.tolist()
+        start, length, extra, grid, horizon = facts.T
+        self.batch = SpanBatch(tokens, start, length, extra, grid, horizon, table)
+        return self.batch
 
     def settle(self, ended: Container[Request]) -> float | None:
         """Repeats the device's choice of extras. Returns the share that was needed, if any."""
-        if not (offered := np.count_nonzero(self.batch.extra)):
+        if not self._extras:
             return None
         flags: Any = np.zeros(len(self.batch.extra), bool)
         flags[: len(self._spans)] = [span.sequence in ended for span in self._spans]
         self._lengths = _lengths(self.batch, flags).tolist()
-        return np.count_nonzero(self.batch.extra * flags) / offered
+        return np.count_nonzero(self.batch.extra * flags) / len(self._extras)
 
     def live_spans(self) -> list[Span[Request]]:
-        """The spans as they ran, less those whose requests have ended or lost their pages."""
-        return [
-            Span(request, start, start + length)
-            for (request, start, _), pages, length in zip(
-                self._spans, self._pages, self._lengths, strict=False
-            )
-            if request.pages is pages
-        ]
+        """The spans as they ran, less those of a wrong guess or of requests without their pages."""
+        spans = []
+        for (request, start, _, planned), pages, length in zip(
+            self._spans, self._pages, self._lengths, strict=False
+        ):
+            window = request.window
+            if request.pages is pages and (window.start, window.horizon) == (
+                start,
+                planned.horizon,
+            ):
+                spans.append(Span(request, start, start + length, window))
+        return spans
 
     @property
     def origins(self) -> dict[Request, int]:
-        """What to add to a position of each request to find it among the pass's tokens."""
+        """What to add to a position of each request to find it among the replica's tokens."""
         origins, first = {}, 0
-        for (request, start, _), length in zip(self._spans, self._lengths, strict=False):
-            origins[request] = first - start
+        for span, length in zip(self._spans, self._lengths, strict=False):
+            origins[span.sequence] = first - span.start
             first += length
         return origins
+
+    def _add(self, span: Span[Request], first_row: Mapping[Request, int]) -> tuple[int, ...]:
+        """Appends the span's tokens, and returns its entries in `SpanBatch`."""
+        request, start, end, window = span
+        ids, extra, on_grid = (
+            request.tokens[start : window.masks_from or end],
+            0,
+            request.policy.on_grid,
+        )
+        if request.drawing:
+            for row, position in enumerate(request.masked, first_row[request]):
+                ids[position - start] = ~row
+            if on_grid and not request.on_last_step:
+                extra = end - len(request.tokens)
+        length = end - start - extra
+        self._ids += ids + [request.task.mask_id or 0] * (length - len(ids))
+        return start, length, extra, request.block_length if on_grid else 1, window.horizon
 
 
 def lay_out(
     batch: SpanBatch,
     revealed: Int[Array, "capacity"],
-    config: ModelConfig,
+    mask_id: int,
+    group_size: int,
     num_pages: int,
     page_size: int,
 ) -> TokenBatch:
     """On the device. `revealed` has each row's token from the last draw, or -1."""
-    mask_id, index = config.mask_token_id or 0, jnp.arange(len(batch.tokens), dtype=jnp.int32)
+    index = jnp.arange(len(batch.tokens), dtype=jnp.int32)
     known = jnp.where(batch.tokens < 0, revealed[~batch.tokens], batch.tokens)
     masks_before = jnp.append(0, jnp.cumsum(known < 0))
     given_first = batch.length.cumsum() - batch.length
@@ -129,10 +146,10 @@ def lay_out(
     positions = jnp.where(real, batch.start[span] + offset, 0)
     page = jnp.where(real, batch.page_table[span, positions // page_size], num_pages)
 
-    # Block-causal attention needs no second range: a token sees up to the end of its block.
-    block_length = jnp.maximum(batch.block_length[span], 1)
-    prefix_end = jnp.where(real, (positions // block_length + 1) * block_length, 0)
-    tiles, nothing = cut_tiles(lengths, prefix_end, config.group_size), jnp.zeros_like(index)
+    # No cache mode needs the second range: a token sees to the end of its block, or the horizon.
+    grid = jnp.maximum(batch.grid[span], 1)
+    prefix_end = real * jnp.maximum((positions // grid + 1) * grid, batch.horizon[span])
+    tiles, nothing = cut_tiles(lengths, prefix_end, group_size), jnp.zeros_like(index)
     layout = Layout(batch.page_table, tiles, prefix_end, nothing, nothing)
     return TokenBatch(tokens, positions, page * page_size + positions % page_size, layout)
 

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from jetjax.config import GenerationConfig
+from jetjax.decoding.policies import Policy, Window, first_block_start
 from jetjax.decoding.reveal import SplitSampler
 from jetjax.decoding.text import TextStream
 from jetjax.engine.sequence import Sequence
@@ -25,12 +26,19 @@ class Task(NamedTuple):
     stop_ids: frozenset[int]
     mask_id: int | None  # None for a causal model.
     tokenizer: Tokenizer | None
+    policy: Policy
+
+    @property
+    def canvas_end(self) -> int:
+        """Where its last block ends."""
+        first = first_block_start(len(self.prompt), self.block_length, grid=self.policy.on_grid)
+        end = len(self.prompt) + self.max_tokens
+        return end + (first - end) % self.block_length
 
     @property
     def cache_slots(self) -> int:
         """The most positions that it will have in the cache."""
-        end = len(self.prompt) + self.max_tokens
-        return end - 1 if self.mask_id is None else end + -end % self.block_length
+        return self.canvas_end - (self.mask_id is None)
 
 
 class _Ending(NamedTuple):
@@ -45,12 +53,11 @@ class Request(Sequence):
     All other state can be rebuilt from the final tokens, which is how `rewind` survives Ctrl-C.
     """
 
-    step: int  # Steps taken in the current block.
     masked: list[int]  # Its open positions, kept apart from the ids: a prompt may hold the mask id.
     _steps_before: int
 
     def __init__(self, task: Task, sample_index: int, stream: int, *, streaming: bool) -> None:
-        super().__init__(task.prompt, task.block_length, causal=task.mask_id is None)
+        super().__init__(task.prompt, task.block_length, task.canvas_end, task.policy)
         self.task = task
         self.sample_index = sample_index
         self.stream = stream  # Of noise.
@@ -71,13 +78,18 @@ class Request(Sequence):
         return max(self.block_start - len(self.task.prompt), 0)
 
     @property
-    def reach(self) -> int:
-        """While a draw is under way the block may end, so the next one is included."""
+    def upcoming(self) -> Window | None:
+        """While a draw is under way, nobody knows yet whether it ends the block.
+
+        On a grid, the next block's window holds this one's, so the device can choose between them.
+        Elsewhere this guesses that only a last step ends it, and a wrong guess voids the span.
+        """
         if not self.drawing:
-            return self.pass_end
-        if self.pass_end < self.task.cache_slots:
-            return self.pass_end + self.block_length
-        return self.block_start if self.on_last_step else self.pass_end
+            return self.window
+        following, last = self.block_start + self.block_length, self.on_last_step
+        if following < self.canvas_end and (last or self.policy.on_grid):
+            return self.policy.window(self, following, 0)
+        return None if last else self.policy.window(self, self.block_start, self.step + 1)
 
     @property
     def on_last_step(self) -> bool:

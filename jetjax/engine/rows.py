@@ -13,7 +13,7 @@ from jetjax.engine.request import Request
 from jetjax.engine.step import BlockBatch, Penalties, RowBatch
 from pallas_kernels.remask import RowSettings
 
-type RowIndices = Int[np.ndarray, "rows"]  # Padded to a bucket.
+type RowIndices = Int[np.ndarray, "rows"]  # A bucket for each replica, padded with -1.
 
 
 class Group(NamedTuple):
@@ -27,7 +27,8 @@ class Group(NamedTuple):
 class Rows:
     """A step's masked positions, request by request: one row of logits each.
 
-    `origins` turns a position of each request into an index among the pass's tokens.
+    Requests come in order of replica. `origins` turns a position of each into an index among its
+    replica's tokens.
     """
 
     def __init__(
@@ -40,8 +41,9 @@ class Rows:
         self.first_row = dict(zip(requests, (counts.cumsum() - counts).tolist(), strict=True))
         self._owner = np.repeat(np.arange(len(self.requests)), counts)
         self._position = np.array(positions, np.int32)
-        shifts = self._each(lambda request: origins[request] - request.shift, np.int32)
+        shifts = self._each(lambda request: origins[request] - request.policy.shift, np.int32)
         self._source = self._position + shifts[self._owner]
+        self._replicas = self._each(lambda request: request.replica, np.int32)
         self._streams = self._each(lambda request: request.stream, np.uint64)
         self._steps = self._each(lambda request: request.step, np.int32)
         self._temperatures = self._each(lambda request: request.task.config.temperature, np.float32)
@@ -53,23 +55,18 @@ class Rows:
 
     def chunks(self) -> Iterator[RowIndices]:
         """The rows of each draw."""
-        for first in range(0, self.count, DRAW_ROWS):
-            rows = np.arange(first, min(first + DRAW_ROWS, self.count))
-            yield _repeat_last(rows, self._limits.bucket(len(rows)))
+        return self._in_parts(self._replicas[self._owner], DRAW_ROWS, self._limits.bucket)
 
     def batch(self, rows: RowIndices) -> RowBatch:
         source: Any = self._source[rows]
-        first_row: Any = np.array(rows[0], np.int32)
-        return RowBatch(
-            source, RowSettings(*(column[rows] for column in self._settings)), first_row
-        )
+        row: Any = rows.astype(np.int32)
+        return RowBatch(source, row, RowSettings(*(column[rows] for column in self._settings)))
 
     def penalties(self, rows: RowIndices, vocab_size: int) -> Penalties:
         strength = self._each(lambda request: request.task.config.repetition_penalty, np.float32)
         owners, place = np.unique(self._owner[rows], return_inverse=True)
-        seen: Any = np.zeros(
-            (min(len(rows), self._limits.max_sequences), -(-vocab_size // 32)), "<u4"
-        )
+        most = min(len(rows), self._limits.max_sequences * self._limits.replicas)
+        seen: Any = np.zeros((most, -(-vocab_size // 32)), "<u4")
         for words, owner in zip(seen, owners, strict=False):
             if strength[owner] != 1:
                 bits = self.requests[owner].seen_tokens(vocab_size)
@@ -83,16 +80,35 @@ class Rows:
             key = (request.task.sampler.kind, request.block_length)
             members_of.setdefault(key, []).append(index)
         for ((structure, _), length), members in members_of.items():
-            if not self.requests[members[0]].task.sampler.needs_logits:
-                yield Group(self._blocks(members, self._limits.max_blocks(length)), structure, None)
-                continue
-            at_once = max(DRAW_ROWS // length, 1)
-            for first in range(0, len(members), at_once):
-                part = members[first : first + at_once]
-                size = self._limits.bucket(len(part) * length)
-                blocks = self._blocks(part, size // length)
-                rows = _repeat_last(np.maximum(blocks.state.row, 0).ravel(), size)
-                yield Group(blocks, structure, rows)
+            blocks = self._blocks(members)
+            if self.requests[members[0]].task.sampler.needs_logits:
+                yield from self._with_logits(blocks, self._replicas[members], structure)
+            else:
+                places = np.arange(self._limits.max_blocks(length))
+                places[len(members) :] = -1
+                yield Group(_take(blocks, places), structure, None)
+
+    def _with_logits(
+        self, blocks: BlockBatch, replicas: Int[np.ndarray, "blocks"], structure: Any
+    ) -> Iterator[Group]:
+        """Each replica runs the head for its own blocks, a few at a time."""
+        length, bucket = blocks.state.row.shape[1], self._limits.bucket
+        at_once = max(DRAW_ROWS // length, 1)
+        for index in self._in_parts(replicas, at_once, lambda n: bucket(n * length) // length):
+            part = _take(blocks, index)
+            rows = np.reshape(part.state.row, (self._limits.replicas, -1))
+            padding = ((0, 0), (0, bucket(rows.shape[1]) - rows.shape[1]))
+            yield Group(part, structure, np.pad(rows, padding, constant_values=-1).ravel())
+
+    def _in_parts(
+        self, replicas: Int[np.ndarray, "items"], most: int, padded: Callable[[int], int]
+    ) -> Iterator[Int[np.ndarray, "places"]]:
+        """Indices of up to `most` items of each replica at a time, with -1 in the spare places."""
+        counts = np.bincount(replicas, minlength=self._limits.replicas)[:, None]
+        firsts, longest = counts.cumsum(axis=0) - counts, int(counts.max())
+        for done in range(0, longest, most):
+            offsets = done + np.arange(padded(min(longest - done, most)))
+            yield np.where(offsets < np.minimum(counts, done + most), firsts + offsets, -1).ravel()
 
     def _row_settings(self) -> tuple[Any, ...]:
         """The fields of `RowSettings`, for all rows."""
@@ -110,7 +126,7 @@ class Rows:
             noise.draw_keys(self._streams[owner], self._position, self._steps[owner]),
         )
 
-    def _blocks(self, members: list[int], size: int) -> BlockBatch:
+    def _blocks(self, members: list[int]) -> BlockBatch:
         requests = [self.requests[index] for index in members]
         starts = np.array([request.block_start for request in requests], np.int32)
         place = np.full(len(self.requests), -1)
@@ -120,20 +136,20 @@ class Rows:
         row = np.full((len(members), requests[0].block_length), -1, np.int32)
         row[block, self._position[rows] - starts[block]] = rows
         scalars = [
-            (r.task.num_steps, r.block_start - len(r.task.prompt), r.task.confidence)
-            for r in requests
+            (r.task.num_steps, r.block_start - r.prompt_length, r.task.confidence) for r in requests
         ]
-        columns = (
+        columns: Any = (
             np.array([r.tokens[r.block_start :] for r in requests], np.int32),
             row,
             self._steps[members],
             *np.array(scalars, np.int32).T,
             noise.sampler_keys(self._streams[members], starts, self._steps[members]),
             self._temperatures[members],
+            *np.array([(r.policy.time_schedule, r.policy.first_alone) for r in requests]).T,
         )
         leaves = zip(*(request.task.sampler.leaves for request in requests), strict=True)
-        state = BlockState(*(_repeat_last(column, size) for column in columns))
-        return BlockBatch(state, tuple(_repeat_last(np.array(leaf), size) for leaf in leaves))
+        arrays: Any = tuple(map(np.array, leaves))
+        return BlockBatch(BlockState(*columns), arrays)
 
     def _each(self, value: Callable[[Request], Any], dtype: Any) -> Shaped[np.ndarray, "requests"]:
         return np.array([value(request) for request in self.requests], dtype)
@@ -145,6 +161,9 @@ def _earliest_stop(request: Request) -> int:
     return len(task.prompt) + task.config.min_tokens if task.config.min_tokens else 0
 
 
-def _repeat_last(rows: Shaped[np.ndarray, "rows ..."], size: int) -> Any:
-    """Pads with copies, which are valid input for whatever reads them."""
-    return rows.take(np.arange(size), axis=0, mode="clip")
+def _take(blocks: BlockBatch, index: Int[np.ndarray, "places"]) -> BlockBatch:
+    """A spare place gets a copy of the last block, but without masks, so it changes nothing."""
+    state, leaves = (tuple(array[index] for array in arrays) for arrays in blocks)
+    taken: Any = BlockState(*state)
+    taken.row[index < 0] = -1
+    return BlockBatch(taken, leaves)

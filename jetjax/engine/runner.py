@@ -3,23 +3,25 @@
 Only `Drawn.read` waits for them, and the search for a top-k or top-p cut, whose loop the host runs.
 """
 
+from collections.abc import Container
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from jetjax import memory
 from jetjax.engine import step
 from jetjax.engine.bundle import Bundle, bundle
 from jetjax.engine.cache import KVCache
 from jetjax.engine.limits import Limits, next_power_of_two
-from jetjax.engine.plan import Plan
+from jetjax.engine.plan import Plan, SpanBatch
 from jetjax.engine.request import Request
 from jetjax.engine.rows import RowIndices, Rows
 from jetjax.engine.scheduler import Span
 from jetjax.engine.weights import EngineWeights
 from jetjax.model.params import Params
+from jetjax.model.sharding import put
 from jetjax.model.transformer import head_weight
 from pallas_kernels.remask import Allowed, Draw, Logits
 
@@ -27,8 +29,17 @@ from pallas_kernels.remask import Allowed, Draw, Logits
 class Pass(NamedTuple):
     """A pass of the model that may still be running."""
 
-    plan: Plan
+    plans: list[Plan]  # One for each replica.
     hidden: Float[Array, "capacity hidden"]
+    experts_hit: Int[Array, ""] | None
+
+    def settle(self, ended: Container[Request]) -> float | None:
+        """As `Plan.settle`, for the replica that needed the largest share."""
+        shares = [plan.settle(ended) for plan in self.plans]
+        return max((share for share in shares if share is not None), default=None)
+
+    def live_spans(self) -> list[list[Span[Request]]]:
+        return [plan.live_spans() for plan in self.plans]
 
 
 class Drawn(NamedTuple):
@@ -44,11 +55,12 @@ class Drawn(NamedTuple):
 
 class Runner:
     def __init__(self, params: Params, limits: Limits, cache: KVCache) -> None:
-        self._config, self._limits, self.cache = params.config, limits, cache
-        self.weights = EngineWeights(params.weights, limits.device)
+        self.config, self._limits, self.cache = params.config, limits, cache
+        self.weights = EngineWeights(params.weights, limits.placement)
         self.weights.on_device()
-        self._no_draws = self._put(np.zeros((len(Draw._fields), limits.step_capacity), np.float32))
-        self._programs = step.programs(limits.device.platform)
+        most_rows = limits.replicas * limits.step_capacity
+        self._no_draws = self._put(np.zeros((len(Draw._fields), most_rows), np.float32))
+        self._programs = step.programs(limits.placement)
         self._no_cut: dict[int, Float[Array, "rows"]] = {}
         self._allowed: tuple[tuple[frozenset[int], ...], Allowed] | None = None
 
@@ -57,31 +69,37 @@ class Runner:
         jax.block_until_ready(self.cache.layers)  # A pass under way still holds the old weights.
         needed = self.weights.bytes_to_place() + (0 if self.cache.layers else self.cache.num_bytes)
         advice = "Free other arrays, or make the engine with a lower memory_fraction"
-        memory.require_room("the engine's weights and cache", needed, self._limits.device, advice)
+        memory.require_room(
+            "the engine's weights and cache", needed, self._limits.placement.device, advice
+        )
         self.weights.on_device()
         self.cache.allocate()
 
     def start_pass(
-        self, spans: list[Span[Request]], unread: Drawn | None, early_share: float
+        self, spans: list[list[Span[Request]]], unread: Drawn | None, early_share: float
     ) -> Pass:
-        """`unread` is the draw of the requests that are still `drawing`."""
+        """Runs each replica's spans. `unread` is the draw of the requests still `drawing`."""
         limits = self._limits
-        plan = Plan(spans, unread.rows.first_row if unread else {}, early_share, limits)
-        few_tokens = len(plan.batch.tokens) <= limits.free_tokens
-        run = self._programs.small_pass if few_tokens else self._programs.large_pass
-        hidden, self.cache.layers = run(
+        plans = [Plan(own, unread.rows.first_row if unread else {}, early_share) for own in spans]
+        size = max(plan.wanted_size(limits) for plan in plans)
+        columns: Any = zip(*(plan.pack(size, limits) for plan in plans), strict=True)
+        run = self._programs.small_pass if size <= limits.free_tokens else self._programs.large_pass
+        hidden, self.cache.layers, experts_hit = run(
             self.weights.on_device(),
             self.cache.layers,
-            bundle(plan.batch),
+            bundle(SpanBatch._make(map(np.concatenate, columns))),
             unread.draws if unread else self._no_draws,
-            *(self._config, limits.backend, limits.step_capacity),
+            *(self.config, limits.backend, limits.step_capacity),
         )
-        return Pass(plan, hidden)
+        if experts_hit is not None:
+            experts_hit.copy_to_host_async()
+        return Pass(plans, hidden, experts_hit)
 
     def start_draw(self, source: Pass, requests: list[Request]) -> Drawn | None:
         if not requests:
             return None
-        rows = Rows(requests, source.plan.origins, self._limits)
+        origins = {request: at for plan in source.plans for request, at in plan.origins.items()}
+        rows = Rows(requests, origins, self._limits)
         draws = self._reveal(source.hidden, rows, self._draw(source.hidden, rows))
         draws.copy_to_host_async()
         return Drawn(rows, draws)
@@ -95,11 +113,12 @@ class Runner:
             # A bucket's first draw runs the optional programs too, to no effect, so that turning
             # on a filter or a penalty later compiles nothing.
             if first := size not in self._no_cut:
-                self._no_cut[size] = self._put(np.full(size, -np.inf, np.float32))
+                self._no_cut[size] = self._put(np.full(size, -np.inf, np.float32), "cut")
             logits = self._logits(hidden, rows, chunk, packed, first=first)
             cut = self._no_cut[size]
             if first or batch.settings.top_k.any() or (batch.settings.top_p < 1).any():
-                cut = self._programs.find_cut(logits, allowed, packed, backend)
+                top_p_first = self.config.family.top_p_first
+                cut = self._programs.find_cut(logits, allowed, packed, backend, top_p_first)
             draws = self._programs.draw(draws, logits, allowed, packed, cut, backend)
             del logits  # Before the next chunk's are made.
         return draws
@@ -109,7 +128,7 @@ class Runner:
     ) -> step.Draws:
         for blocks, structure, chunk in rows.groups():
             if chunk is None:
-                vocab_size = self._config.vocab_size
+                vocab_size = self.config.vocab_size
                 draws = self._programs.reveal(draws, bundle(blocks), structure, vocab_size)
                 continue
             # The head runs again, in whole blocks: keeping the draw's logits would take gigabytes.
@@ -132,22 +151,22 @@ class Runner:
     ) -> Logits:
         logits = self._programs.head(head_weight(self.weights.on_device()), hidden, packed)
         if first or rows.penalised:
-            penalties = rows.penalties(chunk, self._config.vocab_size)
+            penalties = rows.penalties(chunk, self.config.vocab_size)
             logits = self._programs.penalise(logits, bundle(penalties))
         return logits
 
     def _allowed_tokens(self, bans: tuple[frozenset[int], ...]) -> Allowed:
         """A row for each set of banned ids. All ban the mask id and ids past the tokenizer."""
         if self._allowed is None or self._allowed[0] != bans:
-            config = self._config
+            config = self.config
             table = np.zeros((max(next_power_of_two(len(bans)), 4), config.vocab_size), np.int8)
             table[:, : config.tokenizer_length] = 1
             if not config.causal:
                 table[:, config.mask_token_id] = 0
             for row, banned in enumerate(bans):
                 table[row, list(banned)] = 0
-            self._allowed = (bans, self._put(table))
+            self._allowed = (bans, self._put(table, "allowed"))
         return self._allowed[1]
 
-    def _put(self, tree: Any) -> Any:
-        return jax.device_put(tree, self._limits.device)
+    def _put(self, array: Any, layout: str = "") -> Any:
+        return put(array, self._limits.placement.sharding(layout))

@@ -7,20 +7,26 @@ fits the pool alone and always gets at least a block of the budget, so every ste
 from collections import OrderedDict
 from typing import NamedTuple
 
+from jetjax.decoding.policies import Window
 from jetjax.engine.pages import PagePool
 from jetjax.engine.sequence import Sequence
 
 
 class Span[S: Sequence](NamedTuple):
-    """The positions of one sequence that a step runs.
+    """The positions of one sequence that a step runs: its window, or a chunk of that.
 
-    A span starts where the cache ends. So a finished block rides along with the first step of the
-    next one, which commits it, and a prompt's last chunk rides with the first step of all.
+    On a grid, a span starts where the cache ends. So a finished block rides along with the first
+    step of the next one, which commits it, and a prompt's last chunk with the first step of all.
     """
 
     sequence: S
     start: int
     end: int
+    window: Window
+
+    @property
+    def draws(self) -> bool:
+        return self.end == self.window.end and self.window.masks_from is None
 
 
 class Scheduler[S: Sequence]:
@@ -70,10 +76,10 @@ class Scheduler[S: Sequence]:
         for sequence in list(self.running):
             if sequence not in self.running:
                 break
-            if sequence.reach == sequence.cached:  # Its last draw is under way.
+            if (window := sequence.upcoming) is None:
                 continue
-            span = self._span(sequence, sequence.cached, budget, first=not spans)
-            if span is None or not self._grow(sequence):
+            span = self._span(sequence, window, window.start, budget, first=not spans)
+            if span is None or not self._grow(sequence, window):
                 return spans
             spans.append(span)
             budget -= span.end - span.start
@@ -83,8 +89,8 @@ class Scheduler[S: Sequence]:
 
     def commit(self, spans: list[Span[S]]) -> None:
         """Records that the spans are running. The device keeps their order with later passes."""
-        for sequence, _, end in spans:
-            cached = min(end, sequence.block_start)
+        for sequence, _, end, window in spans:
+            cached = min(end, window.keeps)
             if cached > sequence.cached:
                 sequence.cached = cached
                 final_pages = self._shareable(sequence, cached)
@@ -93,18 +99,20 @@ class Scheduler[S: Sequence]:
                     self.pool.publish(sequence.pages[index], key)
                 sequence.published = final_pages
 
-    def _span(self, sequence: S, start: int, budget: int, *, first: bool) -> Span[S] | None:
-        """As much as the budget allows. A block's tokens see each other, so none is split."""
+    def _span(
+        self, sequence: S, window: Window, start: int, budget: int, *, first: bool
+    ) -> Span[S] | None:
+        """As much as the budget allows. Tokens that see each other are never parted."""
         if first:
-            budget = max(budget, sequence.block_length)
-        if (end := sequence.reach) - start <= budget:
-            return Span(sequence, start, end)
+            budget = max(budget, sequence.block_length, window.horizon - start)
+        if window.end - start <= budget:
+            return Span(sequence, start, window.end, window)
         end = start + budget - (start + budget) % sequence.block_length
-        return Span(sequence, start, end) if end > start else None
+        return Span(sequence, start, end, window) if end > start and end >= window.horizon else None
 
-    def _grow(self, sequence: S) -> bool:
+    def _grow(self, sequence: S, window: Window) -> bool:
         """Finds pages for the current block. False if the sequence itself had to give way."""
-        while (lacking := self._pages_needed(sequence) - len(sequence.pages)) > 0:
+        while (lacking := self._pages_needed(sequence, window) - len(sequence.pages)) > 0:
             if pages := self.pool.take(lacking):
                 sequence.pages += pages
                 break
@@ -127,8 +135,9 @@ class Scheduler[S: Sequence]:
             key = self._next_key(sequence, len(shared))
             if key is not None and key in coming:
                 continue
-            span = self._span(sequence, len(shared) * self._page_size, budget, first=not spans)
-            lacking = self._pages_needed(sequence) - len(shared)
+            window, start = sequence.window, len(shared) * self._page_size
+            span = self._span(sequence, window, start, budget, first=not spans)
+            lacking = self._pages_needed(sequence, window) - len(shared)
             if span is None or (pages := self.pool.take(lacking, shared)) is None:
                 break
             sequence.pages, sequence.cached, sequence.published = pages, span.start, len(shared)
@@ -151,12 +160,12 @@ class Scheduler[S: Sequence]:
 
     def _next_key(self, sequence: S, index: int) -> bytes | None:
         """The key of a page that the sequence could take from the cache instead of computing it."""
-        if index < self._shareable(sequence, sequence.block_start - sequence.shift):
+        if index < self._shareable(sequence, sequence.block_start - sequence.policy.shift):
             return sequence.page_key(index, self._page_size)
         return None
 
     def _shareable(self, sequence: S, final_tokens: int) -> int:
         return sequence.pages_within(final_tokens, self._page_size) if self._prefix_cache else 0
 
-    def _pages_needed(self, sequence: S) -> int:
-        return -(-sequence.reach // self._page_size)
+    def _pages_needed(self, sequence: S, window: Window) -> int:
+        return -(-max(window.end, window.horizon, sequence.block_start) // self._page_size)

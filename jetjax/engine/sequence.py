@@ -3,39 +3,44 @@
 import hashlib
 from array import array
 
+from jetjax.decoding.policies import Policy, Window, first_block_start
+
 
 class Sequence:
-    """Tokens before `block_start` are final. The block that follows is being denoised.
+    """Tokens before `block_start` are final. The block that follows is being denoised."""
 
-    A causal model is the case of blocks of 1 that are read off the token before them, so its
-    block is never fed to the model.
-    """
-
-    def __init__(self, prompt: list[int], block_length: int, *, causal: bool) -> None:
+    def __init__(
+        self, prompt: list[int], block_length: int, canvas_end: int, policy: Policy
+    ) -> None:
         self.tokens = list(prompt)
+        self.prompt_length = len(prompt)
         self.block_length = block_length
-        self.shift = int(causal)  # Position p takes its logits from the token at p - shift.
-        self.block_start = len(prompt) - len(prompt) % block_length
+        self.canvas_end = canvas_end
+        self.policy = policy
+        self.block_start = first_block_start(len(prompt), block_length, grid=policy.on_grid)
+        self.step = 0  # Steps taken in the current block.
+        self.replica = 0
         self._page_keys: list[bytes] = []
         self.forget_cache()
 
     def forget_cache(self) -> None:
         self.pages: list[int] = []
-        self.cached = 0  # Positions whose keys and values are final.
+        self.cached = 0  # Positions whose keys and values are final, at least for this block.
         self.published = 0  # Pages that have been offered for sharing.
 
     @property
-    def pass_end(self) -> int:
-        """A pass that draws tokens runs the positions from `cached` to here."""
-        return self.block_start + self.block_length - self.shift
+    def window(self) -> Window:
+        return self.policy.window(self, self.block_start, self.step)
 
     @property
-    def reach(self) -> int:
-        """How far the next pass to be scheduled may have to run."""
-        return self.pass_end
+    def upcoming(self) -> Window | None:
+        """What the next pass to be scheduled is to run, if anything."""
+        return self.window
 
     def pages_within(self, final_tokens: int, page_size: int) -> int:
         """How many pages depend on the first `final_tokens` tokens alone."""
+        if not self.policy.exact:
+            return 0
         return (final_tokens - final_tokens % self.block_length) // page_size
 
     def page_key(self, index: int, page_size: int) -> bytes:

@@ -1,12 +1,13 @@
-"""An engine's weights: on its device, in host memory, or dropped."""
+"""An engine's weights: on its devices, in host memory, or dropped."""
 
 from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import SingleDeviceSharding
+from jax.sharding import Sharding
 
 from jetjax.model.params import is_deleted
+from jetjax.model.sharding import Placement, bytes_on_a_device, put, weight_names
 from jetjax.model.transformer import Weights
 
 
@@ -16,10 +17,11 @@ class EngineWeights:
     So no move needs room for the model twice, and one that is cut short can be taken up again.
     """
 
-    def __init__(self, weights: Weights, device: Any) -> None:
+    def __init__(self, weights: Weights, placement: Placement) -> None:
         self._leaves, self._structure = jax.tree.flatten(weights)
-        self._dtypes = [leaf.dtype for leaf in self._leaves]  # What the programs are compiled for.
-        self._sharding = SingleDeviceSharding(device)
+        shardings = map(placement.sharding, jax.tree.leaves(weight_names(weights)))
+        # What the programs are compiled for.
+        self._targets = list(zip((leaf.dtype for leaf in self._leaves), shardings, strict=True))
         self._placed: Weights | None = None
 
     @property
@@ -38,37 +40,44 @@ class EngineWeights:
             )
 
     def bytes_to_place(self) -> int:
-        pairs = zip(self._leaves, self._dtypes, strict=True)
-        return sum(a.size * dtype.itemsize for a, dtype in pairs if not self._is_shared(a, dtype))
+        """On one device."""
+        pairs = zip(self._leaves, self._targets, strict=True)
+        return sum(bytes_on_a_device(a.shape, *to) for a, to in pairs if not _is_shared(a, *to))
 
     def on_device(self) -> Weights:
         """Arrays that are already there in the right dtype are shared, not copied."""
         if self._placed is None:
-            for index, dtype in enumerate(self._dtypes):
+            for index, (dtype, sharding) in enumerate(self._targets):
                 leaf = self._leaves[index]
                 if leaf.dtype != dtype or getattr(leaf, "weak_type", False):
-                    leaf = self._readable(leaf).astype(dtype)
-                self._leaves[index] = jax.device_put(leaf, self._sharding)
+                    leaf = _readable(leaf, sharding).astype(dtype)
+                self._leaves[index] = put(leaf, sharding)
             self._placed = jax.tree.unflatten(self._structure, jax.block_until_ready(self._leaves))
         return self._placed
 
     def move_to_host(self) -> None:
         self._placed = None
         for leaf in self._leaves:
-            if isinstance(leaf, jax.Array):
+            if isinstance(leaf, jax.Array) and leaf.is_fully_addressable:
                 leaf.copy_to_host_async()
         for index, leaf in enumerate(self._leaves):
-            self._leaves[index] = np.asarray(leaf)
+            if getattr(leaf, "is_fully_addressable", True):
+                self._leaves[index] = np.asarray(leaf)
+            else:  # Each process keeps its own shards.
+                on_host = leaf.sharding.with_memory_kind("pinned_host")
+                self._leaves[index] = jax.device_put(leaf, on_host).block_until_ready()
 
-    def _readable(self, leaf: Any) -> Any:
-        """A trainer may keep its weights in pinned host memory, where JAX cannot convert them."""
-        if isinstance(leaf, jax.Array) and leaf.sharding.memory_kind != self._sharding.memory_kind:
-            return jax.device_put(leaf, self._sharding)
-        return leaf
 
-    def _is_shared(self, leaf: Any, dtype: np.dtype) -> bool:
-        return (
-            isinstance(leaf, jax.Array)
-            and leaf.dtype == dtype
-            and leaf.sharding.is_equivalent_to(self._sharding, leaf.ndim)
-        )
+def _readable(leaf: Any, sharding: Sharding) -> Any:
+    """A trainer may keep its weights in pinned host memory, where JAX cannot convert them."""
+    if isinstance(leaf, jax.Array) and leaf.sharding.memory_kind != sharding.memory_kind:
+        return jax.device_put(leaf, sharding)
+    return leaf
+
+
+def _is_shared(leaf: Any, dtype: np.dtype, sharding: Sharding) -> bool:
+    return (
+        isinstance(leaf, jax.Array)
+        and leaf.dtype == dtype
+        and leaf.sharding.is_equivalent_to(sharding, leaf.ndim)
+    )

@@ -1,35 +1,23 @@
 """A model's shape and special tokens, read from the keys of a `config.json`."""
 
 import dataclasses
+import math
 from collections.abc import Mapping
 from typing import Any
 
 from jetjax import checks
+from jetjax.model.experts import EXPERT_KEYS, Experts
 from jetjax.model.families import FAMILIES, Family
 from jetjax.model.rope import Rope
 
 MAX_BLOCK_LENGTH = 1024
 
 _SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers")
-# Keys that would change the computation, each with the values that leave it as jetjax does it.
-_NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
-    "hidden_act": ("silu", "swish"),
-    "attention_bias": (False,),
-    "mlp_bias": (False,),
-    "use_sliding_window": (False,),
-    "sliding_window": (),
-    "partial_rotary_factor": (1,),
-    "rope_interleaved": (False,),
-    "quantization_config": (),
-    "num_experts": (0,),
-    "num_local_experts": (0,),
-    "attn_logit_softcapping": (),
-    "final_logit_softcapping": (),
-    "dual_chunk_attention_config": (),
-}
 KEYS_READ = {
     *_SIZES,
-    *_NEUTRAL_VALUES,
+    *EXPERT_KEYS,
+    *(key for family in FAMILIES.values() for key in family.names.neutral_values),
+    *(key for family in FAMILIES.values() for key in family.names.keys.values()),
     *("model_type", "num_attention_heads", "num_key_value_heads", "head_dim", "rms_norm_eps"),
     *("max_position_embeddings", "rope_theta", "rope_scaling", "rope_parameters", "layer_types"),
     *("tie_word_embeddings", "initializer_range", "block_length", "block_size"),
@@ -50,7 +38,7 @@ class ModelConfig:
     num_key_value_heads: int
     head_dim: int
     max_position_embeddings: int
-    block_length: int
+    block_length: int | None  # None makes the whole completion one block.
     rms_norm_eps: float = 1e-6
     rope: Rope = dataclasses.field(default_factory=Rope)
     tie_word_embeddings: bool = False
@@ -58,6 +46,7 @@ class ModelConfig:
     mask_token_id: int | None = None
     stop_token_ids: tuple[int, ...] = ()
     tokenizer_length: int | None = None  # Ids from here on only pad the vocabulary.
+    experts: Experts | None = None
 
     def __post_init__(self) -> None:
         checks.one_of("model_type", self.model_type, FAMILIES)
@@ -75,7 +64,12 @@ class ModelConfig:
             )
         if self.head_dim % 2:
             raise ValueError(f"head_dim must be even, not {self.head_dim}")
+        if self.block_length is not None or self.family.block_length is not None:
+            checks.whole_number("block_length", self.block_length, 1, MAX_BLOCK_LENGTH)
         self.resolve_block_length(self.block_length)
+        if self.family.experts != (self.experts is not None):
+            need = "needs" if self.family.experts else "takes no"
+            raise ValueError(f"model_type {self.model_type!r} {need} experts")
         if not self.causal or self.mask_token_id is not None:
             checks.whole_number("mask_token_id", self.mask_token_id, 0, self.vocab_size - 1)
         for token in self.stop_token_ids:
@@ -84,13 +78,13 @@ class ModelConfig:
     @classmethod
     def from_dict(cls, config: Mapping[str, Any]) -> "ModelConfig":
         """Without a `mask_token_id`, a diffusion model takes the vocabulary's last id for it."""
-        config = {key: value for key, value in config.items() if value is not None}
         family = FAMILIES[checks.one_of("model_type", config.get("model_type"), FAMILIES)]
-        _refuse_unsupported(config)
+        config = {k: v for k, v in _with_our_keys(config, family).items() if v is not None}
+        _refuse_unsupported(config, family)
 
         def required(key: str) -> int:
             if key not in config:
-                raise ValueError(f"the model's config lacks {key}")
+                raise ValueError(f"the model's config lacks {family.names.keys.get(key, key)}")
             return checks.whole_number(key, config[key], 1)
 
         sizes: dict[str, Any] = {key: required(key) for key in (*_SIZES, "num_attention_heads")}
@@ -114,6 +108,7 @@ class ModelConfig:
             if diffusion
             else None,
             stop_token_ids=as_ids(config.get("eos_token_id")),
+            experts=Experts.from_dict(config) if family.experts else None,
             **sizes,
             **{key: config[key] for key in optional if key in config},
         )
@@ -121,7 +116,8 @@ class ModelConfig:
     def to_dict(self) -> dict[str, Any]:
         """The keys of a `config.json` that `from_dict` turns back into this config."""
         keys = KEYS_READ - ({"block_length", "mask_token_id"} if self.causal else set())
-        values = {key: value for key, value in vars(self).items() if key in keys}
+        values = {key: value for key, value in vars(self).items() if key in keys - {"rope"}}
+        values |= vars(self.experts) if self.experts else {}
         return {**values, **self.rope.to_dict(), "eos_token_id": list(self.stop_token_ids)}
 
     @property
@@ -133,6 +129,25 @@ class ModelConfig:
         return self.family.attention == "causal"
 
     @property
+    def full_attention(self) -> bool:
+        return self.family.attention == "full"
+
+    @property
+    def sparse_layers(self) -> list[int]:
+        """Those with experts in place of an MLP."""
+        layers = range(self.num_hidden_layers)
+        return list(filter(self.experts.in_layer, layers)) if self.experts else []
+
+    @property
+    def activations_per_token(self) -> int:
+        """A generous count of the values that a layer holds, apart from attention scores."""
+        mlp = 4 * self.intermediate_size
+        if experts := self.experts:
+            per_choice = experts.moe_intermediate_size + 2 * self.hidden_size
+            mlp = max(mlp, experts.num_experts_per_tok * per_choice)
+        return mlp + 8 * self.hidden_size
+
+    @property
     def group_size(self) -> int:
         """Query heads that share one KV head."""
         return self.num_attention_heads // self.num_key_value_heads
@@ -141,15 +156,17 @@ class ModelConfig:
     def cache_values_per_token(self) -> int:
         return 2 * self.num_hidden_layers * self.num_key_value_heads * self.head_dim
 
-    def resolve_block_length(self, block_length: int | None) -> int:
+    def resolve_block_length(self, block_length: int | None, whole: int = 1) -> int:
+        """`whole` is the length of the completion."""
         if block_length is None:
-            return self.block_length
+            return self.block_length or whole
         if self.causal and block_length != 1:
             raise ValueError(
                 f"block_length={block_length} needs a block-diffusion model, "
                 f"and model_type {self.model_type!r} is causal"
             )
-        return checks.whole_number("block_length", block_length, 1, MAX_BLOCK_LENGTH)
+        longest = math.inf if self.full_attention else MAX_BLOCK_LENGTH
+        return checks.whole_number("block_length", block_length, 1, longest)
 
 
 def with_overrides(config: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
@@ -158,7 +175,10 @@ def with_overrides(config: Mapping[str, Any], overrides: Mapping[str, Any]) -> d
             f"unknown override {', '.join(sorted(unknown))}: "
             f"choose from {', '.join(sorted(KEYS_READ))}"
         )
-    return {**config, **overrides}
+    family = FAMILIES.get(str(overrides.get("model_type", config.get("model_type"))))
+    if family is None:
+        return {**config, **overrides}
+    return _with_our_keys(config, family) | _with_our_keys(overrides, family)
 
 
 def as_ids(value: Any) -> tuple[int, ...]:
@@ -169,8 +189,21 @@ def as_ids(value: Any) -> tuple[int, ...]:
     return tuple(checks.whole_number("eos_token_id", token, 0) for token in values)
 
 
-def _refuse_unsupported(config: Mapping[str, Any]) -> None:
-    for key, neutral in _NEUTRAL_VALUES.items():
+def _with_our_keys(config: Mapping[str, Any], family: Family) -> dict[str, Any]:
+    values = dict(config)
+    for ours, theirs in family.names.keys.items():
+        if (value := values.pop(theirs, None)) is not None:
+            values[ours] = value
+    return values
+
+
+def _refuse_unsupported(config: Mapping[str, Any], family: Family) -> None:
+    neutral_values = dict(family.names.neutral_values)
+    if not family.experts:
+        neutral_values |= {"num_experts": (0,), "num_local_experts": (0,)}
+    if family.qkv_bias:
+        del neutral_values["attention_bias"]
+    for key, neutral in neutral_values.items():
         switched_off = key == "sliding_window" and config.get("use_sliding_window") is False
         if key in config and config[key] not in neutral and not switched_off:
             raise ValueError(

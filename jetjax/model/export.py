@@ -21,7 +21,7 @@ from jetjax.model.files import (
     read_json,
     write_json,
 )
-from jetjax.model.params import Params, check_dtype, check_weights, require_concrete
+from jetjax.model.params import Params, check_dtype, check_weights, require_concrete, spans_hosts
 from jetjax.model.tensors import Source, sources
 from jetjax.model.tokenizer import save_tokenizer
 
@@ -36,11 +36,13 @@ def export(
 ) -> None:
     """Writes safetensors, config and tokenizer to a new folder, which appears whole or not at all.
 
-    transformers can load SDAR only with its authors' Python files. `base`, the hub id or folder
-    that the model came from, has those copied along with the config keys that jetjax does not read.
+    transformers loads a diffusion model only with its authors' Python files. `base`, the hub id or
+    folder that it came from, has those copied along with the config keys that jetjax does not read.
     """
     check_weights(params)
     require_concrete(params, "export")
+    if spans_hosts(params):
+        raise ValueError("export runs in one process: save these weights, and load them there")
     dtype = params.dtype if dtype is None else check_dtype(dtype)
     max_shard_bytes = checks.whole_number("max_shard_bytes", max_shard_bytes, 1)
     folder = empty_destination(path)
@@ -63,17 +65,22 @@ def export(
 
 
 def _config(params: Params, dtype: np.dtype, original: Checkpoint | None) -> dict[str, Any]:
-    model = params.config
-    config: dict[str, Any] = {"architectures": [model.family.architecture]}
+    model, family = params.config, params.config.family
+    model_type = family.tuned_from or model.model_type
+    config: dict[str, Any] = {"architectures": [family.architecture]}
     if original is not None:
         values = read_json(original.folder / "config.json")
-        if (kind := values.get("model_type")) != model.model_type:
-            raise ValueError(f"base has model_type {kind!r}, and the model {model.model_type!r}")
+        if (kind := values.get("model_type")) != model_type:
+            raise ValueError(f"base has model_type {kind!r}, and the model {model_type!r}")
         config |= {key: value for key, value in values.items() if key not in KEYS_READ}
         if "block_size" in values:
             config["block_size"] = model.block_length
-    config |= {"hidden_act": "silu", "attention_bias": False, "sliding_window": None}
-    config |= model.to_dict()
+    # Spelled out, since the defaults of its class may differ.
+    config |= family.names.exported_values
+    config |= {family.names.keys.get(key, key): value for key, value in model.to_dict().items()}
+    config |= {"model_type": model_type, "vocab_size": model.vocab_size}
+    if family.tuned_from:  # `load` knows such a family by its name.
+        config["_name_or_path"] = model.model_type
     config["eos_token_id"] = config["eos_token_id"] or None
     # transformers 5 renamed the key.
     return config | {"torch_dtype": dtype.name, "dtype": dtype.name}

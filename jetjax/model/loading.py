@@ -45,7 +45,8 @@ def load(
         saved = Saved.open(checkpoint.folder)
         config, tokenizer = saved.describe(overrides)
         return Params(saved.read_weights(plan_weights(config, dtype, mesh)), config, tokenizer)
-    values = with_overrides(read_json(checkpoint.folder / "config.json"), overrides)
+    values = _mark_dllm_var(read_json(checkpoint.folder / "config.json"), source)
+    values = with_overrides(values, overrides)
     config, tokenizer = _describe(checkpoint.folder, values, trained=True)
     if "eos_token_id" in overrides:
         config = dataclasses.replace(config, stop_token_ids=as_ids(overrides["eos_token_id"]))
@@ -79,6 +80,16 @@ def init(
     seed = checks.whole_number("seed", seed, 0, 2**32 - 1)
     weights = random_weights(config, seed, plan_weights(config, dtype, mesh))
     return Params(weights, config, tokenizer)
+
+
+def _mark_dllm_var(values: dict[str, Any], source: str | os.PathLike[str]) -> dict[str, Any]:
+    """Its checkpoints pass for LLaDA's, so only their name tells how they are to be decoded."""
+    path = Path(source).expanduser().absolute()
+    name = path.parents[1].name if path.parent.name == "snapshots" else path.name
+    names = f"{name} {values.get('_name_or_path')}".lower().replace("-", "_")
+    if values.get("model_type") == "llada" and "dllm_var" in names:
+        return values | {"model_type": "dllm_var"}
+    return values
 
 
 def _demo_folder() -> Path:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import math
 from collections.abc import Collection
 
 import jax
@@ -10,12 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
-from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Float, Int, UInt32
 
 from jetjax import memory
 from jetjax.model import transformer
 from jetjax.model.config import ModelConfig
-from jetjax.model.sharding import placed_shapes
+from jetjax.model.sharding import Placement, bytes_on_a_device, placed_shapes
 from jetjax.model.tokenizer import Tokenizer
 
 DTYPES = ("float32", "bfloat16", "float16")
@@ -64,6 +63,10 @@ def require_concrete(params: Params, what: str) -> None:
         raise ValueError(f"{what} runs on the host, so it cannot be called under jit or grad")
 
 
+def spans_hosts(params: Params) -> bool:
+    return not all(getattr(w, "is_fully_addressable", True) for w in jax.tree.leaves(params))
+
+
 def is_deleted(weight: object) -> bool:
     concrete = isinstance(weight, jax.Array) and not isinstance(weight, jax.core.Tracer)
     return concrete and weight.is_deleted()  # type: ignore[attr-defined]
@@ -83,19 +86,16 @@ def plan_weights(
     config: ModelConfig, dtype: DTypeLike | None, mesh: Mesh | None
 ) -> transformer.Weights:
     """Each weight's shape, dtype and sharding, once it is known that they fit in memory."""
-    device = mesh.local_devices[0] if isinstance(mesh, Mesh) else memory.default_device()
+    placement = Placement.on(mesh, config)
     if dtype is None:
-        dtype = "float32" if device.platform == "cpu" else "bfloat16"
+        dtype = "float32" if placement.device.platform == "cpu" else "bfloat16"
     dtype = check_dtype(dtype)
-    shapes = placed_shapes(config, dtype, mesh)
-    on_one_device = sum(
-        math.prod(leaf.sharding.shard_shape(leaf.shape) if leaf.sharding else leaf.shape)
-        for leaf in jax.tree.leaves(shapes)
-    )
-    advice = 'Use dtype="bfloat16"' if dtype.name == "float32" else "Use a smaller model"
+    shapes = placed_shapes(config, dtype, placement)
+    needed = sum(bytes_on_a_device(w.shape, dtype, w.sharding) for w in jax.tree.leaves(shapes))
+    advice = 'Use dtype="bfloat16"' if dtype.name == "float32" else "Use a mesh of more devices"
     advice += ", or free the cache that generate keeps with jetjax.release()"
     what = f"the model's {transformer.count_weights(config):,} {dtype.name} weights"
-    memory.require_room(what, on_one_device * dtype.itemsize, device, advice)
+    memory.require_room(what, needed, placement.device, advice)
     return shapes
 
 
@@ -103,28 +103,28 @@ def random_weights(
     config: ModelConfig, seed: int, shapes: transformer.Weights
 ) -> transformer.Weights:
     leaves, structure = jax.tree.flatten_with_path(shapes)
-    keys = jax.random.split(jax.random.key(seed), len(leaves))
+    keys = np.asarray(jax.random.key_data(jax.random.split(jax.random.key(seed), len(leaves))))
     weights = [
-        jax.device_put(
-            _random_weight(key, config, path[-1].key, leaf.shape, leaf.dtype), leaf.sharding
-        )
+        _random_weight(key, config, path[-1].key, leaf)
         for key, (path, leaf) in zip(keys, leaves, strict=True)
     ]
     return jax.tree.unflatten(structure, weights)
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2, 3, 4))
+@functools.partial(jax.jit, static_argnums=(1, 2, 3))
 def _random_weight(
-    key: PRNGKeyArray, config: ModelConfig, name: str, shape: tuple[int, ...], dtype: np.dtype
+    key: UInt32[Array, "words"], config: ModelConfig, name: str, like: jax.ShapeDtypeStruct
 ) -> Float[Array, "..."]:
     # Drawn in float32, so that a seed gives one model in every dtype.
-    return transformer.initializer(name, config)(key, shape, jnp.float32).astype(dtype)
+    draw = transformer.initializer(name, config)
+    weight = draw(jax.random.wrap_key_data(key), like.shape, jnp.float32).astype(like.dtype)
+    return jax.lax.with_sharding_constraint(weight, like.sharding) if like.sharding else weight
 
 
 def logits(
     params: Params, token_ids: Int[ArrayLike, "batch length"], *, block_length: int | None = None
 ) -> Float[Array, "batch length vocab"]:
-    """Float32 logits under the family's attention mask. Pure, differentiable and cache-free."""
+    """Float32 logits under the family's attention mask, before any shift. Pure and cache-free."""
     check_weights(params)
     config = params.config
     # Under jit the ids cannot be checked, and one out of range gives NaN.
@@ -137,6 +137,8 @@ def logits(
     if isinstance(tokens, np.ndarray):
         check_token_ids("token_ids", tokens, config)
     block_length = config.resolve_block_length(block_length)
+    if config.full_attention:
+        block_length = tokens.shape[1]
     return transformer.dense_logits(config, params.weights, tokens.astype(np.int32), block_length)
 
 

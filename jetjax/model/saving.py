@@ -20,10 +20,10 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jetjax import checks, memory
+from jetjax import checks, hosts, memory
 from jetjax.model.config import ModelConfig, with_overrides
 from jetjax.model.files import destination, read_json, write_json
-from jetjax.model.params import Params, check_weights, require_concrete
+from jetjax.model.params import Params, check_weights, require_concrete, spans_hosts
 from jetjax.model.tokenizer import Tokenizer, load_tokenizer, save_tokenizer
 from jetjax.model.transformer import Weights
 
@@ -35,7 +35,8 @@ _SNAPSHOT = re.compile(r"snapshot-[0-9a-f]{8}")
 def save(params: Params, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
     """Writes weights, config and tokenizer for `load`. If it is cut short, nothing is lost.
 
-    The folder must be new or empty, unless `overwrite` lets it replace an earlier `save`.
+    The folder must be new or empty, unless `overwrite` lets it replace an earlier `save`. If the
+    weights span processes, all of those call this, with a folder that they share.
     """
     from orbax.checkpoint import v1 as orbax  # Importing it takes a second.
 
@@ -49,7 +50,14 @@ def save(params: Params, path: str | os.PathLike[str], *, overwrite: bool = Fals
     elif folder.exists() and not all(_SNAPSHOT.fullmatch(item.name) for item in folder.iterdir()):
         raise ValueError(f"{path} holds files that save did not write: choose another folder")
 
-    snapshot = folder / f"snapshot-{secrets.token_hex(4)}"
+    tag, together = secrets.randbits(32), spans_hosts(params)
+    if together:
+        tag = hosts.gather(tag)[0]
+    snapshot = folder / f"snapshot-{tag:08x}"
+    if together and jax.process_index():  # It writes its shards, and the first process the rest.
+        orbax.save(snapshot / "weights", params.weights)
+        hosts.wait_for_all()
+        return
     manifest = {
         "format_version": FORMAT_VERSION,
         "snapshot": snapshot.name,
@@ -69,6 +77,8 @@ def save(params: Params, path: str | os.PathLike[str], *, overwrite: bool = Fals
     (snapshot / MANIFEST).replace(folder / MANIFEST)
     if replaced is not None:
         shutil.rmtree(replaced, ignore_errors=True)
+    if together:
+        hosts.wait_for_all()
 
 
 def is_saved(folder: Path) -> bool:

@@ -1,61 +1,185 @@
-"""Meshes, and the one table that says how each weight is spread over them."""
+"""Meshes, and the one table that says how each array is spread over them."""
 
+import dataclasses
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
+from jaxtyping import Array, Shaped
 
-from jetjax import checks
+from jetjax import checks, memory
 from jetjax.model.config import ModelConfig
+from jetjax.model.shards import WHOLE, Shards
 from jetjax.model.transformer import Weights, weight_shapes
 
-_LOGICAL_AXES = {  # Norms are not listed, and are copied to every device.
+_LOGICAL_AXES = {  # What is not listed is copied to every device, as norms and routers are.
     "embedding": ("vocab_size", "hidden_size"),
     "head": ("vocab_size", "hidden_size"),
     "qkv": ("num_key_value_heads", "group", "head_dim", "hidden_size"),
+    "qkv_bias": ("num_key_value_heads", "group", "head_dim"),
     "out": ("hidden_size", "attention_size"),
     "gate_up": ("pair", "intermediate_size", "hidden_size"),
     "down": ("hidden_size", "intermediate_size"),
+    "experts_gate_up": ("num_experts", "pair", "moe_intermediate_size", "hidden_size"),
+    "experts_down": ("num_experts", "hidden_size", "moe_intermediate_size"),
+    # What an engine holds, and what its programs hand to one another.
+    "cache": ("pages", "cached_heads"),
+    "hidden": ("tokens", "hidden_size"),
+    "logits": ("rows", "vocab_size"),
+    "allowed": ("masks", "vocab_size"),
+    "cut": ("rows",),
 }
-_MESH_AXES = dict.fromkeys(
-    ("vocab_size", "num_key_value_heads", "attention_size", "intermediate_size"), "tensor"
-)
+_TENSOR = ("tensor", "kv_copy")  # See `Placement.on`.
+_MESH_AXES = {
+    "vocab_size": _TENSOR,
+    "num_key_value_heads": ("tensor",),
+    "cached_heads": _TENSOR,
+    "attention_size": _TENSOR,
+    "intermediate_size": _TENSOR,
+    "moe_intermediate_size": _TENSOR,
+    "num_experts": ("expert",),
+    "pages": ("data",),
+    "tokens": ("data",),
+    "rows": ("data",),
+}
 
 
 def make_mesh(data: int = 1, tensor: int = 1, expert: int = 1) -> Mesh:
-    """A mesh over the first `data * tensor * expert` devices, for `load` and `init`."""
+    """A mesh over the first `data * tensor * expert` devices, for `load` and `init`.
+
+    Under `jax.distributed` it takes all devices, or else some of this process's own.
+    """
     given = {"data": data, "expert": expert, "tensor": tensor}  # Neighbours share a tensor.
     sizes = tuple(checks.whole_number(name, size, 1) for name, size in given.items())
-    if (count := math.prod(sizes)) > jax.device_count():
+    count, local, total = math.prod(sizes), jax.local_device_count(), jax.device_count()
+    if count > local and count != total:
+        choice = f": take all of them, or up to this process's {local}" if total > local else ""
         raise ValueError(
             f"data={data}, tensor={tensor} and expert={expert} need {count} devices, "
-            f"and JAX sees {jax.device_count()}"
+            f"and JAX sees {total}{choice}"
         )
-    return Mesh(np.reshape(jax.devices()[:count], sizes), tuple(given))
+    devices = jax.local_devices()[:count] if count <= local else jax.devices()
+    return Mesh(np.reshape(devices, sizes), tuple(given))
 
 
-def placed_shapes(config: ModelConfig, dtype: np.dtype, mesh: Mesh | None) -> Weights:
-    """`weight_shapes`, with the dtype and the sharding that each weight is to have."""
-    if mesh is not None and (not isinstance(mesh, Mesh) or "tensor" not in mesh.axis_names):
-        raise ValueError(f"mesh must come from jetjax.make_mesh, not be {mesh!r:.80}")
+@dataclasses.dataclass(frozen=True)
+class Placement:
+    """Where a model lives: on one device, or on a mesh."""
 
-    def place(path: Any, leaf: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
-        sharding = _sharding(path[-1].key, leaf.shape, mesh)
+    device: Any  # On a mesh, one of this process's. The others are taken to be like it.
+    mesh: Mesh | None = None
+    shards: Shards = WHOLE
+
+    @classmethod
+    def on(cls, mesh: Mesh | None, config: ModelConfig) -> "Placement":
+        """With more tensor shards than KV heads, a minor axis `kv_copy` is split off `tensor`."""
+        if mesh is None:
+            return cls(memory.default_device())
+        if not isinstance(mesh, Mesh) or "tensor" not in mesh.axis_names:
+            raise ValueError(f"mesh must come from jetjax.make_mesh, not be {mesh!r:.80}")
+        size, names = {"data": 1, "expert": 1, "kv_copy": 1, **mesh.shape}, mesh.axis_names
+        tensor, kv_heads = size["tensor"] * size["kv_copy"], config.num_key_value_heads
+        copies = 1 if tensor % kv_heads else tensor // kv_heads
+        shards = Shards(size["data"], size["expert"], tensor, copies)
+        _require_fit(config, shards)
+        if copies != size["kv_copy"]:
+            names = tuple(name for name in names if name != "kv_copy")
+            after = names.index("tensor") + 1
+            names = (*names[:after], "kv_copy", *names[after:])
+            size |= {"tensor": tensor // copies, "kv_copy": copies}
+            mesh = Mesh(mesh.devices.reshape([size[name] for name in names]), names)
+        return cls(mesh.local_devices[0], mesh, shards)
+
+    @classmethod
+    def of(cls, weights: Weights, config: ModelConfig) -> "Placement":
+        """Where the weights already are."""
+        leaves = (weights["embedding"], *jax.tree.leaves(weights))
+        if not isinstance(first := leaves[0], jax.Array):
+            return cls(memory.default_device())
+        for leaf in leaves if len(first.devices()) > 1 else leaves[:1]:
+            mesh = getattr(getattr(leaf, "sharding", None), "mesh", None)
+            if mesh is not None and "tensor" in mesh.axis_names:
+                return cls.on(Mesh(mesh.devices, mesh.axis_names), config)
+        if len(first.devices()) > 1:
+            raise ValueError(
+                "generation runs on one device or on a mesh from jetjax.make_mesh, and these "
+                "weights are spread in another way: use jax.device_put, or Engine.update_params"
+            )
+        return cls(next(iter(first.devices())))
+
+    @property
+    def spans_hosts(self) -> bool:
+        return self.mesh is not None and self.mesh.is_multi_process
+
+    def sharding(self, name: str = "") -> Sharding:
+        """For the weight or other array of this name in the table."""
+        if self.mesh is None:
+            return SingleDeviceSharding(self.device)
+        return NamedSharding(self.mesh, self._spec(name))
+
+    def per_device(
+        self, function: Callable[..., Any], takes: tuple[Any, ...], gives: Any
+    ) -> Callable[..., Any]:
+        """Runs `function` on each device's shards. `takes` and `gives` hold names in the table."""
+        if self.mesh is None:
+            return function
+        in_specs, out_specs = jax.tree.map(self._spec, (takes, gives))
+        # The kernels do not say along which axes their results vary.
+        return jax.shard_map(
+            function, mesh=self.mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False
+        )
+
+    def _spec(self, name: str) -> PartitionSpec:
+        assert self.mesh is not None
+        present = self.mesh.axis_names.__contains__
+        axes = (_MESH_AXES.get(axis, ()) for axis in _LOGICAL_AXES.get(name, ()))
+        return PartitionSpec(*(tuple(filter(present, names)) or None for names in axes))
+
+
+def weight_names(weights: Weights) -> Any:
+    """The same tree, with each weight's name in the table."""
+    return jax.tree.map_with_path(lambda path, _: path[-1].key, weights)
+
+
+def placed_shapes(config: ModelConfig, dtype: np.dtype, placement: Placement) -> Weights:
+    """`weight_shapes`, with the dtype that each weight is to have and, on a mesh, the sharding."""
+
+    def place(leaf: jax.ShapeDtypeStruct, name: str) -> jax.ShapeDtypeStruct:
+        sharding = None if placement.mesh is None else placement.sharding(name)
         return jax.ShapeDtypeStruct(leaf.shape, dtype, sharding=sharding)
 
-    return jax.tree.map_with_path(place, weight_shapes(config))
+    shapes = weight_shapes(config)
+    return jax.tree.map(place, shapes, weight_names(shapes))
 
 
-def _sharding(name: str, shape: tuple[int, ...], mesh: Mesh | None) -> jax.sharding.Sharding | None:
-    if mesh is None:
-        return None
-    axes = _LOGICAL_AXES.get(name, ())
-    for axis, size in zip(axes, shape, strict=False):
-        if axis in _MESH_AXES and size % (shards := mesh.shape[_MESH_AXES[axis]]):
-            raise ValueError(
-                f"the mesh does not fit the model: {_MESH_AXES[axis]}={shards} does not divide "
-                f"{axis} ({size})"
-            )
-    return NamedSharding(mesh, PartitionSpec(*map(_MESH_AXES.get, axes)))
+def bytes_on_a_device(shape: tuple[int, ...], dtype: np.dtype, sharding: Sharding | None) -> int:
+    return math.prod(sharding.shard_shape(shape) if sharding else shape) * dtype.itemsize
+
+
+def put(array: Shaped[Array | np.ndarray, "..."], sharding: Sharding | None) -> Array:
+    """As `jax.device_put`, which on several hosts would send them a NumPy array to compare."""
+    if isinstance(array, np.ndarray) and sharding and not sharding.is_fully_addressable:
+        return jax.make_array_from_callback(array.shape, sharding, lambda index: array[index])
+    return jax.device_put(array, sharding)
+
+
+def _require_fit(config: ModelConfig, shards: Shards) -> None:
+    sizes = {
+        ("tensor", "num_attention_heads"): config.num_attention_heads,
+        ("tensor", "num_key_value_heads"): config.num_key_value_heads * shards.kv_copy,
+    }
+    for path, leaf in jax.tree.leaves_with_path(weight_shapes(config)):
+        for axis, size in zip(_LOGICAL_AXES.get(path[-1].key, ()), leaf.shape, strict=False):
+            if axis in _MESH_AXES and axis != "attention_size":
+                sizes.setdefault((_MESH_AXES[axis][0], axis), size)
+    faults = [
+        f"{way}={getattr(shards, way)} does not divide {axis} ({size})"
+        + (" and is not a multiple of it" if axis == "num_key_value_heads" else "")
+        for (way, axis), size in sizes.items()
+        if size % getattr(shards, way)
+    ]
+    if faults:
+        raise ValueError(f"the mesh does not fit the model: {'; '.join(faults)}")

@@ -1,5 +1,6 @@
 """Between a Hugging Face checkpoint's tensors and the transformer's weights."""
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -11,21 +12,10 @@ from jaxtyping import Float
 from safetensors import SafetensorError, safe_open
 
 from jetjax.model.config import ModelConfig
+from jetjax.model.sharding import put
 from jetjax.model.transformer import Weights, weight_shapes
 from jetjax.progress import progress_bar
 
-_EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
-_NAMES = {"embedding": _EMBEDDING, "head": _HEAD, "final_norm": "model.norm.weight"}
-_LAYER_NAMES = {
-    "attention_norm": ["input_layernorm"],
-    "qkv": ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"],
-    "query_norm": ["self_attn.q_norm"],
-    "key_norm": ["self_attn.k_norm"],
-    "out": ["self_attn.o_proj"],
-    "mlp_norm": ["post_attention_layernorm"],
-    "gate_up": ["mlp.gate_proj", "mlp.up_proj"],
-    "down": ["mlp.down_proj"],
-}
 _STORED_DTYPES = ("F32", "F16", "BF16")
 
 
@@ -48,18 +38,23 @@ class Source(NamedTuple):
 
 def sources(config: ModelConfig) -> Iterator[Source]:
     """One for each leaf of `weight_shapes(config)`, in order."""
+    table = config.family.names
     for path, leaf in jax.tree.leaves_with_path(weight_shapes(config)):
         *layer, name = (entry.key for entry in path)
-        names, shapes, groups = [_NAMES.get(name, "")], [leaf.shape], 1
-        if layer:
-            prefix = f"model.layers.{layer[0].removeprefix('layer_')}"
-            names = [f"{prefix}.{part}.weight" for part in _LAYER_NAMES[name]]
-        if name == "qkv":
+        if not layer:
+            yield Source({table.weights[name]: leaf.shape}, 1, leaf.shape)
+            continue
+        index, of_experts = layer[0].removeprefix("layer_"), name.startswith("experts")
+        names = [
+            (table.layer + part).format(layer=index, expert=expert)
+            for expert in range(leaf.shape[0] if of_experts else 1)
+            for part in table.layer_weights[name]
+        ]
+        shapes, groups = [leaf.shape[-2:]] * len(names), 1
+        if name.startswith("qkv"):
             groups = config.num_key_value_heads
             heads = (config.num_attention_heads, groups, groups)
-            shapes = [(count * config.head_dim, config.hidden_size) for count in heads]
-        elif name == "gate_up":
-            shapes = [leaf.shape[1:]] * 2
+            shapes = [(count * config.head_dim, *leaf.shape[3:]) for count in heads]
         yield Source(dict(zip(names, shapes, strict=True)), groups, leaf.shape)
 
 
@@ -78,15 +73,24 @@ def read_weights(
     total = sum(map(math.prod, shapes.values())) * dtype.itemsize
     with progress_bar(progress, desc="Loading", total=total, unit="B", unit_scale=True) as bar:
         for source, place in zip(wanted, places, strict=True):
-            parts = [
-                _read(located[name], name).astype(dtype, copy=False).reshape(source.groups, -1)
-                for name in source.tensors
-            ]
-            joined = parts[0] if len(parts) == 1 else np.concatenate(parts, axis=1)
-            weight = jax.device_put(joined.reshape(source.shape), place.sharding)
+            joined = _join(source, located, dtype)
+            weight = put(joined, place.sharding)
             leaves.append(weight.block_until_ready())
             bar.update(joined.nbytes)
     return jax.tree.unflatten(structure, leaves)
+
+
+def _join(source: Source, located: dict[str, Path], dtype: np.dtype) -> Float[np.ndarray, "..."]:
+    joined = np.empty(source.shape, dtype)
+    flat, start = joined.reshape(source.groups, -1), 0
+    # Opened anew for each weight, so that the pages of a whole shard never stay mapped.
+    for path, names in itertools.groupby(source.tensors, located.__getitem__):
+        with _open(path) as file:
+            for name in names:
+                part = file.get_tensor(name).reshape(source.groups, -1)
+                flat[:, start : start + part.shape[1]] = part
+                start += part.shape[1]
+    return joined
 
 
 def _locate(files: Sequence[Path], shapes: dict[str, tuple[int, ...]]) -> dict[str, Path]:
@@ -115,16 +119,17 @@ def _locate(files: Sequence[Path], shapes: dict[str, tuple[int, ...]]) -> dict[s
 def _check_names(
     located: dict[str, Path], shapes: dict[str, tuple[int, ...]], config: ModelConfig
 ) -> None:
+    embedding, head = (config.family.names.weights[name] for name in ("embedding", "head"))
     if missing := sorted(shapes.keys() - located.keys()):
-        hint = ". If it is tied, pass tie_word_embeddings=True" if missing == [_HEAD] else ""
+        hint = ". If it is tied, pass tie_word_embeddings=True" if missing == [head] else ""
         raise ValueError(f"the checkpoint is missing {_some(missing)}{hint}")
     # Older checkpoints store the rotary frequencies, and some tied ones store the head too.
     unused = {name for name in located.keys() - shapes.keys() if not name.endswith(".inv_freq")}
-    if config.tie_word_embeddings and _HEAD in unused:
-        unused.remove(_HEAD)
-        if not np.array_equal(_read(located[_HEAD], _HEAD), _read(located[_EMBEDDING], _EMBEDDING)):
+    if config.tie_word_embeddings and head in unused:
+        unused.remove(head)
+        if not np.array_equal(_read(located[head], head), _read(located[embedding], embedding)):
             raise ValueError(
-                f"the config ties {_HEAD} to the embedding, but the checkpoint holds a different "
+                f"the config ties {head} to the embedding, but the checkpoint holds a different "
                 "one. To use it, pass tie_word_embeddings=False"
             )
     if unused:
@@ -144,6 +149,5 @@ def _open(path: Path) -> Any:
 
 
 def _read(path: Path, name: str) -> Float[np.ndarray, "..."]:
-    # Opened for each tensor, so that the pages of a whole shard never stay mapped.
     with _open(path) as file:
         return file.get_tensor(name)

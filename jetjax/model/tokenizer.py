@@ -16,6 +16,8 @@ _FILES = ("tokenizer.json", "vocab.json", "tokenizer.model")
 _MASK_TOKENS = ("<|MASK|>", "<MASK>")
 # Some checkpoints list only one of their end-of-text and end-of-turn tokens as a stop.
 _END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>")
+# Classes that come as a checkpoint's own code, and those of transformers that split text alike.
+_STAND_INS = {"DreamTokenizer": "Qwen2Tokenizer"}
 _BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
 
 
@@ -124,19 +126,27 @@ def load_tokenizer(folder: Path) -> Tokenizer | None:
         return None
     try:
         with _without_warnings():
-            from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerFast
+            import transformers
 
+            options: dict[str, Any] = {"trust_remote_code": False}
             if (folder / "tokenizer.json").exists():
                 # The file as it stands. The class that it names may split text by other rules.
-                wrapped = PreTrainedTokenizerFast.from_pretrained(folder, trust_remote_code=False)
+                loader = transformers.PreTrainedTokenizerFast
+            elif (name := _named_class(folder)) in _STAND_INS:
+                loader = getattr(transformers, _STAND_INS[name])
             else:
                 # A blank config keeps transformers from judging a model type that it does not know.
-                wrapped = AutoTokenizer.from_pretrained(
-                    folder, config=PreTrainedConfig(), trust_remote_code=False
-                )
+                loader = transformers.AutoTokenizer
+                options["config"] = transformers.PreTrainedConfig()
+            wrapped = loader.from_pretrained(folder, **options)
         return Tokenizer(wrapped)
     except Exception as error:  # The tokenizers library raises plain Exceptions.
         raise ValueError(f"cannot read the tokenizer in {folder}: {error}") from error
+
+
+def _named_class(folder: Path) -> str:
+    path = folder / "tokenizer_config.json"
+    return str(read_json(path).get("tokenizer_class")) if path.exists() else ""
 
 
 def save_tokenizer(tokenizer: Tokenizer, folder: Path) -> None:
@@ -144,6 +154,7 @@ def save_tokenizer(tokenizer: Tokenizer, folder: Path) -> None:
     tokenizer.save_pretrained(folder)
     path = folder / "tokenizer_config.json"
     settings = read_json(path) | {"tokenizer_class": "PreTrainedTokenizerFast"}
+    settings.pop("auto_map", None)  # tokenizer.json now holds all of its rules.
     if isinstance(settings.get("extra_special_tokens"), list):
         settings["additional_special_tokens"] = settings.pop("extra_special_tokens")
     settings["model_input_names"] = ["input_ids", "attention_mask"]

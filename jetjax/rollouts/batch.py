@@ -3,10 +3,12 @@
 from collections.abc import Iterable, Sequence
 from typing import Any, Self
 
+import jax
 import numpy as np
 from flax import struct
-from jaxtyping import ArrayLike, Bool, Float, Int
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
+from jetjax.decoding.policies import CACHES, first_block_start, on_grid
 from jetjax.engine.limits import next_power_of_two
 from jetjax.outputs import Completion, list_completions
 
@@ -29,6 +31,11 @@ class ReplayBatch:
     temperature: Float[ArrayLike, "batch"]
     repetition_penalty: Float[ArrayLike, "batch"]
     longest_block: int = struct.field(pytree_node=False)
+    # Read under full attention only.
+    canvas_end: Int[ArrayLike, "batch"] | None = None
+    cache: Int[ArrayLike, "batch"] | None = None  # An index into CACHES.
+    any_cache: bool = struct.field(pytree_node=False, default=True)
+    off_grid: bool = struct.field(pytree_node=False, default=False)
 
     @classmethod
     def from_completions(
@@ -37,13 +44,24 @@ class ReplayBatch:
         """With an earlier batch as `at_least`, no padded axis is shorter than it was there."""
         if at_least is not None and not isinstance(at_least, ReplayBatch):
             raise ValueError(f"at_least must be an earlier ReplayBatch, not {at_least!r:.80}")
-        rows = [_row(completion) for completion in list_completions(completions)]
+        listed = list_completions(completions)
+        rows, caches = [*map(_row, listed)], {completion.config.cache for completion in listed}
         if not rows:
             raise ValueError("a ReplayBatch needs at least one completion")
         columns = {name: [row[name] for row in rows] for name in rows[0]}
         arrays = {name: _stack(name, column, at_least) for name, column in columns.items()}
         longest = max(*columns["block_length"], at_least.longest_block if at_least else 1)
-        return cls(**arrays, longest_block=int(longest))
+        return cls(
+            **arrays,
+            longest_block=int(longest),
+            any_cache=caches != {"none"} or bool(at_least and at_least.any_cache),
+            off_grid=not all(map(on_grid, caches)) or bool(at_least and at_least.off_grid),
+        )
+
+
+def pick(array: Array, index: Int[Array, "batch ..."]) -> Array:
+    """Each row of `array` at its own indices."""
+    return jax.vmap(lambda row, own: row.take(own, axis=0, mode="clip"))(array, index)
 
 
 def _row(completion: Completion) -> dict[str, Any]:
@@ -51,29 +69,36 @@ def _row(completion: Completion) -> dict[str, Any]:
     block_length, kept = config.block_length or 1, len(completion.token_ids)
     tokens = completion.prompt_token_ids + completion.token_ids + completion.cut_token_ids
     revealed_at = [0] * start + completion.steps + completion.cut_steps
+    origin = first_block_start(start, block_length, grid=on_grid(config.cache))
     if (
         not kept == len(completion.steps) == len(completion.logprobs)
         or len(revealed_at) != len(tokens)
-        or (kept and len(tokens) % block_length)
+        or (kept and (len(tokens) - origin) % block_length)
     ):
         raise ValueError(
             f"the completion of prompt {completion.prompt_index} is not as generate returned it: "
             "its tokens, steps and log-probabilities must match in length, and end with a block"
         )
+    canvas_end = len(tokens)
+    if config.cache in ("none", "prefix", "dual"):  # The masks of all later blocks were seen too.
+        canvas_end = max(start + config.max_tokens + -config.max_tokens % block_length, canvas_end)
+    unreached = canvas_end - len(tokens)
     # Steps are counted across blocks, so each names one state.
     steps, first, state = np.unique(completion.steps, return_index=True, return_inverse=True)
     return {
         "mask": np.ones(kept, bool),
         "logprobs": np.array(completion.logprobs, np.float32),
-        "tokens": np.array(tokens, np.int32),
-        "revealed_at": np.array(revealed_at, np.int32),
-        "state_start": ((start + first) // block_length * block_length).astype(np.int32),
+        "tokens": np.array(tokens + [0] * unreached, np.int32),
+        "revealed_at": np.array(revealed_at + [NEVER] * unreached, np.int32),
+        "state_start": np.int32(start + first - (start + first - origin) % block_length),
         "state_step": steps.astype(np.int32),
         "state_of_token": state.astype(np.int32),
         "prompt_length": np.int32(start),
         "block_length": np.int32(block_length),
         "temperature": np.float32(config.temperature),
         "repetition_penalty": np.float32(config.repetition_penalty),
+        "canvas_end": np.int32(canvas_end),
+        "cache": np.int32(CACHES.index(config.cache or "block")),
     }
 
 

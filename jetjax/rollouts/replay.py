@@ -7,7 +7,7 @@ from typing import Any, overload
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
 from jetjax.decoding.logprobs import penalise, token_logprobs
 from jetjax.model import transformer
@@ -16,7 +16,8 @@ from jetjax.model.chunks import map_in_chunks
 from jetjax.model.config import ModelConfig
 from jetjax.model.params import Params, check_token_ids, check_weights
 from jetjax.outputs import Completion, list_completions
-from jetjax.rollouts.batch import NEVER, ReplayBatch
+from jetjax.rollouts.batch import NEVER, ReplayBatch, pick
+from jetjax.rollouts.canvas import canvas_states
 
 MOST_KEPT_VALUES = 2**29  # A gradient that would keep more activations recomputes them instead.
 
@@ -36,6 +37,11 @@ def replay(params: Params, completions: ReplayBatch | Iterable[Completion]) -> A
     check_weights(params)
     if isinstance(completions, ReplayBatch):
         params.config.resolve_block_length(completions.longest_block)
+        if completions.off_grid and not params.config.full_attention:
+            raise ValueError(
+                "the completions come from a model with full attention, "
+                f"and model_type {params.config.model_type!r} is not one"
+            )
         if not isinstance(completions.tokens, jax.core.Tracer):
             check_token_ids("completions", np.asarray(completions.tokens), params.config)
         return _replay(params.config, params.weights, completions)
@@ -52,16 +58,18 @@ def _replay(
     rows, length = batch.tokens.shape
     position = batch.prompt_length[:, None] + jnp.arange(batch.mask.shape[1])[None]
     position = jnp.minimum(position, length - 1)
-    if config.causal:  # Each token is read off the one before it, so the text is all there is.
+    if config.full_attention:
+        states = canvas_states(config, weights, batch, position)
+    elif config.causal:  # Each token is read off the one before it, so the text is all there is.
         no_states = batch.state_start[:, :0]
         hidden = _hidden(
             config, weights, batch.replace(state_start=no_states, state_step=no_states)
         )
-        source = position - 1
+        states = pick(hidden, position - 1)
     else:
         hidden = _hidden(config, weights, batch)
         within = position % batch.block_length[:, None]
-        source = length + batch.state_of_token * batch.longest_block + within
+        states = pick(hidden, length + batch.state_of_token * batch.longest_block + within)
 
     never = jnp.full((rows, config.vocab_size), NEVER, jnp.int32)
     first_seen = never.at[jnp.arange(rows)[:, None], batch.tokens].min(batch.revealed_at)
@@ -73,9 +81,9 @@ def _replay(
         return token_logprobs(logits, tokens, batch.temperature)
 
     columns = (
-        _pick(hidden, source),
-        _pick(batch.tokens, position),
-        _pick(batch.revealed_at, position),
+        states,
+        pick(batch.tokens, position),
+        pick(batch.revealed_at, position),
     )
     by_position = tuple(column.swapaxes(0, 1) for column in columns)
     logprobs = map_in_chunks(one_position, by_position, rows * config.vocab_size)
@@ -90,8 +98,8 @@ def _hidden(
     text = jnp.broadcast_to(jnp.arange(length), (rows, length))
     within = jnp.arange(batch.longest_block)[None]
     states = batch.state_start[..., None] + within[None]
-    known = _pick(batch.revealed_at, states) < batch.state_step[..., None]
-    state_tokens = jnp.where(known, _pick(batch.tokens, states), config.mask_token_id or 0)
+    known = pick(batch.revealed_at, states) < batch.state_step[..., None]
+    state_tokens = jnp.where(known, pick(batch.tokens, states), config.mask_token_id or 0)
 
     tokens = jnp.concatenate([batch.tokens, jax.lax.collapse(state_tokens, 1)], axis=1)
     positions = jnp.concatenate([text, jax.lax.collapse(states, 1)], axis=1)
@@ -100,14 +108,8 @@ def _hidden(
         branch_starts=batch.state_start,
         in_branch=within < block_length,
     )
-    per_token = 4 * config.intermediate_size + 8 * config.hidden_size
-    per_token += 2 * config.num_attention_heads * length
+    per_token = config.activations_per_token + 2 * config.num_attention_heads * length
     recompute = tokens.size * config.num_hidden_layers * per_token > MOST_KEPT_VALUES
     return transformer.hidden_states(
         config, weights, tokens, positions, attention, recompute=recompute
     )
-
-
-def _pick(array: Array, index: Int[Array, "batch ..."]) -> Array:
-    """Each row of `array` at its own indices."""
-    return jax.vmap(lambda row, own: row.take(own, axis=0, mode="clip"))(array, index)
