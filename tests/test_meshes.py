@@ -187,7 +187,7 @@ def test_a_tensor_parallel_step_has_two_all_reduces_a_layer_and_gathers_only_sta
 ):
     calls = calls_of_a_step(jetjax.init(WIDE, mesh=cpu_mesh(tensor=4)), monkeypatch)
     found = {name: collectives(run.lower(*given).compile()) for name, (run, given) in calls.items()}
-    tokens = rows = 16  # The smallest bucket.
+    tokens = rows = 32  # The smallest bucket.
     # One more joins the shards of the embedding.
     assert found.pop("small_pass") == [("all-reduce", tokens * WIDE["hidden_size"])] * (2 * 3 + 1)
     assert found["head"] == found["penalise"] == found["reveal"] == []

@@ -59,7 +59,7 @@ class Limits:
 
     def bucket(self, count: int) -> int:
         """The compiled size that serves `count` tokens or rows."""
-        if self.smallest_bucket >= 32 and count <= 512:  # A tiny model's time goes into compiling.
+        if self.smallest_bucket >= 32 and count <= 512:  # Padding is cheaper than compiling.
             return next(size for size in (32, 128, 512) if size >= max(count, self.smallest_bucket))
         if count <= 256:
             return max(next_power_of_two(count), self.smallest_bucket)
@@ -106,6 +106,8 @@ def resolve_limits(params: Params, config: EngineConfig, wanted_pages: int | Non
 
     # Padding costs a tiny model nothing, and every bucket costs a compilation.
     smallest_bucket = min(max(next_power_of_two(2**26 // count_weights(model) + 1), 8), 128)
+    if model.experts:  # They skip the padding, and take long to compile.
+        smallest_bucket = max(smallest_bucket, 32)
     limits = Limits(
         max_sequences=config.max_sequences or default_max_sequences(device),
         max_length=max_length,

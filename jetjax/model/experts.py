@@ -80,6 +80,8 @@ def run_experts(
     tiles, source, place, sizes = sort_into_tiles(own, len(down), backend=backend)
     inner = grouped_matmul(x[source], gate_up, tiles, backend=backend)
     outer = grouped_matmul(inner, down[:, None], tiles, backend=backend)
-    results = jax.lax.collapse(outer, 0, 2).at[place].get(mode="fill", fill_value=0)
+    results = outer.at[place].get(mode="clip", wrap_negative_indices=False)
+    if shards.expert > 1:  # Else only padding lacks a row, and nothing reads its result.
+        results = jnp.where(place[..., None] < len(source), results, 0)
     mixed = (results.astype(jnp.float32) * shares[..., None]).sum(axis=1)
     return mixed.astype(x.dtype), jnp.count_nonzero(sizes)

@@ -9,13 +9,13 @@ __all__ = ["Tiles", "Tiling", "grouped_matmul", "sort_into_tiles"]
 
 
 def grouped_matmul(
-    rows: Float[Array, "tiles tile_rows features"],
+    rows: Float[Array, "rows features"],
     weights: Float[Array, "groups parts columns features"],
     tiles: Tiles,
     *,
     backend: Backend,
-) -> Float[Array, "tiles tile_rows columns"]:
-    """Each tile of rows times its group's matrix. The result of an idle tile is unspecified.
+) -> Float[Array, "rows columns"]:
+    """Each row times its group's matrix. The result of a spare row is unspecified.
 
     With two parts it returns `silu(first product) * second product`. The reference is
     differentiable.

@@ -5,6 +5,7 @@ programs that share a tile run side by side, and find its rows in the L2 cache.
 """
 
 import functools
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -14,31 +15,31 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Int
 
-from pallas_kernels.grouped_matmul.tiling import Tiles
+from pallas_kernels.grouped_matmul.tiling import PIECE, Tiles
 
 type _Ref = Any
 
 
 class Blocks(NamedTuple):
     columns: int  # Of all parts together.
+    depth: int  # Features that one fetch brings.
     stages: int  # Fetches in flight.
 
 
 # By the rows in a tile. Each leaves room for several programs in a multiprocessor.
-BLOCKS = {64: Blocks(columns=128, stages=4), 128: Blocks(columns=128, stages=3)}
+BLOCKS = {64: Blocks(columns=128, depth=64, stages=4), 128: Blocks(columns=128, depth=64, stages=3)}
 
 
 def grouped_matmul(
-    rows: Float[Array, "tiles tile_rows features"],
+    rows: Float[Array, "rows features"],
     weights: Float[Array, "groups parts columns features"],
     tiles: Tiles,
-) -> Float[Array, "tiles tile_rows columns"]:
+) -> Float[Array, "rows columns"]:
     """Columns and features must be multiples of 32."""
-    num_tiles, tile_rows, features = rows.shape
-    groups, parts, columns, _ = weights.shape
+    tile_rows, (groups, parts, columns, features) = tiles.size, weights.shape
     blocks = BLOCKS[tile_rows]
-    width = next(n for n in (256, 128, 64, 32) if n * parts <= blocks.columns and not columns % n)
-    depth = 32 if features % 64 else 64
+    width = math.gcd(columns, blocks.columns // parts)
+    depth = math.gcd(features, blocks.depth)
     stages = min(blocks.stages, features // depth)
 
     def buffer(*shape: int) -> Any:
@@ -48,18 +49,18 @@ def grouped_matmul(
 
     return plgpu.kernel(
         functools.partial(_kernel, parts=parts),
-        out_type=jax.ShapeDtypeStruct((num_tiles, tile_rows, columns), rows.dtype),
+        out_type=jax.ShapeDtypeStruct((len(rows), columns), rows.dtype),
         scratch_types={
             "left": buffer(stages, tile_rows, depth),
             "right": buffer(stages * parts, width, depth),
             "result": buffer(tile_rows, width),
             "arrived": plgpu.Barrier(num_arrivals=1 + parts, num_barriers=stages),
         },
-        grid=(num_tiles * (columns // width),),
+        grid=(len(tiles.table) * (columns // width),),
         grid_names=("block",),
         kernel_name="grouped_matmul",
         compiler_params=plgpu.CompilerParams(approx_math=True),
-    )(rows, weights.reshape(groups * parts, columns, features), tiles)
+    )(rows, weights.reshape(groups * parts, columns, features), tiles.table)
 
 
 def _kernel(
@@ -74,14 +75,16 @@ def _kernel(
     arrived: _Ref,
     parts: int,
 ) -> None:
-    (stages, _, depth), width = left.shape, result.shape[1]
-    block, across = lax.axis_index("block"), jnp.int32(out_ref.shape[2] // width)
+    (stages, tile_rows, depth), width = left.shape, result.shape[1]
+    block, across = lax.axis_index("block"), jnp.int32(out_ref.shape[1] // width)
     tile, columns = lax.div(block, across), pl.ds(lax.rem(block, across) * width, width)
-    group, steps = tiles_ref[tile], rows_ref.shape[2] // depth
+    group, first_row, count = (tiles_ref[tile, field] for field in range(3))
+    first_piece, steps = lax.div(first_row, jnp.int32(PIECE)), rows_ref.shape[1] // depth
+    own_rows = pl.ds(first_piece * PIECE, tile_rows)
 
     def fetch(step: Int[Array, ""] | int, stage: Int[Array, ""] | int) -> None:
         features, barrier = pl.ds(step * depth, depth), arrived.at[stage]
-        plgpu.copy_gmem_to_smem(rows_ref.at[tile, :, features], left.at[stage], barrier)
+        plgpu.copy_gmem_to_smem(rows_ref.at[own_rows, features], left.at[stage], barrier)
         for part in range(parts):
             source = weights_ref.at[group * parts + part, columns, features]
             plgpu.copy_gmem_to_smem(source, right.at[stage * parts + part], barrier)
@@ -102,7 +105,11 @@ def _kernel(
 
         return [accumulator[...] for accumulator in accumulators]
 
-    @pl.when(group >= 0)
+    def store(piece: int) -> None:
+        target = out_ref.at[pl.ds((first_piece + piece) * PIECE, PIECE), columns]
+        plgpu.copy_smem_to_gmem(result.at[pl.ds(piece * PIECE, PIECE)], target)
+
+    @pl.when(count > 0)
     def serve_block() -> None:
         for stage in range(stages):
             fetch(stage, stage)
@@ -110,5 +117,8 @@ def _kernel(
         product = first / (1 + jnp.exp(-first)) * second[0] if second else first
         result[...] = product.astype(result.dtype)
         plgpu.commit_smem()
-        plgpu.copy_smem_to_gmem(result, out_ref.at[tile, :, columns])
+
+        # Piece by piece, since the rest of the tile's rows belong to other groups.
+        for piece in range(tile_rows // PIECE):
+            pl.when(piece * PIECE < count)(functools.partial(store, piece))
         plgpu.wait_smem_to_gmem(0)

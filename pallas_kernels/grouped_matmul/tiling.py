@@ -1,14 +1,14 @@
-"""Sorts rows by group into tiles, so that a program meets one matrix. No row is ever dropped."""
+"""Sorts rows by group and cuts them into tiles, each of one group. No row is ever dropped."""
 
 from typing import NamedTuple
 
 import jax.numpy as jnp
+from flax import struct
 from jaxtyping import Array, Int
 
 from pallas_kernels.backends import Backend
 
-Tiles = Int[Array, "tiles"]  # Each tile's group, or -1 if it is idle.
-
+PIECE = 8  # Mosaic copies rows in runs of this many, so each group starts at a multiple of it.
 # The fewest and the most rows in a tile. wgmma takes 64 at a time.
 _TILE_ROWS: dict[Backend, tuple[int, int]] = {
     "mosaic": (64, 128),
@@ -17,35 +17,52 @@ _TILE_ROWS: dict[Backend, tuple[int, int]] = {
 }
 
 
+@struct.dataclass
+class Tiles:
+    """Made for one backend. The reference's lie end to end, and the others' overlap."""
+
+    table: Int[Array, "tiles 3"]  # Group, first row, and the group's rows from there on, or 0.
+    size: int = struct.field(pytree_node=False)  # The most rows that a tile serves.
+
+
 class Tiling(NamedTuple):
     tiles: Tiles
-    source: Int[Array, "tiles tile_rows"]  # The token in each place. Spare places hold token 0.
-    place: Int[Array, "tokens choices"]  # Among all tiles' rows. Past the end for no group.
+    source: Int[Array, "rows"]  # The token in each row. Spare rows hold token 0.
+    place: Int[Array, "tokens choices"]  # The row of each choice. Past the end for no group.
     sizes: Int[Array, "groups"]
 
 
 def sort_into_tiles(
     groups: Int[Array, "tokens choices"], num_groups: int, *, backend: Backend
 ) -> Tiling:
-    """A token's choices must differ. One outside `[0, num_groups)` gets no place."""
+    """A token's choices must differ. One outside `[0, num_groups)` gets no row."""
     tokens, choices = groups.shape
     fewest, most = _TILE_ROWS[backend]
     average = -(-groups.size // num_groups)
-    size = min(max(1 << average.bit_length(), fewest), most)  # Most groups then take one tile.
-    rows = tokens * min(choices, num_groups)
-    num_tiles = min(rows, (rows + num_groups * (size - 1)) // size)
+    size = min(max(1 << (average - 1).bit_length(), fewest), most)
+    alignment = size if backend == "xla" else PIECE
+
+    def most_runs(length: int) -> int:
+        rows = tokens * min(choices, num_groups)
+        return min(rows, (rows + num_groups * (length - 1)) // length)
+
+    num_rows = (most_runs(alignment) - 1) * alignment + size  # The last tile is read whole.
 
     # Counting stands in for a sort: a row's rank in its group is the number of rows before it.
-    chosen = groups[..., None] == jnp.arange(num_groups, dtype=groups.dtype)[None, None]
+    group = jnp.arange(num_groups, dtype=jnp.int32)
+    chosen = groups[..., None] == group[None, None]
     counted = chosen.any(axis=1).cumsum(axis=0, dtype=jnp.int32)
     sizes = counted[-1]
-    counts = (sizes + (size - 1)) // size
-    ends = counts.cumsum()
-    places = ((ends - counts) * size)[None] + counted - 1
-    place = jnp.where(chosen, places[:, None], num_tiles * size).min(axis=-1)
-
+    runs = jnp.stack([(sizes + length - 1) // length for length in (alignment, size)])
+    first_run, first_tile = runs.cumsum(axis=1) - runs
+    first_row = first_run * alignment
+    place = jnp.where(chosen, (first_row[None] + counted - 1)[:, None], num_rows).min(axis=-1)
     token = jnp.broadcast_to(jnp.arange(tokens, dtype=jnp.int32)[:, None], place.shape)
-    source = jnp.zeros(num_tiles * size, jnp.int32).at[place].set(token, mode="drop")
-    group = jnp.searchsorted(ends, jnp.arange(num_tiles), "right", method="compare_all")
-    tiles = jnp.where(group < num_groups, group, -1).astype(jnp.int32)
-    return Tiling(tiles, source.reshape(num_tiles, size), place, sizes)
+    source = jnp.zeros(num_rows, jnp.int32).at[place].set(token, mode="drop")
+
+    tile = jnp.arange(most_runs(size), dtype=jnp.int32)[:, None]
+    skipped = (tile - first_tile[None]) * size
+    facts = jnp.broadcast_arrays(group[None], first_row[None] + skipped, sizes[None] - skipped)
+    owns = (skipped >= 0) & (skipped < sizes[None])
+    table = jnp.where(owns[:, None], jnp.stack(facts, axis=1), 0).sum(axis=-1, dtype=jnp.int32)
+    return Tiling(Tiles(table, size), source, place, sizes)

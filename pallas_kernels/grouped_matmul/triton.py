@@ -10,24 +10,23 @@ from pallas_kernels.grouped_matmul.tiling import Tiles
 
 
 def grouped_matmul(
-    rows: Float[Array, "tiles tile_rows features"],
+    rows: Float[Array, "rows features"],
     weights: Float[Array, "groups parts columns features"],
     tiles: Tiles,
-) -> Float[Array, "tiles tile_rows columns"]:
-    num_tiles, tile_rows, features = rows.shape
-    _, parts, columns, _ = weights.shape
+) -> Float[Array, "rows columns"]:
+    _, parts, columns, features = weights.shape
     width = 128 // parts
     return triton_launch.launch(
         _grouped_matmul,
         rows,
         weights,
-        tiles,
-        out=jax.ShapeDtypeStruct((num_tiles, tile_rows, columns), rows.dtype),
-        grid=(num_tiles * -(-columns // width),),
+        tiles.table,
+        out=jax.ShapeDtypeStruct((len(rows), columns), rows.dtype),
+        grid=(len(tiles.table) * -(-columns // width),),
         num_stages=3,  # With this depth, they fit the 99 KiB that consumer cards give a program.
         DEPTH=128 // rows.dtype.itemsize,
         WIDTH=width,
-        ROWS=tile_rows,
+        ROWS=tiles.size,
         PARTS=parts,
         COLUMNS=columns,
         FEATURES=features,
@@ -48,13 +47,14 @@ def _grouped_matmul(
     FEATURES: tl.constexpr,
 ) -> None:
     across = (COLUMNS + WIDTH - 1) // WIDTH
-    tile = (tl.program_id(0) // across).to(tl.int64)
-    group = tl.load(tiles_ptr + tile).to(tl.int64)
-    if group >= 0:
+    tile_ptr = tiles_ptr + tl.program_id(0) // across * 3
+    count = tl.load(tile_ptr + 2)
+    if count > 0:
+        group, first_row = tl.load(tile_ptr).to(tl.int64), tl.load(tile_ptr + 1).to(tl.int64)
         row = tl.arange(0, ROWS)[:, None]
         column = (tl.program_id(0) % across * WIDTH + tl.arange(0, WIDTH))[None, :]
         feature = tl.arange(0, DEPTH)
-        rows_ptr += tile * (ROWS * FEATURES)
+        rows_ptr += first_row * FEATURES
         weights_ptr += group * (PARTS * COLUMNS * FEATURES)
         left_offsets = row * FEATURES + feature[None, :]
         right_offsets = column % COLUMNS * FEATURES + feature[:, None]
@@ -71,5 +71,7 @@ def _grouped_matmul(
                 second = tl.dot(left, right, second, input_precision="ieee")
         if PARTS == 2:
             first = first / (1 + tl.exp(-first)) * second
-        target_ptr = out_ptr + tile * (ROWS * COLUMNS) + row * COLUMNS + column
-        tl.store(target_ptr, first.to(out_ptr.dtype.element_ty), mask=column < COLUMNS)
+        target_ptr = out_ptr + first_row * COLUMNS + row * COLUMNS + column
+        tl.store(
+            target_ptr, first.to(out_ptr.dtype.element_ty), mask=(row < count) & (column < COLUMNS)
+        )

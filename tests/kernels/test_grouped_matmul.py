@@ -14,7 +14,7 @@ TOLERANCE = {"float32": 1e-5, "float16": 0.004, "bfloat16": 0.03}
 def products(backend, tokens, weights, groups):
     tiling = sort_into_tiles(groups, len(weights), backend=backend)
     out = grouped_matmul(tokens[tiling.source], weights, tiling.tiles, backend=backend)
-    return jax.lax.collapse(out, 0, 2).at[tiling.place].get(mode="fill", fill_value=0)
+    return out.at[tiling.place].get(mode="fill", fill_value=0)
 
 
 def plainly(tokens, weights, groups, xp=np):
@@ -65,8 +65,12 @@ def test_every_row_gets_a_place_of_its_own_however_the_groups_are_filled(backend
         odds = rng.dirichlet([skew] * 8) + 1e-9
         groups = np.int32([rng.choice(8, 3, False, odds / odds.sum()) for _ in range(65)])
         tiles, source, place, sizes = jax.device_get(sort(groups))
-        np.testing.assert_array_equal(tiles[place // source.shape[1]], groups)
-        np.testing.assert_array_equal(source.ravel()[place], np.indices(groups.shape)[0])
+        served = np.full(len(source), -1)
+        for group, first, count in tiles.table:
+            assert first + tiles.size <= len(source)
+            served[first : first + min(count, tiles.size)] = group
+        np.testing.assert_array_equal(served[place], groups)
+        np.testing.assert_array_equal(source[place], np.indices(groups.shape)[0])
         np.testing.assert_array_equal(sizes, np.bincount(groups.ravel(), minlength=8))
 
 
