@@ -3,8 +3,9 @@
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
-from jaxtyping import Int, Shaped
+from jaxtyping import Bool, Int, Shaped
 
 from jetjax.decoding import noise
 from jetjax.decoding.reveal import BlockState
@@ -55,7 +56,8 @@ class Rows:
 
     def chunks(self) -> Iterator[RowIndices]:
         """The rows of each draw."""
-        return self._in_parts(self._replicas[self._owner], DRAW_ROWS, self._limits.bucket)
+        parts = self._in_parts(self._replicas[self._owner], DRAW_ROWS, self._limits.bucket)
+        return (np.where(real, rows, -1) for rows, real in parts)
 
     def batch(self, rows: RowIndices) -> RowBatch:
         source: Any = self._source[rows]
@@ -85,8 +87,7 @@ class Rows:
                 yield from self._with_logits(blocks, self._replicas[members], structure)
             else:
                 places = np.arange(self._limits.max_blocks(length))
-                places[len(members) :] = -1
-                yield Group(_take(blocks, places), structure, None)
+                yield Group(_take(blocks, places, places < len(members)), structure, None)
 
     def _with_logits(
         self, blocks: BlockBatch, replicas: Int[np.ndarray, "blocks"], structure: Any
@@ -94,21 +95,22 @@ class Rows:
         """Each replica runs the head for its own blocks, a few at a time."""
         length, bucket = blocks.state.row.shape[1], self._limits.bucket
         at_once = max(DRAW_ROWS // length, 1)
-        for index in self._in_parts(replicas, at_once, lambda n: bucket(n * length) // length):
-            part = _take(blocks, index)
+        for places in self._in_parts(replicas, at_once, lambda n: bucket(n * length) // length):
+            part = _take(blocks, *places)
             rows = np.reshape(part.state.row, (self._limits.replicas, -1))
             padding = ((0, 0), (0, bucket(rows.shape[1]) - rows.shape[1]))
             yield Group(part, structure, np.pad(rows, padding, constant_values=-1).ravel())
 
     def _in_parts(
         self, replicas: Int[np.ndarray, "items"], most: int, padded: Callable[[int], int]
-    ) -> Iterator[Int[np.ndarray, "places"]]:
-        """Indices of up to `most` items of each replica at a time, with -1 in the spare places."""
+    ) -> Iterator[tuple[Int[np.ndarray, "places"], Bool[np.ndarray, "places"]]]:
+        """Indices of up to `most` items of each replica at a time, and which are not padding."""
         counts = np.bincount(replicas, minlength=self._limits.replicas)[:, None]
         firsts, longest = counts.cumsum(axis=0) - counts, int(counts.max())
         for done in range(0, longest, most):
             offsets = done + np.arange(padded(min(longest - done, most)))
-            yield np.where(offsets < np.minimum(counts, done + most), firsts + offsets, -1).ravel()
+            ends = np.minimum(counts, done + most)
+            yield (firsts + np.minimum(offsets, ends - 1)).ravel(), (offsets < ends).ravel()
 
     def _row_settings(self) -> tuple[Any, ...]:
         """The fields of `RowSettings`, for all rows."""
@@ -149,7 +151,8 @@ class Rows:
         )
         leaves = zip(*(request.task.sampler.leaves for request in requests), strict=True)
         arrays: Any = tuple(map(np.array, leaves))
-        return BlockBatch(BlockState(*columns), arrays)
+        real: Any = np.ones(len(members), bool)
+        return BlockBatch(BlockState(*columns), arrays, real)
 
     def _each(self, value: Callable[[Request], Any], dtype: Any) -> Shaped[np.ndarray, "requests"]:
         return np.array([value(request) for request in self.requests], dtype)
@@ -161,9 +164,9 @@ def _earliest_stop(request: Request) -> int:
     return len(task.prompt) + task.config.min_tokens if task.config.min_tokens else 0
 
 
-def _take(blocks: BlockBatch, index: Int[np.ndarray, "places"]) -> BlockBatch:
-    """A spare place gets a copy of the last block, but without masks, so it changes nothing."""
-    state, leaves = (tuple(array[index] for array in arrays) for arrays in blocks)
-    taken: Any = BlockState(*state)
-    taken.row[index < 0] = -1
-    return BlockBatch(taken, leaves)
+def _take(
+    blocks: BlockBatch, index: Int[np.ndarray, "places"], real: Bool[np.ndarray, "places"]
+) -> BlockBatch:
+    """Pads with copies, so that a sampler is never shown a block that does not exist."""
+    taken: Any = jax.tree.map(lambda array: array.take(index, axis=0, mode="clip"), blocks)
+    return taken._replace(real=real)

@@ -54,6 +54,7 @@ class BlockBatch(NamedTuple):
 
     state: BlockState
     sampler_leaves: tuple[Array, ...]
+    real: Bool[Array, "blocks"]  # False for padding, whose result is dropped.
 
 
 class Programs(NamedTuple):
@@ -194,7 +195,8 @@ def _reveal(
     blocks = packed.open()
     unread = jnp.zeros((*blocks.state.row.shape, vocab_size))  # So XLA never makes them.
     revealed, _tokens = _run_samplers(draws, blocks, unread, sampler_structure)
-    return _set(draws, _TOKEN, jnp.where(revealed, -1, blocks.state.row), -1)
+    stays = blocks.real[:, None] & ~revealed
+    return _set(draws, _TOKEN, jnp.where(stays, blocks.state.row, -1), -1)
 
 
 def _reveal_with_logits(
@@ -227,6 +229,7 @@ def _reveal_with_logits(
         own = token_logprobs(logits, in_range, by_block(settings.temperature))
         logprobs = jnp.where(differs, own, logprobs)
         tokens = jnp.where(differs, chosen.astype(jnp.float32), tokens)
+    row = jnp.where(blocks.real[:, None], row, -1)
     row, tokens, logprobs = shards.gather((row, jnp.where(revealed, tokens, -1), logprobs), "data")
     return _set(_set(draws, _LOGPROB, row, logprobs), _TOKEN, row, tokens)
 
@@ -245,7 +248,7 @@ def _run_samplers(
     def one(state: BlockState, leaves: tuple[Array, ...], own_logits: Logits) -> Any:
         return reveal(structure.unflatten(leaves), state, drawn, own_logits)
 
-    return jax.vmap(one)(*blocks, logits)
+    return jax.vmap(one)(blocks.state, blocks.sampler_leaves, logits)
 
 
 def _set(
