@@ -27,7 +27,7 @@ class Blocks(NamedTuple):
 
 
 # By the rows in a tile. Each leaves room for several programs in a multiprocessor.
-BLOCKS = {64: Blocks(columns=128, depth=64, stages=4), 128: Blocks(columns=128, depth=64, stages=3)}
+BLOCKS = {64: Blocks(columns=256, depth=64, stages=4), 128: Blocks(columns=128, depth=64, stages=3)}
 
 
 def grouped_matmul(
