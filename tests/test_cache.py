@@ -144,6 +144,7 @@ def test_batch_order_and_company_do_not_matter(either):
         assert_same(got, [alone[i] for i in order])
 
 
+@pytest.mark.slow
 def test_a_large_batch_whose_blocks_end_unforeseen(sdar):
     """More rows than one draw takes, and more early endings than a pass has room for."""
 

@@ -5,7 +5,7 @@ import pytest
 
 import jetjax
 from jetjax.bench.roofline import Ceilings, floor_seconds
-from jetjax.bench.workloads import SDAR_4B, WORKLOADS
+from jetjax.bench.workloads import WORKLOADS
 from jetjax.cli import main
 from tests.conftest import ON_GPU
 from tests.helpers import GOLDEN, config
@@ -30,6 +30,8 @@ def test_generate_prints_each_completion_in_order(sdar, capsys, raw):
         (["generate", *MODEL, "--sampler", "best", "hi"], "unknown sampler 'best'"),
         (["generate", *MODEL, "--top-p", "2", "hi"], "top_p"),
         (["generate", *MODEL, "hi", ""], "prompt 1 is empty"),
+        (["generate", *MODEL, "--cache", "dual", "hi"], "cache='dual' does not apply"),
+        (["generate", *MODEL, "--mesh-tensor", "99", "hi"], "need 99 devices"),
         (["bench", "fastest"], "unknown workload 'fastest'"),
     ],
 )
@@ -55,13 +57,24 @@ def test_bench_reports_a_table_and_json(capsys):
         assert (result["peak_memory_bytes"] is not None) == ON_GPU
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "family"), [("moe", "sdar_moe"), ("llada-dual", "llada")])
+def test_bench_runs_the_other_families(capsys, name, family):
+    options = ["--model", str(GOLDEN / family), "--shrink", "32", "--runs", "1", "--json"]
+    assert main(["bench", name, *options]) == 0
+    output = capsys.readouterr()
+    [result] = json.loads(output.out)
+    assert 0 < result["roofline_share"] < 1
+    assert ("experts hit" in output.err) == (name == "moe") == (result["experts_hit"] is not None)
+
+
 @pytest.mark.parametrize(
     ("name", "roofline"),
-    [("batch", 14_160), ("two-step", 23_500), ("long", 4_920), ("single", 529)],
+    [("batch", 14_160), ("two-step", 23_500), ("long", 4_920), ("single", 529), ("moe", 8_000)],
 )
 def test_the_h200_rooflines(name, roofline):
     workload = WORKLOADS[name]
-    model = jetjax.ModelConfig.from_dict(SDAR_4B)
+    model = jetjax.ModelConfig.from_dict(workload.model)
     prompts, configs = workload.sample(0, model.vocab_size)
     cfg = configs[0].for_model(model)
     steps = [1 + index * cfg.denoising_steps // 4 for index in range(cfg.max_tokens)]

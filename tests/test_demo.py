@@ -84,6 +84,7 @@ def test_the_loss_is_the_likelihood_that_no_model_can_beat(demo):
     assert losses.mean() == pytest.approx(np.log(120), rel=0.2)
 
 
+@pytest.mark.slow
 def test_the_recipe_runs_and_learns(monkeypatch, tmp_path, capsys):
     small = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "head_dim": 8}
     monkeypatch.setattr(train, "CONFIG", train.CONFIG | small)

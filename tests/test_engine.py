@@ -121,6 +121,7 @@ def each_interruption(call):
 
 
 @pytest.mark.parametrize("long_lived", [True, False])
+@pytest.mark.slow
 def test_ctrl_c_at_any_line(sdar, long_lived):
     engine, cfg = small_engine(sdar), config(max_tokens=5, denoising_steps=2, stop="zzz")
     generate = engine.generate if long_lived else lambda *args: jetjax.generate(sdar, *args)

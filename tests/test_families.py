@@ -24,8 +24,10 @@ from tests.helpers import (
     config,
     golden_model,
     ids,
+    logits_with,
     scheduler_of,
     small_engine,
+    with_fixed_logits,
 )
 
 MODES = {
@@ -182,8 +184,20 @@ def test_no_token_is_dropped_when_all_choose_the_same_experts():
     assert engine.stats.experts_hit == 2
 
 
+def preempt_all(engine):
+    scheduler = scheduler_of(engine)
+    for request in reversed(list(scheduler.running)):
+        scheduler.preempt(request)
+
+
+def sleep_and_wake(engine):
+    engine.sleep()
+    engine.wake()
+
+
+@pytest.mark.parametrize("lose_pages", [preempt_all, sleep_and_wake])
 @pytest.mark.parametrize("family", MODES)
-def test_preemption_at_every_step_in_every_cache_mode(family):
+def test_resuming_from_every_step_in_every_cache_mode(family, lose_pages):
     engine, (prompts, configs) = small_engine(golden_model(family)), one_of_each_mode(family)
     expected = [engine.generate(*alone)[0] for alone in zip(prompts, configs, strict=True)]
     assert len({tuple(c.token_ids) for c in engine.generate([ids(9)] * len(configs), configs)}) > 2
@@ -191,9 +205,7 @@ def test_preemption_at_every_step_in_every_cache_mode(family):
         for pair in zip(prompts, configs, strict=True):
             engine.submit(*pair)
         updates = [update for _ in range(steps_before) for update in engine.step()]
-        scheduler = scheduler_of(engine)
-        for request in reversed(list(scheduler.running)):
-            scheduler.preempt(request)
+        lose_pages(engine)
         while engine.has_work:
             updates += engine.step()
         done = sorted((u.prompt_index, u.completion) for u in updates if u.completion)
@@ -220,6 +232,28 @@ def test_replay_matches_the_rollout_and_has_a_gradient(family):
     gradient, logprobs = jax.jit(jax.grad(loss, has_aux=True))(params)
     np.testing.assert_allclose(logprobs, batch.logprobs, atol=1e-3, rtol=0)
     assert all(0 < np.abs(leaf).max() < np.inf for leaf in jax.tree.leaves(gradient))
+
+
+@pytest.mark.parametrize(
+    ("filters", "kept"),
+    [({}, [0.4, 0.3, 0.2, 0.1]), ({"top_k": 2, "top_p": 0.5}, [4 / 7, 3 / 7])],
+)
+def test_dream_ranks_after_top_p_and_then_top_k(filters, kept):
+    seen = []
+
+    def spy(block):
+        figures = (block.uncertainty[0], block.margin[0], block.confidence[0], block.tokens[0])
+        jax.debug.callback(seen.append, figures)
+        return block.masked
+
+    params = with_fixed_logits(
+        golden_model("dream"), logits_with(dict(enumerate(np.log([0.4, 0.3, 0.2, 0.1]))))
+    )
+    small_engine(params).generate([ids(3)], config(sampler=spy, **filters))
+    jax.effects_barrier()
+    *figures, token = seen[0]
+    expected = [-np.dot(kept, np.log(kept)), kept[0] - kept[1], kept[token]]
+    np.testing.assert_allclose(figures, expected, atol=1e-3)
 
 
 def test_the_context_cuts_the_canvas_and_the_config_still_repeats_the_result():

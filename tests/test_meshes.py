@@ -72,14 +72,15 @@ def load(family, **sizes):
 @pytest.mark.parametrize(
     ("family", "sizes"),
     [
-        ("sdar", {"tensor": 2}),
+        pytest.param("sdar", {"tensor": 2}, marks=pytest.mark.slow),
         ("sdar", {"tensor": 4}),  # It has 2 KV heads.
         ("sdar", {"data": 2}),
-        ("sdar", {"data": 2, "tensor": 2}),
-        ("sdar_moe", {"expert": 2}),
-        ("sdar_moe", {"expert": 4}),
+        pytest.param("sdar", {"data": 2, "tensor": 2}, marks=pytest.mark.slow),
+        pytest.param("sdar_moe", {"expert": 2}, marks=pytest.mark.slow),
+        pytest.param("sdar_moe", {"expert": 4}, marks=pytest.mark.slow),
         ("sdar_moe", {"data": 2, "expert": 2, "tensor": 2}),
-        ("dream", {"data": 2, "tensor": 4}),
+        pytest.param("dream", {"data": 2, "tensor": 4}, marks=pytest.mark.slow),
+        pytest.param("llada", {"data": 3, "tensor": 2}, marks=pytest.mark.slow),
     ],
     ids=str,
 )
@@ -118,6 +119,15 @@ def test_each_device_holds_only_its_shard():
         *(jetjax.logits(params, [ids(8)]) for params in (loaded, golden_model("sdar_moe"))),
         atol=1e-3,
     )
+
+
+@pytest.mark.slow
+def test_a_mesh_with_explicit_axes_takes_weights_and_generates():
+    mesh = jax.make_mesh((2,), ("tensor",), devices=jax.devices("cpu")[:2])
+    params = jetjax.init(GOLDEN / "sdar", mesh=mesh)
+    engine = engine_for(params)
+    engine.update_params(jetjax.load(GOLDEN / "sdar", mesh=mesh))
+    assert_same(engine.generate(PROMPTS[:1], CONFIGS[:1]), on_one_device("sdar")[:1])
 
 
 def test_new_weights_and_sleep_on_a_mesh(sdar):
@@ -208,6 +218,7 @@ def test_the_sharded_step_with_the_pallas_kernels_lowers_for_cuda(monkeypatch):
         assert "mosaic_gpu" in exported.mlir_module()
 
 
+@pytest.mark.slow
 def test_two_processes_give_the_tokens_of_one_device(tmp_path):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

@@ -30,6 +30,7 @@ with tempfile.TemporaryDirectory() as folder:  # Orbax must cope with the kernel
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
+@pytest.mark.slow
 def test_a_notebook_runs_and_is_stored_with_its_outputs(path, monkeypatch):
     import nbclient
     import nbformat
@@ -49,6 +50,7 @@ def test_a_notebook_runs_and_is_stored_with_its_outputs(path, monkeypatch):
         assert set(before) <= set(now) <= {*before, "stream"}
 
 
+@pytest.mark.slow
 def test_the_examples_of_the_sampler_page_run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     page, names = (ROOT / "docs" / "samplers.md").read_text(encoding="utf-8"), {}

@@ -98,6 +98,7 @@ def test_the_passes_do_not_grow_with_the_completion(sdar):
     assert products(4) == products(40) > 0
 
 
+@pytest.mark.slow
 def test_the_gradient_is_right_also_in_chunks_and_recomputed(sdar, rollouts, monkeypatch):
     batch = ReplayBatch.from_completions(rollouts)
     value, gradient = jax.jit(jax.value_and_grad(loss))(sdar, batch)

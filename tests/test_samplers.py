@@ -50,6 +50,11 @@ def make_block(masked=(0, 1, 1, 1, 1), confidence=(1, 0.2, 0.9, 0.95, 0.5), quot
         (samplers.LowConfidenceDynamic(0.92, "leftmost"), {"quota": 2}, [1, 2]),
         (samplers.AntiSequential(), {"quota": 2, "masked": (0, 1, 0, 1, 0)}, [1, 3]),
         (samplers.AntiSequential(), {}, [4]),
+        (samplers.ConfidenceThreshold(0.5), {}, [2, 3, 4]),
+        (samplers.ConfidenceThreshold(0.99), {"quota": 3}, [3]),
+        (samplers.LeastEntropy(), {"quota": 2}, [2, 3]),
+        (samplers.LeastEntropy(), {"quota": 0}, []),
+        (samplers.Top2Margin(), {"quota": 2}, [1, 4]),
         (samplers.CausalWaterfall(0.6), {}, [1, 2]),
         (samplers.CausalWaterfall(0.75), {}, [1]),
         (samplers.CausalWaterfall(0.6), {"masked": (0, 1, 1, 0, 1)}, [1, 2, 4]),
@@ -66,6 +71,17 @@ def test_random_is_uniform_over_the_masks():
     )
     assert (picks.sum(axis=1) == 2).all()
     np.testing.assert_allclose(picks.mean(axis=0), [0, 0.5, 0.5, 0.5, 0.5], atol=0.03)
+
+
+@pytest.mark.parametrize("step", [0, 3, 4])
+def test_origin_reveals_each_mask_at_dreams_rate(step):
+    def picks(seed):
+        return samplers.Origin()(make_block(seed=seed).replace(step=step))
+
+    times = np.linspace(1, 0.001, 6)
+    rate = 1 - times[step + 1] / times[step] if step < 4 else 1
+    rates = jax.vmap(picks)(jnp.arange(4000)).mean(axis=0)
+    np.testing.assert_allclose(rates, [0, *[rate] * 4], atol=0.03)
 
 
 def test_dynamic_pmax_takes_the_top_token_only_where_it_is_sure():

@@ -1,7 +1,6 @@
 """`Params`, and the two things that need no checkpoint: random weights and plain logits."""
 
 import dataclasses
-import functools
 from collections.abc import Collection
 
 import jax
@@ -104,21 +103,24 @@ def random_weights(
 ) -> transformer.Weights:
     leaves, structure = jax.tree.flatten_with_path(shapes)
     keys = np.asarray(jax.random.key_data(jax.random.split(jax.random.key(seed), len(leaves))))
-    weights = [
-        _random_weight(key, config, path[-1].key, leaf)
-        for key, (path, leaf) in zip(keys, leaves, strict=True)
-    ]
+    weights = []
+    for key, (path, leaf) in zip(keys, leaves, strict=True):
+        # Each device makes only its own shard.
+        make = jax.jit(_random_weight, static_argnums=(1, 2, 3, 4), out_shardings=leaf.sharding)
+        weights.append(make(key, config, path[-1].key, leaf.shape, leaf.dtype))
     return jax.tree.unflatten(structure, weights)
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2, 3))
 def _random_weight(
-    key: UInt32[Array, "words"], config: ModelConfig, name: str, like: jax.ShapeDtypeStruct
+    key: UInt32[Array, "words"],
+    config: ModelConfig,
+    name: str,
+    shape: tuple[int, ...],
+    dtype: np.dtype,
 ) -> Float[Array, "..."]:
     # Drawn in float32, so that a seed gives one model in every dtype.
     draw = transformer.initializer(name, config)
-    weight = draw(jax.random.wrap_key_data(key), like.shape, jnp.float32).astype(like.dtype)
-    return jax.lax.with_sharding_constraint(weight, like.sharding) if like.sharding else weight
+    return draw(jax.random.wrap_key_data(key), shape, jnp.float32).astype(dtype)
 
 
 def logits(

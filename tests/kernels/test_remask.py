@@ -125,13 +125,12 @@ def test_top_p_can_come_before_top_k():
 def test_shards_of_the_vocabulary_draw_what_the_whole_does(backend):
     logits, allowed = random_case(3, VOCAB if ON_GPU else 1000, "float32")
     settings = make_settings(3, temperature=[2, 0, 3], top_k=[0, 0, 40], top_p=[1, 1, 0.9])
-    expected, _ = run("xla", logits, settings, allowed, filtered=True)
+    expected, cut = run("xla", logits, settings, allowed, filtered=True)
     width = logits.shape[1] // 2
 
     def shard(index):
         """The kernel runs on each shard in turn, so that one device is enough."""
         columns = slice(index * width, (index + 1) * width)
-        _, cut = run("xla", logits, settings, allowed, filtered=True)
         scalars = jnp.stack([settings.inverse_temperature, settings.temperature > 0, cut], axis=1)
         return jax.jit(implementation("pallas_kernels.remask", backend).summarise)(
             logits[:, columns],
@@ -203,6 +202,7 @@ def test_draws_follow_the_distribution(fast_backend):
     assert chi_square < 24.3  # The 99.9th percentile for 7 degrees of freedom.
 
 
+@pytest.mark.slow
 def test_a_thin_tail_is_drawn_at_its_rate(fast_backend):
     vocab, rows, rounds = 151_936, 250, 200 if ON_GPU else 16
     row = jnp.zeros(vocab, jnp.bfloat16).at[0].set(16.5)
