@@ -56,24 +56,11 @@ def make_tasks(
                 f"{name} is too long: it has {len(ids)} tokens, and max_length, "
                 f"which must also hold a new token, is {max_length}"
             )
-        room = max_length - len(ids)
-        if params.config.full_attention and room < template.max_tokens:
-            # The canvas shapes the result, so the config that repeats it must have its length.
-            given_config = config or GenerationConfig()
-            cut = {"max_tokens": room, "min_tokens": min(given_config.min_tokens, room)}
-            template = _template(params, dataclasses.replace(given_config, **cut))
-        if (seed := template.config.seed) is None:
-            seed = seed_for_prompt(fresh_seed, place)
-        else:
-            seed = seed_for_prompt(seed, place * shared)
-        tasks.append(
-            template._replace(
-                prompt_index=first_index + place,
-                prompt=ids,
-                config=dataclasses.replace(template.config, seed=seed),
-                max_tokens=min(template.max_tokens, room),
-            )
-        )
+        task = _within(params, template, config, max_length - len(ids))
+        seed, index = task.config.seed, place * shared
+        seed = seed_for_prompt(fresh_seed, place) if seed is None else seed_for_prompt(seed, index)
+        seeded = dataclasses.replace(task.config, seed=seed)
+        tasks.append(task._replace(prompt_index=first_index + place, prompt=ids, config=seeded))
     _warn_past_trained_context(params, tasks)
     if across_hosts:
         hosts.require_same("prompts and settings", [*map(_fingerprint, tasks)])
@@ -120,6 +107,15 @@ def _template(params: Params, config: Any) -> Task:
         tokenizer=tokenizer,
         policy=policy_for(model.family, config.cache),
     )
+
+
+def _within(params: Params, template: Task, config: GenerationConfig | None, room: int) -> Task:
+    """Under full attention the canvas shapes the result, so the resolved config is cut too."""
+    if template.max_tokens <= room or not params.config.full_attention:
+        return template._replace(max_tokens=min(template.max_tokens, room))
+    config = config or GenerationConfig()
+    cut = dataclasses.replace(config, max_tokens=room, min_tokens=min(config.min_tokens, room))
+    return _template(params, cut)
 
 
 def _warn_past_trained_context(params: Params, tasks: Sequence[Task]) -> None:

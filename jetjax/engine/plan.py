@@ -88,10 +88,8 @@ class Plan:
             self._spans, self._pages, self._lengths, strict=False
         ):
             window = request.window
-            if request.pages is pages and (window.start, window.horizon) == (
-                start,
-                planned.horizon,
-            ):
+            guessed_right = window.start == start and window.horizon == planned.horizon
+            if guessed_right and request.pages is pages:
                 spans.append(Span(request, start, start + length, window))
         return spans
 
@@ -107,11 +105,8 @@ class Plan:
     def _add(self, span: Span[Request], first_row: Mapping[Request, int]) -> tuple[int, ...]:
         """Appends the span's tokens, and returns its entries in `SpanBatch`."""
         request, start, end, window = span
-        ids, extra, on_grid = (
-            request.tokens[start : window.masks_from or end],
-            0,
-            request.policy.on_grid,
-        )
+        ids = request.tokens[start : window.masks_from or end]
+        extra, on_grid = 0, request.policy.on_grid
         if request.drawing:
             for row, position in enumerate(request.masked, first_row[request]):
                 ids[position - start] = ~row
