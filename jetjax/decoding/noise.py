@@ -8,6 +8,10 @@ import hashlib
 import numpy as np
 from jaxtyping import Int, UInt32, UInt64
 
+# Arrays, since NumPy converts a scalar anew in every operation, and each step's host time counts.
+_SHIFTS = [np.array(shift, np.uint64) for shift in (30, 27, 31)]
+_MULTIPLIERS = [np.array(factor, np.uint64) for factor in (0xBF58476D1CE4E5B9, 0x94D049BB133111EB)]
+
 
 def seed_for_prompt(seed: int, prompt_index: int) -> int:
     """Gives each prompt that shares a config its own seed. The first keeps the config's."""
@@ -24,7 +28,7 @@ def draw_keys(
     """The keys that the remask kernel mixes with each token id."""
     counter = positions.astype(np.uint64) << np.uint64(32) | steps.astype(np.uint64)
     bits = _mix(streams ^ _mix(counter))
-    return np.stack([bits >> np.uint64(32), bits], axis=1).astype(np.uint32)
+    return bits.astype(">u8").view(">u4").reshape(-1, 2).astype(np.uint32)  # The high word first.
 
 
 def sampler_keys(
@@ -40,6 +44,6 @@ def _hash(*parts: str | int) -> int:
 
 def _mix(bits: UInt64[np.ndarray, "n"]) -> UInt64[np.ndarray, "n"]:
     """The finaliser of SplitMix64."""
-    for shift, multiplier in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
-        bits = (bits ^ bits >> np.uint64(shift)) * np.uint64(multiplier)
-    return bits ^ bits >> np.uint64(31)
+    bits = (bits ^ bits >> _SHIFTS[0]) * _MULTIPLIERS[0]
+    bits = (bits ^ bits >> _SHIFTS[1]) * _MULTIPLIERS[1]
+    return bits ^ bits >> _SHIFTS[2]

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 from jaxtyping import Bool, Int, Shaped
 
@@ -15,6 +14,7 @@ from jetjax.engine.step import BlockBatch, Penalties, RowBatch
 from pallas_kernels.remask import RowSettings
 
 type RowIndices = Int[np.ndarray, "rows"]  # A bucket for each replica, padded with -1.
+type _Blocks = tuple[BlockState, tuple[Any, ...]]  # Unpadded, with their samplers' leaves.
 
 
 class Group(NamedTuple):
@@ -90,10 +90,10 @@ class Rows:
                 yield Group(_take(blocks, places, places < len(members)), structure, None)
 
     def _with_logits(
-        self, blocks: BlockBatch, replicas: Int[np.ndarray, "blocks"], structure: Any
+        self, blocks: _Blocks, replicas: Int[np.ndarray, "blocks"], structure: Any
     ) -> Iterator[Group]:
         """Each replica runs the head for its own blocks, a few at a time."""
-        length, bucket = blocks.state.row.shape[1], self._limits.bucket
+        length, bucket = blocks[0].row.shape[1], self._limits.bucket
         at_once = max(DRAW_ROWS // length, 1)
         for places in self._in_parts(replicas, at_once, lambda n: bucket(n * length) // length):
             part = _take(blocks, *places)
@@ -105,12 +105,16 @@ class Rows:
         self, replicas: Int[np.ndarray, "items"], most: int, padded: Callable[[int], int]
     ) -> Iterator[tuple[Int[np.ndarray, "places"], Bool[np.ndarray, "places"]]]:
         """Indices of up to `most` items of each replica at a time, and which are not padding."""
-        counts = np.bincount(replicas, minlength=self._limits.replicas)[:, None]
-        firsts, longest = counts.cumsum(axis=0) - counts, int(counts.max())
-        for done in range(0, longest, most):
-            offsets = done + np.arange(padded(min(longest - done, most)))
-            ends = np.minimum(counts, done + most)
-            yield (firsts + np.minimum(offsets, ends - 1)).ravel(), (offsets < ends).ravel()
+        counts = np.bincount(replicas, minlength=self._limits.replicas).tolist()
+        for done in range(0, max(counts), most):
+            offsets, first = np.arange(done, done + padded(min(max(counts) - done, most))), 0
+            indices, real = [], []
+            for count in counts:
+                end = min(count, done + most)
+                indices.append(np.minimum(offsets, end - 1) + first)
+                real.append(offsets < end)
+                first += count
+            yield np.concatenate(indices), np.concatenate(real)
 
     def _row_settings(self) -> tuple[Any, ...]:
         """The fields of `RowSettings`, for all rows."""
@@ -128,7 +132,7 @@ class Rows:
             noise.draw_keys(self._streams[owner], self._position, self._steps[owner]),
         )
 
-    def _blocks(self, members: list[int]) -> BlockBatch:
+    def _blocks(self, members: list[int]) -> _Blocks:
         requests = [self.requests[index] for index in members]
         starts = np.array([request.block_start for request in requests], np.int32)
         place = np.full(len(self.requests), -1)
@@ -150,9 +154,7 @@ class Rows:
             *np.array([(r.policy.time_schedule, r.policy.first_alone) for r in requests]).T,
         )
         leaves = zip(*(request.task.sampler.leaves for request in requests), strict=True)
-        arrays: Any = tuple(map(np.array, leaves))
-        real: Any = np.ones(len(members), bool)
-        return BlockBatch(BlockState(*columns), arrays, real)
+        return BlockState(*columns), tuple(map(np.array, leaves))
 
     def _each(self, value: Callable[[Request], Any], dtype: Any) -> Shaped[np.ndarray, "requests"]:
         return np.array([value(request) for request in self.requests], dtype)
@@ -165,8 +167,8 @@ def _earliest_stop(request: Request) -> int:
 
 
 def _take(
-    blocks: BlockBatch, index: Int[np.ndarray, "places"], real: Bool[np.ndarray, "places"]
+    blocks: _Blocks, index: Int[np.ndarray, "places"], real: Bool[np.ndarray, "places"]
 ) -> BlockBatch:
     """Pads with copies, so that a sampler is never shown a block that does not exist."""
-    taken: Any = jax.tree.map(lambda array: array.take(index, axis=0, mode="clip"), blocks)
-    return taken._replace(real=real)
+    state, leaves = ([array.take(index, 0, mode="clip") for array in part] for part in blocks)
+    return BlockBatch._make((BlockState._make(state), tuple(leaves), real))

@@ -15,7 +15,7 @@ from jetjax.engine import step
 from jetjax.engine.bundle import Bundle, bundle
 from jetjax.engine.cache import KVCache
 from jetjax.engine.limits import Limits, next_power_of_two
-from jetjax.engine.plan import Plan, SpanBatch
+from jetjax.engine.plan import Plan
 from jetjax.engine.request import Request
 from jetjax.engine.rows import RowIndices, Rows
 from jetjax.engine.scheduler import Span
@@ -82,12 +82,14 @@ class Runner:
         limits = self._limits
         plans = [Plan(own, unread.rows.first_row if unread else {}, early_share) for own in spans]
         size = max(plan.wanted_size(limits) for plan in plans)
-        columns: Any = zip(*(plan.pack(size, limits) for plan in plans), strict=True)
+        batch, *others = [plan.pack(size, limits) for plan in plans]
+        if others:
+            batch = jax.tree.map(lambda *arrays: np.concatenate(arrays), batch, *others)
         run = self._programs.small_pass if size <= limits.free_tokens else self._programs.large_pass
         hidden, self.cache.layers, experts_hit = run(
             self.weights.on_device(),
             self.cache.layers,
-            bundle(SpanBatch._make(map(np.concatenate, columns))),
+            bundle(batch),
             unread.draws if unread else self._no_draws,
             *(self.config, limits.backend, limits.step_capacity),
         )

@@ -26,7 +26,7 @@ class Blocks(NamedTuple):
     stages: int  # Fetches in flight.
 
 
-# By the rows in a tile. Each leaves room for several programs in a multiprocessor.
+# By the rows in a tile. The first was the fastest of seven tried for SDAR-30B-A3B on an H200.
 BLOCKS = {64: Blocks(columns=256, depth=64, stages=4), 128: Blocks(columns=128, depth=64, stages=3)}
 
 
