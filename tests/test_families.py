@@ -90,6 +90,12 @@ def test_an_override_can_use_either_name_of_a_key(key):
     assert jetjax.load(GOLDEN / "llada", **{key: 99}).config.max_position_embeddings == 99
 
 
+@pytest.mark.parametrize("key", ["d_model", "num_experts_per_tok"])
+def test_an_override_that_only_other_families_read_is_refused(key):
+    with pytest.raises(ValueError, match=f"unknown override {key}"):
+        jetjax.load(GOLDEN / "sdar", **{key: 2})
+
+
 def test_each_family_decodes_as_its_authors_do(tmp_path):
     def defaults(params):
         cfg = GenerationConfig(max_tokens=1500).for_model(params.config)

@@ -13,11 +13,10 @@ from jetjax.model.rope import Rope
 MAX_BLOCK_LENGTH = 1024
 
 _SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers")
-KEYS_READ = {
+_NO_EXPERTS = {"num_experts": (0,), "num_local_experts": (0,)}
+_COMMON_KEYS = {
     *_SIZES,
-    *EXPERT_KEYS,
-    *(key for family in FAMILIES.values() for key in family.names.neutral_values),
-    *(key for family in FAMILIES.values() for key in family.names.keys.values()),
+    *_NO_EXPERTS,
     *("model_type", "num_attention_heads", "num_key_value_heads", "head_dim", "rms_norm_eps"),
     *("max_position_embeddings", "rope_theta", "rope_scaling", "rope_parameters", "layer_types"),
     *("tie_word_embeddings", "initializer_range", "block_length", "block_size"),
@@ -78,7 +77,7 @@ class ModelConfig:
     @classmethod
     def from_dict(cls, config: Mapping[str, Any]) -> "ModelConfig":
         """Without a `mask_token_id`, a diffusion model takes the vocabulary's last id for it."""
-        family = FAMILIES[checks.one_of("model_type", config.get("model_type"), FAMILIES)]
+        family = _family_of(config)
         config = {k: v for k, v in _with_our_keys(config, family).items() if v is not None}
         _refuse_unsupported(config, family)
 
@@ -115,8 +114,8 @@ class ModelConfig:
 
     def to_dict(self) -> dict[str, Any]:
         """The keys of a `config.json` that `from_dict` turns back into this config."""
-        keys = KEYS_READ - ({"block_length", "mask_token_id"} if self.causal else set())
-        values = {key: value for key, value in vars(self).items() if key in keys - {"rope"}}
+        keys = _COMMON_KEYS - ({"block_length", "mask_token_id"} if self.causal else set())
+        values = {key: value for key, value in vars(self).items() if key in keys}
         values |= vars(self.experts) if self.experts else {}
         return {**values, **self.rope.to_dict(), "eos_token_id": list(self.stop_token_ids)}
 
@@ -169,15 +168,18 @@ class ModelConfig:
         return checks.whole_number("block_length", block_length, 1, longest)
 
 
+def keys_read(family: Family) -> set[str]:
+    own = {*family.names.neutral_values, *family.names.keys.values()}
+    return _COMMON_KEYS | own | (EXPERT_KEYS if family.experts else set())
+
+
 def with_overrides(config: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
-    if unknown := overrides.keys() - KEYS_READ:
+    family = _family_of({**config, **overrides})
+    if unknown := overrides.keys() - keys_read(family):
         raise ValueError(
             f"unknown override {', '.join(sorted(unknown))}: "
-            f"choose from {', '.join(sorted(KEYS_READ))}"
+            f"choose from {', '.join(sorted(keys_read(family)))}"
         )
-    family = FAMILIES.get(str(overrides.get("model_type", config.get("model_type"))))
-    if family is None:
-        return {**config, **overrides}
     return _with_our_keys(config, family) | _with_our_keys(overrides, family)
 
 
@@ -187,6 +189,10 @@ def as_ids(value: Any) -> tuple[int, ...]:
         return ()
     values = value if isinstance(value, list | tuple) else [value]
     return tuple(checks.whole_number("eos_token_id", token, 0) for token in values)
+
+
+def _family_of(config: Mapping[str, Any]) -> Family:
+    return FAMILIES[checks.one_of("model_type", config.get("model_type"), FAMILIES)]
 
 
 def _with_our_keys(config: Mapping[str, Any], family: Family) -> dict[str, Any]:
@@ -200,7 +206,7 @@ def _with_our_keys(config: Mapping[str, Any], family: Family) -> dict[str, Any]:
 def _refuse_unsupported(config: Mapping[str, Any], family: Family) -> None:
     neutral_values = dict(family.names.neutral_values)
     if not family.experts:
-        neutral_values |= {"num_experts": (0,), "num_local_experts": (0,)}
+        neutral_values |= _NO_EXPERTS
     if family.qkv_bias:
         del neutral_values["attention_bias"]
     for key, neutral in neutral_values.items():

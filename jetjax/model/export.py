@@ -12,7 +12,7 @@ from jax.typing import DTypeLike
 from safetensors.numpy import save_file
 
 from jetjax import checks
-from jetjax.model.config import KEYS_READ
+from jetjax.model.config import keys_read
 from jetjax.model.files import (
     INDEX_FILE,
     SINGLE_FILE,
@@ -72,7 +72,7 @@ def _config(params: Params, dtype: np.dtype, original: Checkpoint | None) -> dic
         values = read_json(original.folder / "config.json")
         if (kind := values.get("model_type")) != model_type:
             raise ValueError(f"base has model_type {kind!r}, and the model {model_type!r}")
-        config |= {key: value for key, value in values.items() if key not in KEYS_READ}
+        config |= {key: value for key, value in values.items() if key not in keys_read(family)}
         if "block_size" in values:
             config["block_size"] = model.block_length
     # Spelled out, since the defaults of its class may differ.
