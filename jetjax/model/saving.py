@@ -54,10 +54,7 @@ def save(params: Params, path: str | os.PathLike[str], *, overwrite: bool = Fals
     if together:
         tag = hosts.gather(tag)[0]
     snapshot = folder / f"snapshot-{tag:08x}"
-    if together and jax.process_index():  # It writes its shards, and the first process the rest.
-        orbax.save(snapshot / "weights", params.weights)
-        hosts.wait_for_all()
-        return
+    leads = not together or jax.process_index() == 0  # The others write only their shards.
     manifest = {
         "format_version": FORMAT_VERSION,
         "snapshot": snapshot.name,
@@ -65,18 +62,22 @@ def save(params: Params, path: str | os.PathLike[str], *, overwrite: bool = Fals
         "tokenizer_length": params.config.tokenizer_length,
         "config": params.config.to_dict(),
     }
-    snapshot.mkdir(parents=True)
+    snapshot.mkdir(parents=True, exist_ok=together)
     try:
-        if params.tokenizer is not None:
+        if leads and params.tokenizer is not None:
             save_tokenizer(params.tokenizer, snapshot)
+        # From one line in every process: under jax 0.12, Orbax hangs if their call stacks differ.
         orbax.save(snapshot / "weights", params.weights)
-        write_json(snapshot / MANIFEST, manifest)
+        if leads:
+            write_json(snapshot / MANIFEST, manifest)
     except BaseException:
-        shutil.rmtree(snapshot, ignore_errors=True)
+        if leads:
+            shutil.rmtree(snapshot, ignore_errors=True)
         raise
-    (snapshot / MANIFEST).replace(folder / MANIFEST)
-    if replaced is not None:
-        shutil.rmtree(replaced, ignore_errors=True)
+    if leads:
+        (snapshot / MANIFEST).replace(folder / MANIFEST)
+        if replaced is not None:
+            shutil.rmtree(replaced, ignore_errors=True)
     if together:
         hosts.wait_for_all()
 
