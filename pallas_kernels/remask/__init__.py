@@ -2,17 +2,19 @@
 
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
 from pallas_kernels.backends import Backend, implementation
 from pallas_kernels.remask.chunk import LOWEST, UNDERFLOW, Summary
 from pallas_kernels.remask.cut import find_cut
+from pallas_kernels.remask.merge import gather_chunks, look_up, winner
 from pallas_kernels.remask.types import (
     Allowed,
     Draw,
     Logits,
     RowSettings,
     VocabAxes,
+    first_token,
     invert_temperature,
 )
 
@@ -39,14 +41,10 @@ def draw(
     noise_scale = (settings.temperature > 0).astype(jnp.float32)
     scalars = jnp.stack([inverse_temperature, noise_scale, cut], axis=1)
     parts = implementation(__name__, backend).summarise(
-        logits, allowed, settings.mask, scalars, settings.key, _first_token(logits, axes)
+        logits, allowed, settings.mask, scalars, settings.key, first_token(logits, axes)
     )
-    parts = jnp.moveaxis(lax.all_gather(parts, axes, axis=1, tiled=True), -1, 0)
-    return _merge(Summary(*parts), logits, inverse_temperature[:, None], cut[:, None], axes)
-
-
-def _first_token(logits: Logits, axes: VocabAxes) -> Int[Array, ""]:
-    return jnp.int32(lax.axis_index(axes) * logits.shape[1] if axes else 0)
+    summary = Summary(*gather_chunks(parts, axes))
+    return _merge(summary, logits, inverse_temperature[:, None], cut[:, None], axes)
 
 
 def _merge(
@@ -65,12 +63,6 @@ def _merge(
     def highest(values: Float[Array, "rows chunks"]) -> Float[Array, "rows 1"]:
         return values.max(axis=1, keepdims=True)
 
-    def winner(
-        tokens: Float[Array, "rows chunks"], scores: Float[Array, "rows chunks"]
-    ) -> Int[Array, "rows 1"]:
-        tied = jnp.where(scores == highest(scores), tokens, last_token)
-        return jnp.minimum(tied.min(axis=1, keepdims=True), last_token).astype(jnp.int32)
-
     def total_and_entropy(
         totals: Float[Array, "rows chunks"],
         weighted: Float[Array, "rows chunks"],
@@ -85,17 +77,14 @@ def _merge(
     total, entropy = total_and_entropy(parts.total, parts.weighted, shift)
     untempered_total = summed(parts.untempered_total * jnp.exp(parts.peak - peak))
 
-    top, top_token = highest(parts.top), winner(parts.top_token, parts.top)
+    top, top_token = highest(parts.top), winner(parts.top_token, parts.top, last_token)
     holds_top = parts.top_token.astype(jnp.int32) == top_token
     second = highest(jnp.where(holds_top, parts.second, parts.top))
     kept_shift = (parts.top - top) * inverse_temperature
     kept_total, kept_entropy = total_and_entropy(parts.kept_total, parts.kept_weighted, kept_shift)
     kept_second = jnp.where(second >= cut, jnp.exp((second - top) * inverse_temperature), 0)
-    token = winner(parts.best_token, parts.best_score + kept_shift)
-    column = token - _first_token(logits, axes)
-    own = jnp.take_along_axis(logits, jnp.clip(column, 0, logits.shape[1] - 1), axis=1)
-    held_here = (column >= 0) & (column < logits.shape[1])
-    drawn = lax.psum(jnp.where(held_here, own.astype(jnp.float32), 0), axes)
+    token = winner(parts.best_token, parts.best_score + kept_shift, last_token)
+    drawn = look_up(logits, token[:, 0], axes)[:, None]
 
     def logprob(logit: Float[Array, "rows 1"]) -> Float[Array, "rows 1"]:
         return (logit - peak) * inverse_temperature - jnp.log(total)

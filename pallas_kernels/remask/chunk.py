@@ -35,15 +35,26 @@ class Summary(NamedTuple):
     best_token: Float[Array, "..."]
 
 
-def gumbel(
-    token: Int[Array, "chunk"], key: tuple[UInt32[Array, ""], UInt32[Array, ""]]
-) -> Float[Array, "chunk"]:
-    """Gumbel noise that depends on the row's key and the token's id, and on nothing else."""
+def random_bits(
+    token: Int[Array, "n"], key: tuple[UInt32[Array, "#n"], UInt32[Array, "#n"]]
+) -> UInt32[Array, "n"]:
     bits = token.astype(jnp.uint32)
     for word in key:
         bits = bits ^ word
         bits = (bits ^ (bits >> 16)) * jnp.uint32(HASH_MULTIPLIERS[0])
         bits = (bits ^ (bits >> 15)) * jnp.uint32(HASH_MULTIPLIERS[1])
+    return bits
+
+
+def first_where(where: Bool[Array, "chunk"], token: Int[Array, "chunk"]) -> Int[Array, ""]:
+    return jnp.where(where, token, NO_TOKEN).min()
+
+
+def gumbel(
+    token: Int[Array, "chunk"], key: tuple[UInt32[Array, ""], UInt32[Array, ""]]
+) -> Float[Array, "chunk"]:
+    """Gumbel noise that depends on the row's key and the token's id, and on nothing else."""
+    bits = random_bits(token, key)
     uniform = ((bits >> 1).astype(jnp.int32).astype(jnp.float32) + 0.5) * 2.0**-31
     # Rare tokens win through the smallest draws, where log(1 - u) would lose every digit.
     series = uniform * (1 + uniform * (1 / 2 + uniform * (1 / 3)))
@@ -60,9 +71,6 @@ def summarise(
     cut: Scalar,
     key: tuple[UInt32[Array, ""], UInt32[Array, ""]],
 ) -> Summary:
-    def first(where: Bool[Array, "chunk"]) -> Int[Array, ""]:
-        return jnp.where(where, token, NO_TOKEN).min()
-
     peak = jnp.maximum(logits.max(), LOWEST)
     exponent = jnp.maximum((logits - peak) * inverse_temperature, UNDERFLOW)
     weight = jnp.exp(exponent)
@@ -71,7 +79,7 @@ def summarise(
 
     candidates = jnp.where(allowed, logits, -jnp.inf)
     top = jnp.maximum(candidates.max(), LOWEST)
-    top_token = first(candidates == top)
+    top_token = first_where(candidates == top, token)
     second = jnp.where(token == top_token, -jnp.inf, candidates).max()
 
     kept = jnp.where(candidates >= cut, (candidates - top) * inverse_temperature, -jnp.inf)
@@ -80,7 +88,7 @@ def summarise(
     kept_weighted = (kept_weight * jnp.maximum(kept, UNDERFLOW)).sum()
     score = kept + noise_scale * gumbel(token, key)
     best_score = score.max()
-    best_token = first(score == best_score)
+    best_token = first_where(score == best_score, token)
     return Summary(
         *(peak, total, weighted, untempered_total),
         *(top, top_token.astype(jnp.float32), second, kept_total, kept_weighted),

@@ -13,8 +13,9 @@ from pallas_kernels.remask.chunk import LOWEST, PIVOTS
 from pallas_kernels.remask.types import Allowed, Logits, RowSettings, VocabAxes
 
 # Evenly spaced pivots part real logits in a few passes. After these, pivots are spaced evenly
-# among the float32 values instead, which ends any search in eleven more.
+# among the float32 values instead, which ends any search in twelve more.
 _LINEAR_PASSES = 6
+_MOST_PASSES = _LINEAR_PASSES + 12
 _RANK_OF_ZERO = np.uint32(1 << 31)
 _LAST_SUBNORMAL = np.uint32((1 << 23) - 1)
 
@@ -41,11 +42,15 @@ def find_cut(
     backend: Backend,
     axes: VocabAxes = (),
     top_p_first: bool = False,
+    fixed_passes: bool = False,
 ) -> Float[Array, "rows"]:
     """The logit from which each row keeps its tokens: top-k first, then top-p over what is left.
 
     Top-p keeps the fewest tokens whose share reaches `top_p`. Tokens that tie with the last one
     kept are kept too. With `top_p_first`, that share is of all tokens and not of the top k.
+
+    On a GPU, XLA asks the host after each pass whether the search is over. With `fixed_passes` it
+    need not: it starts as many as any search could take, and the kernels skip the settled rows.
     """
     usable = (allowed[settings.mask] != 0) & (logits > -jnp.inf)
     top = lax.pmax(jnp.where(usable, logits.astype(jnp.float32), LOWEST).max(axis=1), axes)
@@ -71,6 +76,7 @@ def find_cut(
         weigh,
         enough=lambda count, _: count >= top_k[:, None],
         wanted=lambda bracket: by_count & (bracket.low_count > top_k),
+        fixed_passes=fixed_passes,
     )
     # The top token alone weighs 1, so the floor changes nothing but guards against underflow.
     share = jnp.maximum(settings.top_p * (mass[:, 0] if top_p_first else bracket.low_mass), 0.5)
@@ -79,6 +85,7 @@ def find_cut(
         weigh,
         enough=lambda _, mass: mass >= share[:, None],
         wanted=lambda _: by_mass,
+        fixed_passes=fixed_passes,
     )
     return jnp.where(by_count | by_mass, bracket.low, LOWEST)
 
@@ -88,6 +95,7 @@ def _narrow(
     weigh: _Weigh,
     enough: Callable[[_PerPivot, _PerPivot], Bool[Array, "rows pivots"]],
     wanted: Callable[[_Bracket], Bool[Array, "rows"]],
+    fixed_passes: bool,
 ) -> _Bracket:
     """Shrinks each wanted row's bracket until it holds one token, or one value."""
 
@@ -114,6 +122,8 @@ def _narrow(
         )
 
     start = (jnp.int32(0), bracket)
+    if fixed_passes:
+        return lax.fori_loop(0, _MOST_PASSES, lambda _, state: one_pass(state), start)[1]
     return lax.while_loop(lambda state: unsettled(state[1]).any(), one_pass, start)[1]
 
 

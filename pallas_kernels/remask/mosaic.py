@@ -32,7 +32,7 @@ def summarise(
         return chunk.summarise(values, token, drawable, inverse_temperature, noise_scale, cut, key)
 
     words = jnp.column_stack([mask, key.view(jnp.int32), jnp.full_like(mask, first_token)])
-    return _over_chunks("remask", reduce, len(Summary._fields), logits, allowed, scalars, words)
+    return over_chunks("remask", reduce, len(Summary._fields), [logits], allowed, scalars, words)
 
 
 def weigh(
@@ -45,34 +45,39 @@ def weigh(
         inverse_temperature, top, *pivots = row
         return chunk.weigh(values, drawable, inverse_temperature, top, pivots)
 
-    return _over_chunks("remask_weigh", reduce, 2 * PIVOTS, logits, allowed, scalars, mask[:, None])
+    words = mask[:, None]
+    return over_chunks("remask_weigh", reduce, 2 * PIVOTS, [logits], allowed, scalars, words)
 
 
-def _over_chunks(
+def over_chunks(
     name: str,
     reduce: Callable[..., Sequence[Scalar]],
     fields: int,
-    logits: Logits,
+    tables: Sequence[Float[Array, "table_rows vocab"]],
     allowed: Allowed,
     scalars: Float[Array, "rows scalars"],
     words: Int[Array, "rows words"],
+    *,
+    indirect: bool = False,
 ) -> Float[Array, "rows chunks fields"]:
-    """Calls `reduce(logits, their columns, allowed, *a row's scalars)` on every chunk of every row.
+    """Calls `reduce(*tables, their columns, allowed, *a row's scalars)` on each chunk of each row.
 
-    A row's first word is its mask, and the others follow its scalars. Both arrays must be freshly
-    computed: XLA passes a slice of a larger array as a bare offset, which Mosaic refuses unless it
-    is a multiple of 256 bytes.
+    The first table holds logits. A row's first word is its mask, and the others follow its scalars.
+    If `indirect`, its second word says which row of the tables it reads. Both arrays must be
+    freshly computed: XLA passes a slice of a larger array as a bare offset, which Mosaic refuses
+    unless it is a multiple of 256 bytes.
     """
-    rows, vocab = logits.shape
+    rows, vocab = len(words), allowed.shape[1]
     if padding := max(CHUNK - vocab, -vocab % _VECTOR):  # Real vocabularies need none.
-        logits = jnp.pad(logits, ((0, 0), (0, padding)), constant_values=-jnp.inf)
-        allowed = jnp.pad(allowed, ((0, 0), (0, padding)))
+        widths = ((0, 0), (0, padding))
+        logits = jnp.pad(tables[0], widths, constant_values=-jnp.inf)
+        tables = [logits, *(jnp.pad(table, widths) for table in tables[1:])]
+        allowed = jnp.pad(allowed, widths)
         vocab += padding
     chunks = pl.cdiv(vocab, CHUNK)
 
-    def kernel(
-        logits_ref: Any, allowed_ref: Any, scalars_ref: Any, words_ref: Any, out_ref: Any
-    ) -> None:
+    def kernel(*refs: Any) -> None:
+        *table_refs, allowed_ref, scalars_ref, words_ref, out_ref = refs
         row, index = lax.axis_index("row"), lax.axis_index("chunk")
         mask_row = words_ref[row, 0]
 
@@ -80,14 +85,19 @@ def _over_chunks(
         def _() -> None:
             # The last chunk steps back to stay in bounds, and ignores what the one before it read.
             start = pl.multiple_of(jnp.minimum(index * CHUNK, vocab - CHUNK), _VECTOR)
-            columns = pl.ds(start, CHUNK)
-            values = plgpu.load(logits_ref.at[row, columns], layout=_LAYOUT, optimized=False)
-            flags = plgpu.load(allowed_ref.at[mask_row, columns], layout=_LAYOUT, optimized=False)
+
+            def load(ref: Any, source: Int[Array, ""]) -> Any:
+                part = ref.at[source, pl.ds(start, CHUNK)]
+                return plgpu.load(part, layout=_LAYOUT, optimized=False)
+
+            source = words_ref[row, 1] if indirect else row
+            values = [load(ref, source).astype(jnp.float32) for ref in table_refs]
+            flags = load(allowed_ref, mask_row)
             token = start + plgpu.broadcasted_iota(jnp.int32, (CHUNK,), 0, layout=_LAYOUT)
-            values = jnp.where(token >= index * CHUNK, values.astype(jnp.float32), -jnp.inf)
+            values[0] = jnp.where(token >= index * CHUNK, values[0], -jnp.inf)
             own = [scalars_ref[row, column] for column in range(scalars.shape[1])]
             own += [words_ref[row, column] for column in range(1, words.shape[1])]
-            results = reduce(values, token, flags.astype(jnp.int32) != 0, *own)
+            results = reduce(*values, token, flags.astype(jnp.int32) != 0, *own)
             for field, result in enumerate(results):
                 out_ref[row, index, field] = result
 
@@ -98,4 +108,4 @@ def _over_chunks(
         grid_names=("row", "chunk"),
         kernel_name=name,
         compiler_params=plgpu.CompilerParams(approx_math=True),
-    )(logits, allowed, scalars, words)
+    )(*tables, allowed, scalars, words)

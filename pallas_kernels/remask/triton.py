@@ -15,11 +15,11 @@ from pallas_kernels.remask.types import Allowed, Logits
 _CHUNK = tl.constexpr(chunk.CHUNK)
 _PIVOTS = tl.constexpr(chunk.PIVOTS)
 _FIELDS = tl.constexpr(len(chunk.Summary._fields))
-_LOWEST = tl.constexpr(chunk.LOWEST)
-_UNDERFLOW = tl.constexpr(chunk.UNDERFLOW)
+LOWEST = tl.constexpr(chunk.LOWEST)
+UNDERFLOW = tl.constexpr(chunk.UNDERFLOW)
 _NO_TOKEN = tl.constexpr(chunk.NO_TOKEN)
 _FIRST_MULTIPLIER, _SECOND_MULTIPLIER = map(tl.constexpr, chunk.HASH_MULTIPLIERS)
-_ABSENT = tl.constexpr(float("-inf"))
+ABSENT = tl.constexpr(float("-inf"))
 
 
 def summarise(
@@ -30,8 +30,8 @@ def summarise(
     key: UInt32[Array, "rows 2"],
     first_token: Int[Array, ""],
 ) -> Float[Array, "rows chunks fields"]:
-    arrays = (logits, allowed, mask, scalars, key, first_token[None])
-    return _over_chunks(_remask, _FIELDS.value, *arrays)
+    others = (scalars, key, first_token[None])
+    return over_chunks(_remask, _FIELDS.value, logits, allowed, mask, *others)
 
 
 def weigh(
@@ -40,32 +40,48 @@ def weigh(
     mask: Int[Array, "rows"],
     scalars: Float[Array, "rows 2+pivots"],
 ) -> Float[Array, "rows chunks 2*pivots"]:
-    return _over_chunks(_remask_weigh, 2 * chunk.PIVOTS, logits, allowed, mask, scalars)
+    return over_chunks(_remask_weigh, 2 * chunk.PIVOTS, logits, allowed, mask, scalars)
 
 
-def _over_chunks(
-    kernel: Any, fields: int, logits: Logits, *others: Shaped[Array, "..."]
+def over_chunks(
+    kernel: Any,
+    fields: int,
+    logits: Float[Array, "table_rows vocab"],
+    allowed: Allowed,
+    mask: Int[Array, "rows"],
+    *others: Shaped[Array, "..."],
 ) -> Float[Array, "rows chunks fields"]:
-    rows, vocab = logits.shape
-    grid = (rows, -(-vocab // chunk.CHUNK))
+    vocab = logits.shape[1]
+    grid = (len(mask), -(-vocab // chunk.CHUNK))
     out = jax.ShapeDtypeStruct((*grid, fields), jnp.float32)
-    return triton_launch.launch(kernel, logits, *others, out=out, grid=grid, VOCAB=vocab)
+    return triton_launch.launch(
+        kernel, logits, allowed, mask, *others, out=out, grid=grid, VOCAB=vocab
+    )
 
 
 @triton.jit
-def _load_chunk(
-    logits_ptr: tl.tensor, allowed_ptr: tl.tensor, mask: tl.tensor, VOCAB: tl.constexpr
+def load_chunk(
+    logits_ptr: tl.tensor,
+    allowed_ptr: tl.tensor,
+    row: tl.tensor,
+    mask: tl.tensor,
+    VOCAB: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """The chunk's columns, its logits, and its logits with -inf where they are not allowed."""
     token = tl.program_id(1) * _CHUNK + tl.arange(0, _CHUNK)
-    row_ptr = logits_ptr + tl.program_id(0).to(tl.int64) * VOCAB
-    logits = tl.load(row_ptr + token, mask=token < VOCAB, other=_ABSENT).to(tl.float32)
+    row_ptr = logits_ptr + row.to(tl.int64) * VOCAB
+    logits = tl.load(row_ptr + token, mask=token < VOCAB, other=ABSENT).to(tl.float32)
     allowed = tl.load(allowed_ptr + mask * VOCAB + token, mask=token < VOCAB, other=0)
-    return token, logits, tl.where(allowed != 0, logits, _ABSENT)
+    return token, logits, tl.where(allowed != 0, logits, ABSENT)
 
 
 @triton.jit
-def _gumbel(token: tl.tensor, key_ptr: tl.tensor) -> tl.tensor:
+def first_where(where: tl.tensor, token: tl.tensor) -> tl.tensor:
+    return tl.min(tl.where(where, token, _NO_TOKEN))
+
+
+@triton.jit
+def gumbel(token: tl.tensor, key_ptr: tl.tensor) -> tl.tensor:
     bits = token.to(tl.uint32)
     for word in tl.static_range(2):
         bits = bits ^ tl.load(key_ptr + word)
@@ -89,36 +105,39 @@ def _remask(
     VOCAB: tl.constexpr,
 ) -> None:
     row = tl.program_id(0)
-    token, logits, candidates = _load_chunk(logits_ptr, allowed_ptr, tl.load(mask_ptr + row), VOCAB)
+    mask = tl.load(mask_ptr + row)
+    if mask < 0:
+        return
+    token, logits, candidates = load_chunk(logits_ptr, allowed_ptr, row, mask, VOCAB)
     token += tl.load(first_token_ptr)
     inverse_temperature = tl.load(scalars_ptr + 3 * row)
     noise_scale = tl.load(scalars_ptr + 3 * row + 1)
     cut = tl.load(scalars_ptr + 3 * row + 2)
     out_ptr += (row * tl.num_programs(1) + tl.program_id(1)) * _FIELDS
 
-    peak = tl.maximum(tl.max(logits), _LOWEST)
+    peak = tl.maximum(tl.max(logits), LOWEST)
     exponent = (logits - peak) * inverse_temperature
-    exponent = tl.where(exponent < _UNDERFLOW, _UNDERFLOW, exponent)  # tl.maximum drops a NaN.
+    exponent = tl.where(exponent < UNDERFLOW, UNDERFLOW, exponent)  # tl.maximum drops a NaN.
     weight = tl.exp(exponent)
     tl.store(out_ptr, peak)
     tl.store(out_ptr + 1, tl.sum(weight))
     tl.store(out_ptr + 2, tl.sum(weight * exponent))
     tl.store(out_ptr + 3, tl.sum(tl.exp(logits - peak)))
 
-    top = tl.maximum(tl.max(candidates), _LOWEST)
-    top_token = tl.min(tl.where(candidates == top, token, _NO_TOKEN))
+    top = tl.maximum(tl.max(candidates), LOWEST)
+    top_token = first_where(candidates == top, token)
     tl.store(out_ptr + 4, top)
     tl.store(out_ptr + 5, top_token.to(tl.float32))
-    tl.store(out_ptr + 6, tl.max(tl.where(token == top_token, _ABSENT, candidates)))
+    tl.store(out_ptr + 6, tl.max(tl.where(token == top_token, ABSENT, candidates)))
 
-    kept = tl.where(candidates >= cut, (candidates - top) * inverse_temperature, _ABSENT)
+    kept = tl.where(candidates >= cut, (candidates - top) * inverse_temperature, ABSENT)
     kept_weight = tl.exp(kept)
     tl.store(out_ptr + 7, tl.sum(kept_weight))
-    tl.store(out_ptr + 8, tl.sum(kept_weight * tl.maximum(kept, _UNDERFLOW)))
-    score = kept + noise_scale * _gumbel(token, key_ptr + 2 * row)
+    tl.store(out_ptr + 8, tl.sum(kept_weight * tl.maximum(kept, UNDERFLOW)))
+    score = kept + noise_scale * gumbel(token, key_ptr + 2 * row)
     best_score = tl.max(score)
     tl.store(out_ptr + 9, best_score)
-    tl.store(out_ptr + 10, tl.min(tl.where(score == best_score, token, _NO_TOKEN)).to(tl.float32))
+    tl.store(out_ptr + 10, first_where(score == best_score, token).to(tl.float32))
 
 
 @triton.jit
@@ -135,7 +154,7 @@ def _remask_weigh(
     scalars_ptr += row * (2 + _PIVOTS)
     out_ptr += (row * tl.num_programs(1) + tl.program_id(1)) * (2 * _PIVOTS)
     if mask >= 0:
-        _, _, candidates = _load_chunk(logits_ptr, allowed_ptr, mask, VOCAB)
+        _, _, candidates = load_chunk(logits_ptr, allowed_ptr, row, mask, VOCAB)
         weight = tl.exp((candidates - tl.load(scalars_ptr + 1)) * tl.load(scalars_ptr))
         for pivot in tl.static_range(_PIVOTS):
             above = candidates >= tl.load(scalars_ptr + 2 + pivot)

@@ -3,12 +3,18 @@
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int, Int8, UInt32
+from jax import lax
+from jaxtyping import Array, Float, Int, Int8, Shaped, UInt32
 
 Logits = Float[Array, "rows vocab"]
 Allowed = Int8[Array, "masks vocab"]  # Non-zero where a token may be drawn.
 # Under `shard_map`: the mesh axes over which the vocabulary of both is split, if any.
 type VocabAxes = tuple[str, ...]
+
+
+def first_token(table: Shaped[Array, "rows vocab"], axes: VocabAxes) -> Int[Array, ""]:
+    """The id of this shard's first column."""
+    return jnp.int32(lax.axis_index(axes) * table.shape[1] if axes else 0)
 
 
 class RowSettings(NamedTuple):
@@ -17,7 +23,7 @@ class RowSettings(NamedTuple):
     temperature: Float[Array, "rows"]  # 0 takes the top token and reports at temperature 1.
     top_k: Int[Array, "rows"]  # 0 keeps all.
     top_p: Float[Array, "rows"]  # 1 keeps all.
-    mask: Int[Array, "rows"]  # Which row of `Allowed` applies.
+    mask: Int[Array, "rows"]  # Which row of `Allowed` applies. If negative, any result will do.
     key: UInt32[Array, "rows 2"]
 
     @property

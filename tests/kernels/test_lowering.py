@@ -10,10 +10,10 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from pallas_kernels import triton_launch
+from pallas_kernels import rejection, triton_launch
 from pallas_kernels.attention import paged_attention
 from pallas_kernels.remask import draw, find_cut
-from tests.kernels import test_grouped_matmul
+from tests.kernels import test_grouped_matmul, test_rejection
 from tests.kernels.test_attention import MIXED, make_case
 from tests.kernels.test_remask import make_settings
 
@@ -27,6 +27,11 @@ def remask_call(backend, dtype, vocab):
         return draw(*arguments, find_cut(*arguments, backend=backend), backend=backend)
 
     return run, (jnp.zeros((8, vocab), dtype), jnp.ones((2, vocab), jnp.int8), make_settings(8))
+
+
+def rejection_call(backend, dtype, vocab):
+    *arguments, allowed = test_rejection.mixed_batch([3, 0, 4], vocab, dtype)
+    return functools.partial(rejection.sample, backend=backend), (*arguments, allowed.astype("i1"))
 
 
 def experts_call(backend, tokens, shape, dtype):
@@ -51,8 +56,9 @@ def test_mosaic_attention_lowers_for_cuda(dtype, head_dim, group, page_size):
 
 
 @pytest.mark.parametrize(("dtype", "vocab"), [("float32", 151_936), ("bfloat16", 521)])
-def test_mosaic_remask_lowers_for_cuda(dtype, vocab):
-    assert "mosaic_gpu" in lower_for_cuda(*remask_call("mosaic", dtype, vocab))
+@pytest.mark.parametrize("call", [remask_call, rejection_call])
+def test_mosaic_sampling_lowers_for_cuda(call, dtype, vocab):
+    assert "mosaic_gpu" in lower_for_cuda(*call("mosaic", dtype, vocab))
 
 
 @pytest.mark.parametrize(
@@ -93,6 +99,7 @@ def test_triton_kernels_compile_for_ampere_within_a_small_cards_shared_memory():
     assert result.returncode == 0, result.stderr
     kernels = [line.split() for line in result.stdout.splitlines()]
     names = {"_paged_attention", "_remask", "_remask_weigh", "_grouped_matmul"}
+    names |= {"_rejection_normalise", "_rejection_race"}
     assert {name for name, _ in kernels} == names
     assert max(int(shared) for _, shared in kernels) <= 99 * 1024
 
@@ -104,6 +111,7 @@ if __name__ == "__main__":
         attention_call("triton", dtype="bfloat16", head_dim=128),
         attention_call("triton", dtype="float32", head_dim=128, page_size=16),
         remask_call("triton", "float32", 151_936),
+        rejection_call("triton", "float32", 151_936),
         experts_call("triton", 8192, (128, 2, 768, 2048), "bfloat16"),
         experts_call("triton", 8, (128, 1, 2048, 768), "float32"),
     ):
