@@ -1,6 +1,6 @@
 """jetjax: a JAX and Pallas inference engine for block-diffusion language models."""
 
-from jetjax import demo, samplers
+from jetjax import demo, samplers, speculation
 from jetjax.api import generate, release, stream
 from jetjax.config import EngineConfig, GenerationConfig
 from jetjax.engine.engine import Engine
@@ -43,5 +43,6 @@ __all__ = [
     "samplers",
     "save",
     "show",
+    "speculation",
     "stream",
 ]

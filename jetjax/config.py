@@ -10,6 +10,7 @@ from jetjax.decoding.block import Sampler
 from jetjax.decoding.policies import CACHES
 from jetjax.decoding.reveal import CONFIDENCES
 from jetjax.decoding.samplers import check_sampler
+from jetjax.decoding.speculation import Method, check_method, require_suited
 from jetjax.model.config import MAX_BLOCK_LENGTH, ModelConfig
 from pallas_kernels.backends import BACKENDS, Backend
 
@@ -38,7 +39,7 @@ class GenerationConfig:
     seed: int | None = None
     grammar: None = None
     jump_forward: bool = True
-    speculation: None = None
+    speculation: str | Method | None = None
 
     def __post_init__(self) -> None:
         check = functools.partial(_check_field, self)
@@ -61,13 +62,13 @@ class GenerationConfig:
         check("n", checks.whole_number, 1)
         check("seed", checks.whole_number, 0)
         check("jump_forward", checks.flag)
+        check("speculation", check_method)
         if self.min_tokens > self.max_tokens:
             raise ValueError(
                 f"min_tokens ({self.min_tokens}) exceeds max_tokens ({self.max_tokens})"
             )
-        for name in ("grammar", "speculation"):
-            if getattr(self, name) is not None:
-                raise ValueError(f"{name} is not supported by this version of jetjax")
+        if self.grammar is not None:
+            raise ValueError("grammar is not supported by this version of jetjax")
 
     def for_model(self, model: ModelConfig) -> "GenerationConfig":
         """This config with the model's defaults filled in."""
@@ -80,13 +81,18 @@ class GenerationConfig:
         for token in self.stop_token_ids:
             checks.whole_number("each of stop_token_ids", token, 0, model.vocab_size - 1)
         block_length = model.resolve_block_length(self.block_length, self.max_tokens)
+        cache = self.cache or family.caches[0]
+        if self.speculation is not None:
+            require_suited(
+                check_method("speculation", self.speculation), model, cache, block_length
+            )
         return dataclasses.replace(
             self,
             block_length=block_length,
             denoising_steps=self.denoising_steps or block_length,
             sampler=family.sampler if self.sampler is None else self.sampler,
             confidence=self.confidence or family.confidence,
-            cache=self.cache or family.caches[0],
+            cache=cache,
         )
 
 
@@ -102,11 +108,13 @@ class EngineConfig:
     memory_fraction: float | None = None
     prefix_cache: bool = True
     backend: Backend | Literal["auto"] = "auto"
+    speculation_tokens: int | None = None
 
     def __post_init__(self) -> None:
         check = functools.partial(_check_field, self)
         for name in ("max_sequences", "max_step_tokens", "page_size", "num_pages"):
             check(name, checks.whole_number, 1, _INT32_MAX)
+        check("speculation_tokens", checks.whole_number, 1, 512)
         check("max_length", checks.whole_number, 2)
         check("memory_fraction", functools.partial(checks.real_number, above_low=True), 0, 1)
         check("prefix_cache", checks.flag)

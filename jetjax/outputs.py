@@ -1,7 +1,7 @@
 """What generation returns."""
 
 import dataclasses
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal
 
 from jetjax.config import GenerationConfig
@@ -50,6 +50,20 @@ class Update:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
+class Acceptance:
+    """How one method of speculation has fared. It counts tokens, or for `Lookahead` states."""
+
+    passes: int  # In which a request had something to verify, summed over the requests.
+    proposed: int
+    accepted: int
+
+    @property
+    def rate(self) -> float:
+        """0 until something has been proposed."""
+        return self.accepted / max(self.proposed, 1)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class EngineStats:
     backend: str
     backend_reason: str
@@ -61,9 +75,9 @@ class EngineStats:
     preemptions: int
     prefix_hit_tokens: int
     asleep: bool = False
-    experts_hit: float | None = (
-        None  # Experts with a token, in an average layer of an average pass.
-    )
+    experts_hit: float | None = None  # Those with a token, in an average layer and pass.
+    # By the name of each method that requests have used, such as "Lookahead".
+    acceptance: Mapping[str, Acceptance] = dataclasses.field(default_factory=dict, hash=False)
 
 
 class NonFiniteLogitsError(ValueError):

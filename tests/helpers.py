@@ -28,6 +28,16 @@ def golden_model(family):
     return jetjax.load(GOLDEN / family, dtype="float32")
 
 
+@functools.cache
+def smollm2():
+    try:
+        return jetjax.load("HuggingFaceTB/SmolLM2-135M-Instruct", dtype="float32")
+    except FileNotFoundError as error:
+        if error.__cause__ is None:
+            raise
+        pytest.skip(f"the hub is out of reach: {error}")
+
+
 def cpu_mesh(data=1, tensor=1, expert=1):
     """As `make_mesh`, but on the simulated devices even beside a GPU."""
     devices = np.reshape(jax.devices("cpu")[: data * tensor * expert], (data, expert, tensor))

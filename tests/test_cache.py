@@ -8,7 +8,7 @@ import pytest
 
 import jetjax
 from jetjax.bench.compilations import watch_compilations
-from jetjax.engine import step
+from jetjax.engine import programs as compiled_step
 from jetjax.engine.limits import placement_of
 from tests.helpers import MASK, assert_idle, assert_same, config, ids, scheduler_of, small_engine
 
@@ -170,13 +170,13 @@ def test_no_pass_is_spent_on_a_commit(sdar):
 
 
 def test_the_cache_is_updated_in_place(sdar, monkeypatch):
-    programs, compiled = step.programs(placement_of(sdar)), []
+    programs, compiled = compiled_step.programs(placement_of(sdar)), []
 
     def spy(*arguments):
         compiled[:] = compiled or [programs.small_pass.lower(*arguments).compile()]
         return programs.small_pass(*arguments)
 
-    monkeypatch.setattr(step, "programs", lambda _: programs._replace(small_pass=spy))
+    monkeypatch.setattr(compiled_step, "programs", lambda _: programs._replace(small_pass=spy))
     engine = small_engine(sdar, num_pages=8192)
     addresses = [layer.unsafe_buffer_pointer() for layer in engine._cache.layers]
     engine.generate([ids(9)], config())

@@ -13,7 +13,7 @@ from safetensors.numpy import load_file
 import jetjax
 from jetjax import GenerationConfig, ModelConfig
 from jetjax.bench.workloads import LLADA_8B, SDAR_30B
-from jetjax.engine import step
+from jetjax.engine import programs as compiled_step
 from jetjax.engine.limits import DRAW_ROWS
 from jetjax.model.transformer import count_weights, weight_shapes
 from tests.helpers import (
@@ -282,7 +282,7 @@ def test_dream_warns_past_the_context_that_it_was_trained_on(caplog):
 
 
 def test_a_span_past_the_budget_runs_whole_and_its_logits_in_chunks(monkeypatch):
-    programs, rows = step.programs, []
+    programs, rows = compiled_step.programs, []
 
     def spying(placement):
         def head(*arguments):
@@ -292,7 +292,7 @@ def test_a_span_past_the_budget_runs_whole_and_its_logits_in_chunks(monkeypatch)
 
         return programs(placement)._replace(head=head)
 
-    monkeypatch.setattr(step, "programs", spying)
+    monkeypatch.setattr(compiled_step, "programs", spying)
     params, cfg = golden_model("dream"), config(max_tokens=1100, denoising_steps=1, temperature=0)
     [got] = small_engine(params, num_pages=70).generate([ids(4)], cfg)
     logits = jetjax.logits(params, [ids(4) + [params.config.mask_token_id] * 1100])

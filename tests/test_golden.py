@@ -8,7 +8,7 @@ import pytest
 import jetjax
 from jetjax import Engine, EngineConfig, GenerationConfig
 from jetjax.decoding.samplers import BY_NAME
-from tests.helpers import GOLDEN, golden_model, scheduler_of, small_engine
+from tests.helpers import GOLDEN, golden_model, scheduler_of, small_engine, smollm2
 
 CASES = {
     family: json.loads((GOLDEN / family / "generate.json").read_text())["cases"]
@@ -106,14 +106,7 @@ def test_preempted_again_and_again(family, every):
 
 @pytest.mark.hub
 def test_smollm2_by_hub_id():
-    golden = json.loads((GOLDEN / "smollm2.json").read_text())
-    try:
-        params = jetjax.load(golden["model"], dtype="float32")
-    except FileNotFoundError as error:
-        if error.__cause__ is None:
-            raise
-        pytest.skip(f"the hub is out of reach: {error}")
-    cases = golden["cases"]
+    params, cases = smollm2(), json.loads((GOLDEN / "smollm2.json").read_text())["cases"]
     configs = [GenerationConfig(max_tokens=case["max_tokens"], temperature=0) for case in cases]
     completions = jetjax.generate(params, [case["messages"] for case in cases], configs)
     for completion, case in zip(completions, cases, strict=True):

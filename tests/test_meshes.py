@@ -18,7 +18,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import jetjax
 from jetjax import samplers
-from jetjax.engine import step
+from jetjax.engine import programs as compiled_step
 from tests.helpers import (
     GOLDEN,
     assert_idle,
@@ -166,7 +166,7 @@ def test_generation_refuses_idle_expert_shards_and_foreign_meshes(sdar):
 
 def calls_of_a_step(params, monkeypatch):
     """Each program of a step with its arguments. They are traced, and not run."""
-    programs, calls = step.programs, {}
+    programs, calls = compiled_step.programs, {}
 
     def spy(name, program, *arguments):
         calls[name] = (program, arguments)
@@ -174,9 +174,9 @@ def calls_of_a_step(params, monkeypatch):
 
     def spying(placement):
         own = programs(placement)._asdict().items()
-        return step.Programs(*(functools.partial(spy, *pair) for pair in own))
+        return compiled_step.Programs(*(functools.partial(spy, *pair) for pair in own))
 
-    monkeypatch.setattr(step, "programs", spying)
+    monkeypatch.setattr(compiled_step, "programs", spying)
     engine_for(params).generate([ids(3)], config(max_tokens=1))
     assert {"head", "penalise", "find_cut", "draw", "reveal"} < calls.keys()
     return calls

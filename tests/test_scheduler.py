@@ -63,11 +63,11 @@ class Simulation:
         planned = [span for span, pages in self.next if span.sequence.pages is pages]
         planned = planned or [span for span, _ in self.schedule()]
         assert planned, "no progress"
-        spans = [Span(r, start, min(end, r.window.end), r.window) for r, start, end, _ in planned]
-        for request, start, end, _ in spans:
+        spans = [Span(r, start, min(end, r.window.end), r.window) for r, start, end, *_ in planned]
+        for request, start, end, *_ in spans:
             for position in range(start, end):
                 self.slots[self.slot(request, position)] = self.content(request, position)
-        for request, _, end, _ in spans:
+        for request, _, end, *_ in spans:
             for position in range(end):
                 assert self.slots[self.slot(request, position)] == self.content(request, position)
         self.scheduler.commit(spans)

@@ -23,7 +23,13 @@ class SplitSampler(NamedTuple):
 
     kind: Any  # The tree structure, with the shape and dtype of each leaf.
     leaves: tuple[Any, ...]
-    needs_logits: bool  # It reads them, or chooses tokens, whose log-probabilities come from them.
+    reads_logits: bool
+    chooses_tokens: bool
+
+    @property
+    def needs_logits(self) -> bool:
+        """The log-probabilities of chosen tokens come from them too."""
+        return self.reads_logits or self.chooses_tokens
 
 
 class BlockState(NamedTuple):
@@ -41,6 +47,11 @@ class BlockState(NamedTuple):
     first_alone: Bool[Array, "*blocks"]
 
 
+def even_share[N: (int, Array)](block_length: int, step: N, num_steps: N) -> N:
+    """The earlier steps take the remainder."""
+    return block_length // num_steps + (step < block_length % num_steps)
+
+
 def reveal(
     sampler: Sampler, state: BlockState, draw: Draw, logits: Float[Array, "block_length vocab"]
 ) -> tuple[Positions, Tokens | None]:
@@ -50,7 +61,7 @@ def reveal(
     confidences = (jnp.exp(own.logprob), own.filtered_probability, own.untempered_probability)
     length, filtered = len(masked), state.confidence == CONFIDENCES.index("filtered")
     last = state.step >= state.num_steps - 1
-    even = length // state.num_steps + (state.step < length % state.num_steps).astype(jnp.int32)
+    even = even_share(length, state.step, state.num_steps)
     share, of = time_share(state.step, state.num_steps)
     timed = (masked.sum(dtype=jnp.float32) * share // of).astype(jnp.int32)
     block = Block(
@@ -90,11 +101,12 @@ def split_sampler(sampler: Sampler | str, block_length: int, vocab_size: int) ->
     arrays = [array.astype(_LEAF_DTYPES.get(array.dtype.kind, np.float32)) for array in arrays]
     # Samplers share a program only if their leaves can be stacked.
     kind = (structure, tuple((array.shape, array.dtype) for array in arrays))
-    return SplitSampler(kind, tuple(arrays), _needs_logits(kind, block_length, vocab_size))
+    return SplitSampler(kind, tuple(arrays), *_trace(kind, block_length, vocab_size))
 
 
 @functools.lru_cache(maxsize=256)
-def _needs_logits(kind: Any, block_length: int, vocab_size: int) -> bool:
+def _trace(kind: Any, block_length: int, vocab_size: int) -> tuple[bool, bool]:
+    """Whether it reads logits, and whether it chooses tokens."""
     structure, leaves = kind
 
     def run(logits: Float[Array, "block_length vocab"]) -> tuple[Positions, Tokens | None]:
@@ -111,7 +123,7 @@ def _needs_logits(kind: Any, block_length: int, vocab_size: int) -> bool:
         raise ValueError(f"the sampler cannot be used: {_explain(error)}") from error
     [logits] = traced.jaxpr.invars
     reads = any(operand is logits for operation in traced.eqns for operand in operation.invars)
-    return reads or len(traced.out_avals) == 2
+    return reads, len(traced.out_avals) == 2
 
 
 def _explain(error: Exception) -> str:

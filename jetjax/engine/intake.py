@@ -14,6 +14,7 @@ from jetjax.config import GenerationConfig
 from jetjax.decoding.noise import seed_for_prompt
 from jetjax.decoding.policies import policy_for
 from jetjax.decoding.reveal import CONFIDENCES, split_sampler
+from jetjax.decoding.speculation import Drafter, SelfVerify
 from jetjax.engine.request import Task
 from jetjax.model.params import Params, check_token_ids
 
@@ -93,6 +94,12 @@ def _template(params: Params, config: Any) -> Task:
         stop_ids.update(tokenizer.special_ids[s] for s in config.stop if s in tokenizer.special_ids)
     # Without a filter the two are one, and banned ids stay in the softmax.
     unfiltered = config.confidence == "filtered" and config.top_k == 0 and config.top_p == 1
+    sampler = split_sampler(config.sampler, config.block_length, model.vocab_size)
+    if isinstance(config.speculation, SelfVerify) and sampler.chooses_tokens:
+        raise ValueError(
+            "speculation=SelfVerify cannot be combined with a sampler that chooses tokens: "
+            "its draft must be drawn from the model"
+        )
     return Task(
         prompt_index=0,
         prompt=[],
@@ -100,12 +107,13 @@ def _template(params: Params, config: Any) -> Task:
         block_length=config.block_length,
         num_steps=1 if model.causal else config.denoising_steps,
         confidence=CONFIDENCES.index("unfiltered" if unfiltered else config.confidence),
-        sampler=split_sampler(config.sampler, config.block_length, model.vocab_size),
+        sampler=sampler,
         max_tokens=config.max_tokens,
         stop_ids=frozenset(stop_ids),
         mask_id=None if model.causal else model.mask_token_id,
         tokenizer=tokenizer,
         policy=policy_for(model.family, config.cache),
+        speculation=config.speculation,
     )
 
 
@@ -130,9 +138,12 @@ def _warn_past_trained_context(params: Params, tasks: Sequence[Task]) -> None:
 
 
 def _fingerprint(task: Task) -> Any:
-    """Without the sampler's code, whose address differs between processes."""
+    """Without a sampler's or a drafter's code, whose address differs between processes."""
     leaves = [leaf.tolist() for leaf in task.sampler.leaves]
-    return task.prompt, vars(task.config) | {"sampler": leaves}
+    method = (
+        task.speculation.num_tokens if isinstance(task.speculation, Drafter) else task.speculation
+    )
+    return task.prompt, vars(task.config) | {"sampler": leaves, "speculation": method}
 
 
 def list_prompts(prompts: Any) -> list[Any]:

@@ -35,6 +35,7 @@ class Limits:
     backend_reason: str
     smallest_bucket: int
     free_tokens: int  # A pass over this many tokens takes about as long as a pass over one.
+    speculation_tokens: int  # Drafts and branches fill a pass up to this size.
     longest_span: int  # That cannot be split.
     placement: Placement
 
@@ -53,9 +54,11 @@ class Limits:
         largest = self.bucket(max(self.max_step_tokens, self.longest_span))
         return largest + -largest % DRAW_ROWS
 
-    def max_blocks(self, block_length: int) -> int:
-        """The most blocks of one length in a step, over all replicas."""
-        return self.replicas * min(self.max_sequences, self.step_capacity // block_length)
+    def padded_blocks(self, count: int, block_length: int) -> int:
+        """The most blocks of one length in a step, over all replicas: with branches if need be."""
+        most = self.replicas * min(self.max_sequences, self.step_capacity // block_length)
+        branches = self.replicas * self.speculation_tokens // block_length
+        return most if count <= most else most + branches
 
     def bucket(self, count: int) -> int:
         """The compiled size that serves `count` tokens or rows."""
@@ -106,12 +109,15 @@ def resolve_limits(params: Params, config: EngineConfig, wanted_pages: int | Non
 
     # Padding costs a tiny model nothing, and every bucket costs a compilation.
     smallest_bucket = min(max(next_power_of_two(2**26 // count_weights(model) + 1), 8), 128)
+    tiny = smallest_bucket >= 32
     if model.experts:  # They skip the padding, and take long to compile.
         smallest_bucket = max(smallest_bucket, 32)
+    max_step_tokens = config.max_step_tokens or (512 if on_cpu else 8192)
+    speculation_tokens = config.speculation_tokens or (512 if tiny else 64 if on_cpu else 256)
     limits = Limits(
         max_sequences=config.max_sequences or default_max_sequences(device),
         max_length=max_length,
-        max_step_tokens=config.max_step_tokens or (512 if on_cpu else 8192),
+        max_step_tokens=max_step_tokens,
         page_size=config.page_size,
         num_pages=config.num_pages or 2**31,
         prefix_cache=config.prefix_cache,
@@ -119,6 +125,7 @@ def resolve_limits(params: Params, config: EngineConfig, wanted_pages: int | Non
         backend_reason=reason,
         smallest_bucket=smallest_bucket,
         free_tokens=smallest_bucket if on_cpu else 128,
+        speculation_tokens=min(speculation_tokens, max_step_tokens, DRAW_ROWS),
         longest_span=MAX_BLOCK_LENGTH + (max_length if model.full_attention else 0),
         placement=placement,
     )

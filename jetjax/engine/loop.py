@@ -8,15 +8,21 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Concatenate
 
 from jetjax.decoding.noise import stream_for_sample
+from jetjax.engine.drawer import Drawn
 from jetjax.engine.limits import Limits
 from jetjax.engine.replicas import Replicas
 from jetjax.engine.request import Request, Task
 from jetjax.engine.runner import Pass, Runner
+from jetjax.engine.scheduler import Span
+from jetjax.engine.speculation.methods import Methods
+from jetjax.engine.speculation.speculator import Backoff, Results, Row
 from jetjax.model.transformer import Weights
 from jetjax.outputs import Completion, EngineStats, NonFiniteLogitsError, Update
 from jetjax.progress import lower_total, progress_bar
 
 CLOSED = "the engine is closed"
+# Drafts that stall the device must add this many tokens for each one that the step draws anyway.
+_WORTH_A_STALL = 0.25
 _ASLEEP = "the engine is asleep: call wake() first"
 
 
@@ -67,6 +73,8 @@ class Loop:
         self._experts_hit = (0, 0)  # A sum over layers and replicas' passes, and its count.
         self._pass: Pass | None = None  # Started during the last step, and not yet drawn from.
         self._early_share = 0.0  # Of blocks that end before their last step: a moving average.
+        self._methods = Methods(runner.config.vocab_size)
+        self._stalls = Backoff()
 
     def generate(self, tasks: Sequence[Task], progress: bool | None) -> list[Completion]:
         inbox, done = Inbox(streaming=False), []
@@ -97,12 +105,13 @@ class Loop:
     def add(self, tasks: Sequence[Task], inbox: Inbox) -> None:
         self._awake_runner()
         if not self._live:  # So that a repeated call meets the same buckets.
-            self._early_share = 0.0
+            self._early_share, self._stalls = 0.0, Backoff()
         for task in tasks:
             assert task.config.seed is not None
             for sample in range(task.config.n):
                 stream = stream_for_sample(task.config.seed, sample)
                 request = Request(task, sample, stream, streaming=inbox.streaming)
+                request.speculator = self._methods.speculator_for(request)
                 inbox.requests.setdefault(task.prompt_index, []).append(request)
                 self._live[request] = inbox
                 self._replicas.add(request)
@@ -120,7 +129,8 @@ class Loop:
         """Takes a step if `inbox` still waits for something, and says whether it did.
 
         A step draws from one pass and starts the next before it reads the result, so the device
-        has work while the host reads, delivers and schedules.
+        has work while the host reads, delivers and schedules. Only a speculator that `stalls` makes
+        it read first.
         """
         if self._runner is None or not self._owes(inbox):
             return False
@@ -128,23 +138,22 @@ class Loop:
         spans = self._pass.live_spans() if self._pass else []
         if not any(spans):
             self._pass = None
-            self._pass = runner.start_pass(self._replicas.schedule(), None, 0)
+            self._pass = runner.start_pass(self._schedule(), None, 0)
             spans = self._pass.live_spans()
         assert self._pass is not None
         self._forward_passes += 1
         self._replicas.commit(spans)
-        requests = [span.sequence for own in spans for span in own if span.draws]
-        drawn, experts_hit = runner.start_draw(self._pass, requests), self._pass.experts_hit
+        drawing = [span for own in spans for span in own if span.draws]
+        drawn, experts_hit = runner.start_draw(self._pass, drawing), self._pass.experts_hit
 
         self._pass = None  # The next pass can then reuse its memory, and so its CUDA graph.
+        requests = [span.sequence for span in drawing]
         for request in requests:
             request.drawing = True
-        if any(following := self._replicas.schedule()):
-            self._pass = runner.start_pass(following, drawn, self._early_share)
-
-        ended = self._apply(requests, drawn.read()) if drawn else set()
-        if self._pass and (share := self._pass.settle(ended)) is not None:
-            self._early_share += 0.3 * (share - self._early_share)
+        if drawn and any(r.speculator and r.speculator.stalls for r in requests):
+            self._read_then_start(runner, requests, drawn)
+        else:
+            self._start_then_read(runner, requests, drawn)
         if experts_hit is not None:
             hit, layers = self._experts_hit
             layers += len(runner.config.sparse_layers) * sum(map(bool, spans))
@@ -200,6 +209,7 @@ class Loop:
             prefix_hit_tokens=sum(each.prefix_hit_tokens for each in schedulers),
             experts_hit=hit / layers if layers else None,
             asleep=self._asleep,
+            acceptance=self._methods.acceptance(),
         )
 
     def close(self) -> None:
@@ -237,24 +247,63 @@ class Loop:
     def _owes(self, inbox: Inbox) -> bool:
         return any(r in self._live for group in inbox.requests.values() for r in reversed(group))
 
-    def _apply(self, requests: list[Request], rows: list[list[float]]) -> set[Request]:
+    def _schedule(self) -> list[list[Span[Request]]]:
+        return self._replicas.schedule(
+            0 if self._stalls.rests() else self._limits.speculation_tokens
+        )
+
+    def _start_then_read(
+        self, runner: Runner, requests: list[Request], drawn: Drawn | None
+    ) -> None:
+        if any(following := self._schedule()):
+            self._pass = runner.start_pass(following, drawn, self._early_share)
+        ended = self._apply(requests, drawn.read()) if drawn else set()
+        if self._pass and (share := self._pass.settle(ended)) is not None:
+            self._early_share += 0.3 * (share - self._early_share)
+
+    def _read_then_start(self, runner: Runner, requests: list[Request], drawn: Drawn) -> None:
+        before = sum(request.num_generated for request in requests)
+        self._apply(requests, drawn.read())
+        if runner.config.causal:  # Elsewhere a stall is not optional.
+            gained = sum(request.num_generated - 1 for request in requests) - before
+            self._stalls.record(paid=gained >= _WORTH_A_STALL * len(requests))
+        if any(following := self._schedule()):
+            self._pass = runner.start_pass(following, None, 0)
+
+    def _apply(self, requests: list[Request], results: Results) -> set[Request]:
         """Returns the requests that had all of their masks revealed."""
-        ended, first = set(), 0
+        ended = set()
         for request in requests:
-            own = rows[first : first + len(request.masked)]
-            first += len(own)
-            if min(own)[0] >= 0:
+            if (speculator := request.speculator) is None:
+                if min(rows := results.of(request))[0] >= 0:
+                    ended.add(request)
+                self._take_step(request, rows)
+                continue
+            if speculator.ends_block(results):
                 ended.add(request)
-            inbox, before = self._live[request], request.num_generated
-            if any(math.isnan(logprob) for _, logprob, _ in own):
-                inbox.errors.append(_non_finite(request))
-                self._drop(request)
-            elif request.reveal(own):
-                inbox.tokens += request.num_generated - before
-                self._deliver(request)
-            elif inbox.every_step:
-                request.report_block(inbox.updates)
+            speculator.passes += 1
+            if speculator.error:
+                self._fail(request, speculator.error)
+                continue
+            for rows in speculator.conclude(results):
+                self._take_step(request, rows)
+                if request not in self._live:
+                    break
         return ended
+
+    def _take_step(self, request: Request, rows: list[Row]) -> None:
+        inbox, before = self._live[request], request.num_generated
+        if any(math.isnan(logprob) for _, logprob, _ in rows):
+            self._fail(request, _non_finite(request))
+        elif request.reveal(rows):
+            inbox.tokens += request.num_generated - before
+            self._deliver(request)
+        elif inbox.every_step:
+            request.report_block(inbox.updates)
+
+    def _fail(self, request: Request, error: Exception) -> None:
+        self._live[request].errors.append(error)
+        self._drop(request)
 
     def _deliver(self, request: Request) -> None:
         if request.ending or request.streaming:

@@ -4,11 +4,11 @@ A pass starts before the host has read the last draw. So the plan refers to that
 tokens that it lacks, and gives each block that might just have ended an *extra*: the masks of the
 next block. The device adds the extras of the blocks that did end, while the batch has room. A block
 whose extra finds none is only committed, and its sequence goes on in the following pass. Blocks off
-the grid get no extras: see `Request.upcoming`.
+the grid get no extras: see `Request.upcoming`. Guessed states of a block that did end are dropped.
 """
 
 import math
-from collections.abc import Container, Mapping
+from collections.abc import Container, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -18,14 +18,17 @@ from jaxtyping import Array, Bool, Int
 from jetjax.engine.limits import Limits
 from jetjax.engine.request import Request
 from jetjax.engine.scheduler import Span
+from jetjax.engine.speculation.speculator import Sight, State
 from pallas_kernels.attention import Layout, cut_tiles
 
 
 class SpanBatch(NamedTuple):
     tokens: Int[Array, "tokens"]  # Without the extras. ~i stands for row i of the last draw.
+    sights: Int[Array, "tokens 4"]  # The `Sight` of each of those, or zeros.
     start: Int[Array, "spans"]
     length: Int[Array, "spans"]
     extra: Int[Array, "spans"]
+    guessed: Int[Array, "spans"]  # The last tokens of `length`, which an extra replaces.
     grid: Int[Array, "spans"]  # The block length, or 1 for blocks off the grid.
     horizon: Int[Array, "spans"]
     page_table: Int[Array, "spans width"]
@@ -44,16 +47,18 @@ class Plan:
     batch: SpanBatch
 
     def __init__(
-        self, spans: list[Span[Request]], first_row: Mapping[Request, int], early_share: float
+        self, spans: list[Span[Request]], first_row: Mapping[State, int], early_share: float
     ) -> None:
         """`first_row` locates each drawing request in the last draw."""
         self._spans = spans
         # A request's list is replaced when it loses its pages, which voids its part of the pass.
         self._pages = [span.sequence.pages for span in spans]
         self._ids: list[int] = []
+        self._sights: list[tuple[int, Sequence[Sight]]] = []  # With the token at which they end.
         self._facts = [self._add(span, first_row) for span in spans]
         self._lengths = [length for _, length, *_ in self._facts]
-        self._extras = [extra for _, _, extra, *_ in self._facts if extra]
+        self._sides = [span.side for span in spans]
+        self._extras = [extra for _, _, extra, guessed, *_ in self._facts if extra and not guessed]
         self._early_share = early_share
 
     def wanted_size(self, limits: Limits) -> int:
@@ -63,34 +68,39 @@ class Plan:
     def pack(self, size: int, limits: Limits) -> SpanBatch:
         tokens: Any = np.zeros(size, np.int32)
         tokens[: len(self._ids)] = self._ids
-        facts: Any = np.zeros((min(size, limits.max_sequences), 5), np.int32)
+        sights: Any = np.zeros((size, len(Sight._fields)), np.int32)
+        for end, own in self._sights:
+            sights[end - len(own) : end] = own
+        facts: Any = np.zeros((min(size, limits.max_sequences), 6), np.int32)
         facts[: len(self._facts)] = self._facts or 0
         table: Any = np.zeros((len(facts), limits.table_width), np.int32)
         for row, pages in enumerate(self._pages):
             table[row, : len(pages)] = pages
-        start, length, extra, grid, horizon = facts.T
-        self.batch = SpanBatch(tokens, start, length, extra, grid, horizon, table)
+        self.batch = SpanBatch._make((tokens, sights, *facts.T, table))
         return self.batch
 
     def settle(self, ended: Container[Request]) -> float | None:
         """Repeats the device's choice of extras. Returns the share that was needed, if any."""
-        if not self._extras:
+        if not (self._extras or any(self._sides)):
             return None
         flags: Any = np.zeros(len(self.batch.extra), bool)
         flags[: len(self._spans)] = [span.sequence in ended for span in self._spans]
         self._lengths = _lengths(self.batch, flags).tolist()
-        return np.count_nonzero(self.batch.extra * flags) / len(self._extras)
+        dropped = (self.batch.guessed * flags).tolist()
+        self._sides = [side - own for side, own in zip(self._sides, dropped, strict=False)]
+        needed = np.count_nonzero(self.batch.extra * flags * (self.batch.guessed == 0))
+        return needed / len(self._extras) if self._extras else None
 
     def live_spans(self) -> list[Span[Request]]:
         """The spans as they ran, less those of a wrong guess or of requests without their pages."""
         spans = []
-        for (request, start, _, planned), pages, length in zip(
-            self._spans, self._pages, self._lengths, strict=False
+        for (request, start, _, planned, _), pages, length, side in zip(
+            self._spans, self._pages, self._lengths, self._sides, strict=False
         ):
             window = request.window
             guessed_right = window.start == start and window.horizon == planned.horizon
             if guessed_right and request.pages is pages:
-                spans.append(Span(request, start, start + length, window))
+                spans.append(Span(request, start, start + length - side, window, side))
         return spans
 
     @property
@@ -102,9 +112,9 @@ class Plan:
             first += length
         return origins
 
-    def _add(self, span: Span[Request], first_row: Mapping[Request, int]) -> tuple[int, ...]:
+    def _add(self, span: Span[Request], first_row: Mapping[State, int]) -> tuple[int, ...]:
         """Appends the span's tokens, and returns its entries in `SpanBatch`."""
-        request, start, end, window = span
+        request, start, end, window, side = span
         ids = request.tokens[start : window.masks_from or end]
         extra, on_grid = 0, request.policy.on_grid
         if request.drawing:
@@ -114,7 +124,14 @@ class Plan:
                 extra = end - len(request.tokens)
         length = end - start - extra
         self._ids += ids + [request.task.mask_id or 0] * (length - len(ids))
-        return start, length, extra, request.block_length if on_grid else 1, window.horizon
+        if request.speculator and (tail := request.speculator.tail(side)):
+            self._ids[len(self._ids) - tail.replaces :] = tail.ids
+            if tail.sights:
+                self._sights.append((len(self._ids), tail.sights))
+        # A last step is sure to end its block, so side tokens that follow it are no guesses at it.
+        guessed = side if request.drawing and not request.on_last_step else 0
+        grid = request.block_length if on_grid else 1
+        return start, length + side, extra, guessed, grid, window.horizon
 
 
 def lay_out(
@@ -125,34 +142,40 @@ def lay_out(
     num_pages: int,
     page_size: int,
 ) -> TokenBatch:
-    """On the device. `revealed` has each row's token from the last draw, or -1."""
+    """On the device. `revealed` has each row's token from the last draw, or a negative number."""
     index = jnp.arange(len(batch.tokens), dtype=jnp.int32)
     known = jnp.where(batch.tokens < 0, revealed[~batch.tokens], batch.tokens)
     masks_before = jnp.append(0, jnp.cumsum(known < 0))
     given_first = batch.length.cumsum() - batch.length
-    ended = masks_before[given_first + batch.length] == masks_before[given_first]
+    ended = masks_before[given_first + batch.length - batch.guessed] == masks_before[given_first]
     lengths = _lengths(batch, ended)
 
     span = jnp.searchsorted(lengths.cumsum(), index, "right", method="compare_all")
     real = span < len(lengths)
     offset = index - (lengths.cumsum() - lengths)[span]
-    tokens = known[given_first[span] + offset]
-    tokens = jnp.where(real & (offset < batch.length[span]) & (tokens >= 0), tokens, mask_id)
+    given = real & (offset < (batch.length - batch.guessed * ended)[span])
+    tokens, sights = (array[given_first[span] + offset] for array in (known, batch.sights))
+    tokens = jnp.where(given & (tokens >= 0), tokens, mask_id)
     positions = jnp.where(real, batch.start[span] + offset, 0)
     page = jnp.where(real, batch.page_table[span, positions // page_size], num_pages)
+    slots = page * page_size + positions % page_size
 
-    # No cache mode needs the second range: a token sees to the end of its block, or the horizon.
+    # Unless it has a sight of its own, a token sees to the end of its block, or to the horizon.
     grid = jnp.maximum(batch.grid[span], 1)
     prefix_end = real * jnp.maximum((positions // grid + 1) * grid, batch.horizon[span])
-    tiles, nothing = cut_tiles(lengths, prefix_end, group_size), jnp.zeros_like(index)
-    layout = Layout(batch.page_table, tiles, prefix_end, nothing, nothing)
-    return TokenBatch(tokens, positions, page * page_size + positions % page_size, layout)
+    usual, aside = jnp.broadcast_arrays(positions, prefix_end, 0, 0), given & (sights[:, -1] > 0)
+    positions, prefix_end, own_start, own_end = (
+        jnp.where(aside, *pair) for pair in zip(sights.T, usual, strict=True)
+    )
+    tiles = cut_tiles(lengths, jnp.maximum(prefix_end, own_end), group_size)
+    layout = Layout(batch.page_table, tiles, prefix_end, own_start, own_end)
+    return TokenBatch(tokens, positions, slots, layout)
 
 
 def _lengths(batch: SpanBatch, ended: Bool[Array, "spans"]) -> Int[Array, "spans"]:
     """Each span's length with its extra, where that is needed and fits. For NumPy and JAX alike."""
-    needed = batch.extra * ended
-    return batch.length + needed * (needed.cumsum() <= len(batch.tokens) - batch.length.sum())
+    needed, length = batch.extra * ended, batch.length - batch.guessed * ended
+    return length + needed * (needed.cumsum() <= len(batch.tokens) - length.sum())
 
 
 def _room_for(extras: list[int], early_share: float) -> int:

@@ -36,11 +36,11 @@ class Replicas[S: Sequence]:
         for scheduler in self.schedulers:
             scheduler.clear()
 
-    def schedule(self) -> list[list[Span[S]]]:
+    def schedule(self, speculation_tokens: int) -> list[list[Span[S]]]:
         """Each replica's spans."""
         if self.undealt:
             self._deal()
-        return [scheduler.schedule() for scheduler in self.schedulers]
+        return [scheduler.schedule(speculation_tokens) for scheduler in self.schedulers]
 
     def commit(self, spans: list[list[Span[S]]]) -> None:
         for scheduler, own in zip(self.schedulers, spans, strict=True):

@@ -1,15 +1,19 @@
 """One sample of one prompt, from its first block to its `Completion`."""
 
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from jetjax.config import GenerationConfig
 from jetjax.decoding.policies import Policy, Window, first_block_start
 from jetjax.decoding.reveal import SplitSampler
+from jetjax.decoding.speculation import Method, SelfVerify
 from jetjax.decoding.text import TextStream
 from jetjax.engine.sequence import Sequence
 from jetjax.model.tokenizer import Tokenizer
 from jetjax.outputs import Completion, FinishReason, Update
+
+if TYPE_CHECKING:
+    from jetjax.engine.speculation.speculator import Speculator
 
 
 class Task(NamedTuple):
@@ -27,6 +31,7 @@ class Task(NamedTuple):
     mask_id: int | None  # None for a causal model.
     tokenizer: Tokenizer | None
     policy: Policy
+    speculation: Method | None = None
 
     @property
     def canvas_end(self) -> int:
@@ -38,7 +43,8 @@ class Task(NamedTuple):
     @property
     def cache_slots(self) -> int:
         """The most positions that it will have in the cache."""
-        return self.canvas_end - (self.mask_id is None)
+        needed_side = 2 * self.block_length * isinstance(self.speculation, SelfVerify)
+        return self.canvas_end - (self.mask_id is None) + needed_side
 
 
 class _Ending(NamedTuple):
@@ -63,6 +69,8 @@ class Request(Sequence):
         self.stream = stream  # Of noise.
         self.streaming = streaming
         self.ending: _Ending | None = None
+        self.speculator: Speculator | None = None
+        self.speculates = task.speculation is not None
         # One entry for each position after the prompt.
         self._logprobs: list[float] = []
         self._entropies: list[float] = []
@@ -76,6 +84,10 @@ class Request(Sequence):
         if self.ending:
             return self.ending.kept
         return max(self.block_start - len(self.task.prompt), 0)
+
+    @property
+    def block(self) -> list[int]:
+        return self.tokens[self.block_start :]
 
     @property
     def upcoming(self) -> Window | None:
@@ -95,10 +107,15 @@ class Request(Sequence):
     def on_last_step(self) -> bool:
         return self.step + 1 >= self.task.num_steps
 
+    def propose(self, most: int) -> int:
+        return self.speculator.propose(most) if self.speculator else 0
+
     def rewind(self) -> None:
         """Goes back to the start of the current block. The noise is fixed, so nothing is lost."""
         self.forget_cache()
         self.drawing = False  # True from the start of a draw until its result is applied.
+        if self.speculator:
+            self.speculator.reset()
         if self.ending:
             return
         self._seen: bytearray | None = None
@@ -112,7 +129,7 @@ class Request(Sequence):
     def reveal(self, rows: list[list[float]]) -> bool:
         """Applies a step's result, and says whether that finished the block.
 
-        Each masked position has a row: its token or -1, log-probability and entropy.
+        Each masked position has a row: its token or ~token, log-probability and entropy.
         """
         self.drawing = False
         self.step += 1
@@ -126,7 +143,7 @@ class Request(Sequence):
             self._logprobs[index], self._entropies[index] = logprob, entropy
             self._steps[index] = self._steps_before + self.step
             if self._seen is not None:
-                _set_bits(self._seen, [int(token)])
+                set_bits(self._seen, [int(token)])
         self.masked = still_masked
         if not still_masked:
             self._close_block()
@@ -139,7 +156,7 @@ class Request(Sequence):
         """A bit for each id in the prompt or revealed since, for the repetition penalty."""
         if self._seen is None:
             self._seen, masked = bytearray(-(-vocab_size // 8)), set(self.masked)
-            _set_bits(self._seen, (t for p, t in enumerate(self.tokens) if p not in masked))
+            set_bits(self._seen, (t for p, t in enumerate(self.tokens) if p not in masked))
         return self._seen
 
     def report(self, updates: dict[object, Update]) -> None:
@@ -201,7 +218,7 @@ class Request(Sequence):
         task, (reason, kept, by_stop_token) = self.task, self.ending
         generated = self.tokens[len(task.prompt) :]
         cut = slice(kept, kept if reason == "abort" else None)  # Its last block still has masks.
-        text, token_texts = "", []
+        text, token_texts, steps = "", [], self._steps_before + self.step
         if task.tokenizer is not None:
             text = task.tokenizer.text(generated[: kept - by_stop_token])
             token_texts = task.tokenizer.token_texts(generated[:kept])
@@ -210,7 +227,7 @@ class Request(Sequence):
             sample_index=self.sample_index,
             text=text[: self._text.stop_index] if self._text else text,
             finish_reason=reason,
-            forward_passes=self._steps_before + self.step,
+            forward_passes=self.speculator.passes if self.speculator else steps,
             prompt_token_ids=list(task.prompt),
             token_ids=generated[:kept],
             logprobs=self._logprobs[:kept],
@@ -223,6 +240,6 @@ class Request(Sequence):
         )
 
 
-def _set_bits(bits: bytearray, indices: Iterable[int]) -> None:
+def set_bits(bits: bytearray, indices: Iterable[int]) -> None:
     for index in indices:
         bits[index >> 3] |= 1 << (index & 7)

@@ -17,12 +17,20 @@ class Span[S: Sequence](NamedTuple):
 
     On a grid, a span starts where the cache ends. So a finished block rides along with the first
     step of the next one, which commits it, and a prompt's last chunk with the first step of all.
+
+    Speculation adds *side tokens*, in the slots after `end`. They are never counted as cached, so
+    what belongs in those slots overwrites them before anything else reads them.
     """
 
     sequence: S
     start: int
     end: int
     window: Window
+    side: int = 0
+
+    @property
+    def tokens(self) -> int:
+        return self.end - self.start + self.side
 
     @property
     def draws(self) -> bool:
@@ -70,7 +78,26 @@ class Scheduler[S: Sequence]:
         self.pool = PagePool(self.pool.num_pages)
         self.running, self.waiting = {}, OrderedDict()
 
-    def schedule(self) -> list[Span[S]]:
+    def schedule(self, speculation_tokens: int = 0) -> list[Span[S]]:
+        """Optional side tokens may fill the pass up to `speculation_tokens`."""
+        spans = self._fill()
+        if (room := speculation_tokens - sum(span.tokens for span in spans)) > 0:
+            self._lend(spans, room)
+        return spans
+
+    def commit(self, spans: list[Span[S]]) -> None:
+        """Records that the spans are running. The device keeps their order with later passes."""
+        for sequence, _, end, window, _ in spans:
+            cached = min(end, window.keeps)
+            if cached > sequence.cached:
+                sequence.cached = cached
+                final_pages = self._shareable(sequence, cached)
+                for index in range(sequence.published, final_pages):
+                    key = sequence.page_key(index, self._page_size)
+                    self.pool.publish(sequence.pages[index], key)
+                sequence.published = final_pages
+
+    def _fill(self) -> list[Span[S]]:
         spans: list[Span[S]] = []
         budget, preemptions = self._max_step_tokens, self.preemptions
         for sequence in list(self.running):
@@ -82,33 +109,34 @@ class Scheduler[S: Sequence]:
             if span is None or not self._grow(sequence, window):
                 return spans
             spans.append(span)
-            budget -= span.end - span.start
+            budget -= span.tokens
         if self.waiting and self.preemptions == preemptions:
             self._admit(spans, budget)
         return spans
-
-    def commit(self, spans: list[Span[S]]) -> None:
-        """Records that the spans are running. The device keeps their order with later passes."""
-        for sequence, _, end, window in spans:
-            cached = min(end, window.keeps)
-            if cached > sequence.cached:
-                sequence.cached = cached
-                final_pages = self._shareable(sequence, cached)
-                for index in range(sequence.published, final_pages):
-                    key = sequence.page_key(index, self._page_size)
-                    self.pool.publish(sequence.pages[index], key)
-                sequence.published = final_pages
 
     def _span(
         self, sequence: S, window: Window, start: int, budget: int, *, first: bool
     ) -> Span[S] | None:
         """As much as the budget allows. Tokens that see each other are never parted."""
+        side = sequence.needed_side
         if first:
-            budget = max(budget, sequence.block_length, window.horizon - start)
-        if window.end - start <= budget:
-            return Span(sequence, start, window.end, window)
-        end = start + budget - (start + budget) % sequence.block_length
+            budget = max(budget, sequence.block_length + side, window.horizon - start)
+        if window.end + side - start <= budget:
+            return Span(sequence, start, window.end, window, side)
+        end = min(start + budget, window.end - 1)
+        end -= end % sequence.block_length
         return Span(sequence, start, end, window) if end > start and end >= window.horizon else None
+
+    def _lend(self, spans: list[Span[S]], room: int) -> None:
+        """Shares out the room evenly. It takes free pages only, and so preempts nobody."""
+        takers = [i for i, span in enumerate(spans) if span.sequence.speculates and span.draws]
+        for served, index in enumerate(takers):
+            span, pages = spans[index], spans[index].sequence.pages
+            slots = (len(pages) + self.pool.num_free) * self._page_size - span.end
+            if side := span.sequence.propose(min(room // (len(takers) - served), slots)):
+                lacking = -(-(span.end + side) // self._page_size) - len(pages)
+                pages += self.pool.take(max(lacking, 0)) or []
+                spans[index], room = span._replace(side=side), room - side
 
     def _grow(self, sequence: S, window: Window) -> bool:
         """Finds pages for the current block. False if the sequence itself had to give way."""
@@ -142,7 +170,7 @@ class Scheduler[S: Sequence]:
                 break
             sequence.pages, sequence.cached, sequence.published = pages, span.start, len(shared)
             self.prefix_hit_tokens += span.start
-            budget -= span.end - span.start
+            budget -= span.tokens
             spans.append(span)
             coming.add(key)
             admitted.append(sequence)
@@ -168,4 +196,5 @@ class Scheduler[S: Sequence]:
         return sequence.pages_within(final_tokens, self._page_size) if self._prefix_cache else 0
 
     def _pages_needed(self, sequence: S, window: Window) -> int:
-        return -(-max(window.end, window.horizon, sequence.block_start) // self._page_size)
+        end = max(window.end + sequence.needed_side, window.horizon, sequence.block_start)
+        return -(-end // self._page_size)

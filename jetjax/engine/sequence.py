@@ -20,6 +20,8 @@ class Sequence:
         self.block_start = first_block_start(len(prompt), block_length, grid=policy.on_grid)
         self.step = 0  # Steps taken in the current block.
         self.replica = 0
+        self.needed_side = 0  # Side tokens that its next draw cannot do without. See `Span`.
+        self.speculates = False
         self._page_keys: list[bytes] = []
         self.forget_cache()
 
@@ -36,6 +38,10 @@ class Sequence:
     def upcoming(self) -> Window | None:
         """What the next pass to be scheduled is to run, if anything."""
         return self.window
+
+    def propose(self, most: int) -> int:
+        """How many side tokens a sequence that `speculates` wants, of the `most` on offer."""
+        return 0
 
     def pages_within(self, final_tokens: int, page_size: int) -> int:
         """How many pages depend on the first `final_tokens` tokens alone."""

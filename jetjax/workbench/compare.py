@@ -150,5 +150,7 @@ def _row(
     passes = sum(completion.forward_passes for completion in completions)
     tokens = sum(len(completion.token_ids) for completion in completions)
     useful = sum(len({*completion.steps, *completion.cut_steps}) for completion in completions)
-    costs = (passes / len(completions), tokens / passes, 1 - useful / passes)
+    # Under speculation, a pass is not a step.
+    steps = sum(max(completion.steps + completion.cut_steps) for completion in completions)
+    costs = (passes / len(completions), tokens / passes, 1 - useful / steps)
     return Row(name, setting, statistics.fmean(means), error, *costs, completions)

@@ -1,0 +1,91 @@
+"""Lookahead's two halves, for one block: which guesses were right, and what to guess next.
+
+Here a state is a block's tokens, with -1 for a mask. The guesses come from running the sampler on
+the latest logits with the noise of the coming steps, as in FreeDave (arXiv 2510.00294). The order
+of reveals is what they mostly get wrong, so runners-up join them, as in Spiffy (arXiv 2510.04147).
+"""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int, UInt32
+
+from jetjax.decoding.block import Sampler
+from jetjax.decoding.reveal import BlockState, reveal
+from pallas_kernels.remask import Draw
+
+type State = Int[Array, "block_length"]
+
+
+class Guess(NamedTuple):
+    depth: int  # Steps past the known state.
+    runner_up: bool  # In the last of them, the least likely pick gives way to the next choice.
+
+
+@functools.cache
+def guess_order(branches: int, num_steps: int) -> tuple[Guess, ...]:
+    """The likeliest first. A guess needs a real step before it, and one left to take from it."""
+    depths = range(1, min(branches, num_steps - 2) + 1)
+    guesses = (Guess(depth, runner_up) for depth in depths for runner_up in (False, True))
+    return tuple(sorted(guesses, key=lambda guess: guess.depth + 1.5 * guess.runner_up)[:branches])
+
+
+def furthest(
+    states: Int[Array, "states block_length"],
+    results: Int[Array, "states block_length"],
+    steps: Int[Array, "states"],
+) -> Int[Array, ""]:
+    """The last state that is reached from the first, by following each one's result."""
+    leads_to = (results[:, None] == states[None]).all(axis=2) & (steps[:, None] + 1 == steps[None])
+    following = jnp.where(leads_to.any(axis=1), leads_to.argmax(axis=1), jnp.arange(len(steps)))
+    for _ in range((len(steps) - 1).bit_length()):
+        following = following[following]
+    return following[0]
+
+
+def guess_states(
+    sampler: Sampler,
+    order: tuple[Guess, ...],
+    last: BlockState,
+    known: State,
+    draws: Draw,
+    keys: UInt32[Array, "depth 2"],
+    logits: Float[Array, "block_length vocab"],
+) -> Int[Array, "guesses block_length"]:
+    """`known` is the result of `last`, whose logits gave `draws`: `[depth, block_length]` each."""
+
+    def step_from(shown: State, depth: Int[Array, ""] | int) -> State:
+        masked, drawn = shown < 0, jax.tree.map(lambda field: field[depth], draws)
+        block = last._replace(
+            tokens=jnp.where(masked, last.tokens, shown),
+            row=jnp.where(masked, jnp.arange(len(shown)), -1),
+            step=jnp.minimum(last.step + 1 + depth, last.num_steps - 1),
+            key=keys[depth],
+        )
+        revealed, chosen = reveal(sampler, block, drawn, logits)
+        tokens = drawn.token if chosen is None else jnp.clip(chosen, 0, logits.shape[1] - 1)
+        return jnp.where(revealed, tokens, shown)
+
+    def runner_up(shown: State, first_choice: State, depth: Int[Array, ""]) -> State:
+        picked = (shown < 0) & (first_choice >= 0)
+        weakest = jnp.where(picked, draws.logprob[depth], jnp.inf).argmin()
+        hidden = picked & (jnp.arange(len(shown)) == weakest) & ((shown < 0).sum() > 1)
+        return jnp.where(hidden, -1, step_from(jnp.where(hidden, first_choice, shown), depth))
+
+    # A sampler is never shown a finished block: it sees the last open one again, to no effect.
+    path, shown = [known], [jnp.where(last.row >= 0, -1, last.tokens)]
+    for depth in range(len(keys)):
+        shown.append(jnp.where(_is_open(path[-1]), path[-1], shown[-1]))
+        path.append(jnp.where(_is_open(path[-1]), step_from(shown[-1], depth), path[-1]))
+    options = [jnp.stack(path[1:])]
+    if depths := max((guess.depth for guess in order if guess.runner_up), default=0):
+        arguments = (jnp.stack(shown[1 : depths + 1]), options[0][:depths], jnp.arange(depths))
+        still_open = _is_open(jnp.stack(path[:depths]))[:, None]
+        options.append(jnp.where(still_open, jax.vmap(runner_up)(*arguments), options[0][:depths]))
+    return jnp.stack([options[guess.runner_up][guess.depth - 1] for guess in order])
+
+
+def _is_open(state: Int[Array, "*states block_length"]) -> Bool[Array, "*states"]:
+    return (state < 0).any(axis=-1)

@@ -1,0 +1,164 @@
+"""Starts the programs that turn a pass's hidden states into tokens.
+
+Only `Drawn.read` waits for them, and the search for a top-k or top-p cut, whose loop the host runs.
+"""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+from jaxtyping import Array, Float
+
+from jetjax.engine import programs
+from jetjax.engine.bundle import Bundle, bundle
+from jetjax.engine.limits import DRAW_ROWS, Limits, next_power_of_two
+from jetjax.engine.request import Request
+from jetjax.engine.rows import RowIndices, Rows
+from jetjax.engine.scheduler import Span
+from jetjax.engine.speculation.batches import Columns, Verification, guess_groups, verifications
+from jetjax.engine.speculation.speculator import Results, State
+from jetjax.engine.step import Draws, RowBatch
+from jetjax.engine.weights import EngineWeights
+from jetjax.model.config import ModelConfig
+from jetjax.model.sharding import put
+from jetjax.model.transformer import head_weight
+from pallas_kernels.remask import Allowed, Draw, Logits
+
+type Hidden = Float[Array, "capacity hidden"]
+
+
+class Drawn(NamedTuple):
+    """A draw and its reveal, which may still be running."""
+
+    draws: Draws
+    first_row: Mapping[State, int]
+    columns: int  # Those in use.
+
+    def read(self) -> Results:
+        return Results(np.asarray(self.draws)[:3, : self.columns].T.tolist(), self.first_row)
+
+
+class _Scored(NamedTuple):
+    """One chunk of rows, ready to be drawn from."""
+
+    logits: Logits
+    cut: Float[Array, "rows"]
+    packed: Bundle[RowBatch]
+
+
+class Drawer:
+    def __init__(self, config: ModelConfig, limits: Limits, weights: EngineWeights) -> None:
+        self._config, self._limits, self._weights = config, limits, weights
+        columns = limits.replicas * (limits.step_capacity + DRAW_ROWS)  # The rest are for guesses.
+        self.no_draws = self._put(np.zeros((len(Draw._fields), columns), np.float32))
+        self._programs = programs.programs(limits.placement)
+        self._no_cut: dict[int, Float[Array, "rows"]] = {}
+        self._allowed: tuple[tuple[frozenset[int], ...], Allowed] | None = None
+
+    def start(
+        self, hidden: Hidden, origins: Mapping[Request, int], spans: list[Span[Request]]
+    ) -> Drawn:
+        states: list[State] = []
+        requests, speculating = [span.sequence for span in spans], False
+        for request, span in zip(requests, spans, strict=True):
+            if request.speculator is None:
+                states.append(request)
+            else:
+                states += request.speculator.states(span.side)
+                speculating = True
+        drawn = Drawn(self.no_draws, {}, 0)
+        if states:
+            guessing = requests if speculating else []
+            drawn = self._step(hidden, Rows(states, origins, self._limits), guessing)
+        draws, columns = drawn.draws, Columns(drawn.columns)
+        for part in verifications(requests if speculating else [], origins, self._limits, columns):
+            draws = self._verify(hidden, part, draws)
+        draws.copy_to_host_async()
+        return Drawn(draws, drawn.first_row, columns.used)
+
+    def _step(self, hidden: Hidden, rows: Rows, guessing: list[Request]) -> Drawn:
+        backend, allowed = self._limits.backend, self._allowed_tokens(rows.bans)
+        draws = self.no_draws
+        # Backwards, so that the logits which are left in the end are those that guesses come from.
+        for chunk in reversed(list(rows.chunks())):
+            scored = None  # Frees the last chunk's logits before the next one's are made.
+            scored = self._score(hidden, rows, chunk)
+            draws = self._programs.draw(
+                draws, scored.logits, allowed, scored.packed, scored.cut, backend
+            )
+        assert scored is not None
+        draws, columns = self._reveal(hidden, rows, draws), Columns(rows.count)
+        for batch, *static in guess_groups(guessing, rows, self._limits, columns):
+            draws = self._programs.look_ahead(
+                draws, scored.logits, allowed, scored.cut, bundle(batch), *static, backend
+            )
+        return Drawn(draws, rows.first_row, columns.used)
+
+    def _verify(self, hidden: Hidden, part: Verification, draws: Draws) -> Draws:
+        [chunk], allowed = part.target.chunks(), self._allowed_tokens(part.target.bans)
+        target, draft = (self._score(hidden, rows, chunk) for rows in (part.target, part.draft))
+        return self._programs.verify(
+            *(draws, target.logits, target.cut, draft.logits, draft.cut, allowed),
+            *(target.packed, bundle(part.batch), self._limits.backend),
+        )
+
+    def _score(self, hidden: Hidden, rows: Rows, chunk: RowIndices) -> _Scored:
+        batch, size = rows.batch(chunk), len(chunk)
+        packed = bundle(batch)
+        # A bucket's first draw runs the optional programs too, to no effect, so that turning on a
+        # filter or a penalty later compiles nothing.
+        if first := size not in self._no_cut:
+            self._no_cut[size] = self._put(np.full(size, -np.inf, np.float32), "cut")
+        logits, cut = self._logits(hidden, rows, chunk, packed, first=first), self._no_cut[size]
+        if first or batch.settings.top_k.any() or (batch.settings.top_p < 1).any():
+            allowed, top_p_first = self._allowed_tokens(rows.bans), self._config.family.top_p_first
+            cut = self._programs.find_cut(
+                logits, allowed, packed, self._limits.backend, top_p_first
+            )
+        return _Scored(logits, cut, packed)
+
+    def _reveal(self, hidden: Hidden, rows: Rows, draws: Draws) -> Draws:
+        for blocks, structure, chunk in rows.groups():
+            if chunk is None:
+                vocab_size = self._config.vocab_size
+                draws = self._programs.reveal(draws, bundle(blocks), structure, vocab_size)
+                continue
+            # The head runs again, in whole blocks: keeping the draw's logits would take gigabytes.
+            packed, allowed = bundle(rows.batch(chunk)), self._allowed_tokens(rows.bans)
+            logits = self._logits(hidden, rows, chunk, packed)
+            draws = self._programs.reveal_with_logits(
+                draws, logits, allowed, packed, bundle(blocks), structure
+            )
+            del logits
+        return draws
+
+    def _logits(
+        self,
+        hidden: Hidden,
+        rows: Rows,
+        chunk: RowIndices,
+        packed: Bundle[RowBatch],
+        *,
+        first: bool = False,
+    ) -> Logits:
+        logits = self._programs.head(head_weight(self._weights.on_device()), hidden, packed)
+        if first or rows.penalised:
+            penalties = rows.penalties(chunk, self._config.vocab_size)
+            logits = self._programs.penalise(logits, bundle(penalties))
+        return logits
+
+    def _allowed_tokens(self, bans: tuple[frozenset[int], ...]) -> Allowed:
+        """A row for each set of banned ids. All ban the mask id and ids past the tokenizer."""
+        if self._allowed is None or self._allowed[0] != bans:
+            config = self._config
+            table = np.zeros((max(next_power_of_two(len(bans)), 4), config.vocab_size), np.int8)
+            table[:, : config.tokenizer_length] = 1
+            if not config.causal:
+                table[:, config.mask_token_id] = 0
+            for row, banned in enumerate(bans):
+                table[row, list(banned)] = 0
+            self._allowed = (bans, self._put(table, "allowed"))
+        return self._allowed[1]
+
+    def _put(self, array: Any, layout: str = "") -> Any:
+        return put(array, self._limits.placement.sharding(layout))

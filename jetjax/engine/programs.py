@@ -1,0 +1,77 @@
+"""Compiles the functions of a step for where the model is placed."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+from jaxtyping import Array, Float
+
+from jetjax.engine import step
+from jetjax.engine.speculation.step import look_ahead, verify
+from jetjax.engine.step import Draws
+from jetjax.model.sharding import Placement, weight_names
+from pallas_kernels.remask import Logits
+
+
+class Programs(NamedTuple):
+    small_pass: Callable[..., Any]
+    large_pass: Callable[..., Any]
+    head: Callable[..., Logits]
+    penalise: Callable[..., Logits]
+    find_cut: Callable[..., Float[Array, "rows"]]
+    draw: Callable[..., Draws]
+    reveal: Callable[..., Draws]
+    reveal_with_logits: Callable[..., Draws]
+    look_ahead: Callable[..., Draws]
+    verify: Callable[..., Draws]
+
+
+@functools.cache
+def programs(placement: Placement) -> Programs:
+    """The jitted functions, shared by all engines that are placed alike."""
+
+    def jit(
+        function: Callable[..., Any],
+        takes: tuple[str, ...],
+        gives: Any,
+        options: dict[str, Any],
+        donate: int | None = None,
+    ) -> Any:
+        """`takes` and `gives` name the arrays' layouts. The arguments after those are static."""
+
+        def run(*arguments: Any) -> Any:
+            arrays, static = arguments[: len(takes)], arguments[len(takes) :]
+            names = (weight_names(arrays[0]), *takes[1:]) if takes[0] == "weights" else takes
+            return placement.per_device(
+                lambda *own: function(placement.shards, *own, *static), names, gives
+            )(*arrays)
+
+        run.__name__ = function.__name__
+        return jax.jit(
+            run,
+            static_argnums=range(len(takes), len(inspect.signature(function).parameters) - 1),
+            donate_argnums=donate,
+            compiler_options=options if placement.device.platform == "gpu" else None,
+        )
+
+    # XLA's own matrix kernels beat cuBLAS on a few tokens only, and are slow to tune.
+    cublas = {"xla_gpu_enable_triton_gemm": False}
+    # A short program's buffers move between calls, so its CUDA graph would be updated each time.
+    no_graph = {"xla_gpu_enable_command_buffer": ""}
+    model_pass = (step.model_pass, ("weights", "cache", "", ""), ("hidden", "cache", ""))
+    return Programs(
+        small_pass=jit(*model_pass, {}, donate=1),
+        large_pass=jit(*model_pass, cublas, donate=1),
+        head=jit(step.head, ("head", "hidden", ""), "logits", cublas | no_graph),
+        penalise=jit(step.penalise_rows, ("logits", ""), "logits", no_graph, donate=0),
+        find_cut=jit(step.find_cut, ("logits", "allowed", ""), "cut", {}),
+        draw=jit(step.draw, ("", "logits", "allowed", "", "cut"), "", no_graph),
+        reveal=jit(step.reveal_blocks, ("", ""), "", no_graph),
+        reveal_with_logits=jit(
+            step.reveal_with_logits, ("", "logits", "allowed", "", ""), "", no_graph
+        ),
+        look_ahead=jit(look_ahead, ("", "logits", "allowed", "cut", ""), "", no_graph),
+        verify=jit(verify, ("", *("logits", "cut") * 2, "allowed", "", ""), "", no_graph),
+    )
