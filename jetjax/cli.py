@@ -13,9 +13,11 @@ from jax.sharding import Mesh
 
 import jetjax
 from jetjax import checks, memory
+from jetjax.bench import rejection
 from jetjax.bench.measure import HEADER, cached_tokens, measure
 from jetjax.bench.roofline import ceilings_of
 from jetjax.bench.workloads import DEFAULT_WORKLOADS, WORKLOADS
+from jetjax.decoding import speculation
 from jetjax.decoding.policies import CACHES
 from jetjax.decoding.samplers import BY_NAME
 from jetjax.model.transformer import count_weights
@@ -74,6 +76,7 @@ def _parser() -> argparse.ArgumentParser:
         generate.add_argument(f"--{name.replace('_', '-')}", type=kind, default=default, help=note)
     generate.add_argument("--sampler", help=f"one of {', '.join(BY_NAME)}")
     generate.add_argument("--cache", choices=CACHES, help="default: the model's")
+    generate.add_argument("--speculation", choices=speculation.BY_NAME, help="default: none")
     generate.add_argument("--stop", action="append", help="a stop string; may be repeated")
     generate.add_argument("--ignore-eos", action="store_true", help="go on past end-of-text")
     generate.add_argument("--watch", action="store_true", help="show each block filling in")
@@ -87,7 +90,8 @@ def _parser() -> argparse.ArgumentParser:
         "workloads",
         nargs="*",
         metavar="WORKLOAD",
-        help=f"{', '.join(WORKLOADS)} (default: those of SDAR-4B, up to stream)",
+        help=f"{', '.join(WORKLOADS)}, or rejection for that kernel "
+        "(default: those of SDAR-4B, up to stream)",
     )
     bench.add_argument("--model", help="a config.json or its folder (default: the workload's)")
     bench.add_argument("--backend", default="auto", choices=("auto", *BACKENDS))
@@ -107,7 +111,7 @@ def _mesh(arguments: argparse.Namespace) -> Mesh | None:
 
 
 def _generate(arguments: argparse.Namespace) -> None:
-    names = (*_SETTINGS, "sampler", "cache", "stop", "ignore_eos")
+    names = (*_SETTINGS, "sampler", "cache", "speculation", "stop", "ignore_eos")
     config = jetjax.GenerationConfig(**{name: getattr(arguments, name) for name in names})
     prompts = arguments.prompts
     if "" in prompts:
@@ -142,14 +146,19 @@ def _in_order(updates: Iterable[jetjax.Update]) -> Iterator[jetjax.Update]:
 def _bench(arguments: argparse.Namespace) -> None:
     runs = checks.whole_number("--runs", arguments.runs, 1)
     shrink = checks.whole_number("--shrink", arguments.shrink, 1)
+    wanted = [
+        checks.one_of("workload", name, (*WORKLOADS, "rejection")) for name in arguments.workloads
+    ]
     workloads = {
-        checks.one_of("workload", name, WORKLOADS): WORKLOADS[name].shrunk(shrink)
-        for name in arguments.workloads or DEFAULT_WORKLOADS
+        name: WORKLOADS[name].shrunk(shrink)
+        for name in wanted or DEFAULT_WORKLOADS
+        if name in WORKLOADS
     }
     device = memory.default_device()
-    if device.platform == "cpu" and arguments.model is None:
+    if device.platform == "cpu" and arguments.model is None and workloads:
         raise ValueError("no GPU was found. On a CPU, pass a small --model and --shrink 16")
-    table, results = sys.stderr if arguments.json else sys.stdout, []
+    table = sys.stderr if arguments.json else sys.stdout
+    results: list[Any] = []
 
     def model_of(name: str) -> Any:
         return arguments.model or workloads[name].model
@@ -167,5 +176,10 @@ def _bench(arguments: argparse.Namespace) -> None:
             print(result.row(), file=table, flush=True)
             results.append(result)
         del params  # Before the next model is made.
+    if "rejection" in wanted:
+        print(f"{device.device_kind}\n{rejection.HEADER}", file=table)
+        for timing in rejection.measure_rejection(arguments.backend, device, runs, shrink):
+            print(timing.row(), file=table, flush=True)
+            results.append(timing)
     if arguments.json:
         print(json.dumps([result._asdict() for result in results], indent=2))

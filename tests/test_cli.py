@@ -68,6 +68,20 @@ def test_bench_runs_the_other_families(capsys, name, family):
     assert ("experts hit" in output.err) == (name == "moe") == (result["experts_hit"] is not None)
 
 
+@pytest.mark.slow
+def test_bench_reports_speculation_and_the_rejection_kernel(capsys):
+    names = ["single-lookahead", "rejection"]
+    assert main(["bench", *names, *MODEL, "--shrink", "32", "--runs", "1", "--json"]) == 0
+    output = capsys.readouterr()
+    workload, *kernels = json.loads(output.out)
+    assert f"speculating in {workload['speculating_share']:.0%} of passes" in output.err
+    assert 0 < workload["acceptance_rate"] < 1
+    # Without speculation, each of its tokens would take a step.
+    assert workload["step_seconds"] * workload["tokens_per_second"] > 1
+    assert len(kernels) == 3
+    assert all(f"{each['seconds'] * 1e6:,.0f} us" in output.err for each in kernels)
+
+
 @pytest.mark.parametrize(
     ("name", "roofline"),
     [("batch", 14_160), ("two-step", 23_500), ("long", 4_920), ("single", 529), ("moe", 8_000)],

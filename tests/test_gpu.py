@@ -9,6 +9,7 @@ import pytest
 import jetjax
 from jetjax import Engine, EngineConfig, GenerationConfig
 from tests.helpers import require_backend
+from tests.speculation.test_drafts import oracle
 
 pytestmark = pytest.mark.gpu
 
@@ -59,24 +60,51 @@ def test_a_generation_agrees_with_the_xla_backend(family, backend):
     # A mesh of one device still puts the kernels under shard_map.
     mesh = jetjax.make_mesh() if family == "sdar_moe" else None
     params = jetjax.init(MODELS[family], dtype="bfloat16", mesh=mesh)
-    expected = run(params, "xla")
+    completions, expected = run(params, backend), run(params, "xla")
+    assert [got.steps for got in completions] == [want.steps for want in expected]
+    # A near tie in a router can send a token to another expert, which is more than rounding.
+    assert_close(completions, expected, quantile=0.95 if params.config.experts else 1)
+
+
+@pytest.mark.parametrize("backend", ["mosaic", "triton"])
+@pytest.mark.parametrize("method", ["lookahead", "self_verify", "drafter"])
+def test_speculation_agrees_with_its_reference(method, backend):
+    require_backend(backend)
+    family = {"model_type": "qwen3"} if method == "drafter" else {}
+    params = jetjax.init(MODEL | family, dtype="bfloat16")
+    prompts = [np.random.default_rng(n).integers(0, 9_999, 5 + 9 * n).tolist() for n in range(8)]
+
+    def generate(backend, speculation):
+        cfg = GenerationConfig(max_tokens=40, sampler="random", seed=0, speculation=speculation)
+        limits = EngineConfig(backend=backend, num_pages=16, max_step_tokens=32, max_sequences=1)
+        with Engine(params, limits) as engine:
+            return engine.generate(prompts, cfg), engine.stats.acceptance
+
+    inexact = method == "self_verify"
+    expected, _ = generate(*(("xla", method) if inexact else (backend, None)))
+    completions, stats = generate(backend, oracle(expected) if method == "drafter" else method)
+    [acceptance] = stats.values()
+    assert acceptance.accepted > 20
+    # A verdict compares probabilities, so rounding can tip it without a near tie in any draw.
+    assert_close(completions, expected, most_flips=0.15 if inexact else 0.05)
+
+
+def assert_close(completions, expected, quantile=1, most_flips=0.05):
     errors, flips = [], 0
-    for got, want in zip(run(params, backend), expected, strict=True):
-        assert got.steps == want.steps
+    for got, want in zip(completions, expected, strict=True):
         steps = np.array(want.steps + want.cut_steps)
         differs = np.not_equal(
             got.token_ids + got.cut_token_ids, want.token_ids + want.cut_token_ids
         )
+        differs |= steps != got.steps + got.cut_steps
+        steps = np.minimum(steps, got.steps + got.cut_steps)
         # After a different token, the two runs no longer see the same input.
         comparable = (~differs & (steps <= steps[differs].min(initial=10**6)))[: len(want.steps)]
         errors += np.abs(np.subtract(got.logprobs, want.logprobs))[comparable].tolist()
         flips += differs.any()
-    print(
-        f"{family} {backend}: {len(errors)} tokens, {flips} flips, errors up to {max(errors):.3f}"
-    )
-    assert flips <= 0.05 * len(errors)
-    # A near tie in a router can send a token to another expert, which is more than rounding.
-    assert np.quantile(errors, 0.95 if params.config.experts else 1) < LOGPROB_TOLERANCE
+    print(f"{len(errors)} tokens, {flips} flips, errors up to {max(errors):.3f}")
+    assert flips <= most_flips * len(errors)
+    assert np.quantile(errors, quantile) < LOGPROB_TOLERANCE
 
 
 def test_weights_on_the_cpu_run_there_beside_a_gpu(sdar):

@@ -216,3 +216,14 @@ def test_a_broken_sampler_is_refused_before_any_work(sdar, sampler, message):
 def test_the_message_quotes_the_users_line_and_gives_advice(sdar, sampler, advice):
     with pytest.raises(ValueError, match=rf"\nIn <lambda>, line \d+: \(lambda .*\n.*{advice}"):
         jetjax.stream(sdar, "hello", config(sampler=sampler))
+
+
+@pytest.mark.parametrize("length", [12, 80])
+def test_highest_ranks_as_a_stable_sort_does(length):
+    rng = np.random.default_rng(0)
+    masked, score = rng.random(length) < 0.8, rng.choice([0, 1, 2, -np.inf, np.inf, np.nan], length)
+    block = make_block().replace(masked=jnp.asarray(masked))
+    ranked = [index for index in np.argsort(-score, kind="stable") if masked[index]]
+    for count in range(0, length + 1, length // 12):
+        picked = samplers.highest(block, jnp.asarray(score), count)
+        assert np.flatnonzero(picked).tolist() == sorted(ranked[:count])

@@ -15,7 +15,8 @@ from jetjax.engine.limits import placement_of, resolve_limits
 from jetjax.model.params import Params
 
 HEADER = (
-    "workload        tok/s  roofline  share  compile  recompiled  peak memory  working  backend"
+    "workload            tok/s  ms/step  roofline  share  compile  recompiled  peak memory  working"
+    "  backend"
 )
 
 
@@ -32,18 +33,24 @@ class Result(NamedTuple):
     device: str
     working_memory_bytes: int | None  # The peak, less the weights and this workload's cache.
     experts_hit: float | None  # In an average layer of an average pass.
+    step_seconds: float  # A run's time over its forward passes: the median.
+    speculating_share: float | None  # Of the requests' passes, those that verified something.
+    acceptance_rate: float | None
 
     def row(self) -> str:
         peak, working = (
             "-" if size is None else f"{size / 1e9:.1f} GB"
             for size in (self.peak_memory_bytes, self.working_memory_bytes)
         )
-        experts = "" if self.experts_hit is None else f", {self.experts_hit:.1f} experts hit a step"
+        notes = "" if self.experts_hit is None else f", {self.experts_hit:.1f} experts hit a step"
+        if self.acceptance_rate is not None:
+            notes += f", speculating in {self.speculating_share:.0%} of passes"
+            notes += f", {self.acceptance_rate:.0%} accepted"
         return (
-            f"{self.workload:<12}{self.tokens_per_second:>9,.0f}"
+            f"{self.workload:<16}{self.tokens_per_second:>9,.0f}{self.step_seconds * 1e3:>9.2f}"
             f"{self.roofline_tokens_per_second:>10,.0f}{self.roofline_share:>7.0%}"
             f"{self.compile_seconds:>7.1f} s{self.compilations_while_timed:>12}{peak:>13}"
-            f"{working:>9}  {self.backend}{experts}"
+            f"{working:>9}  {self.backend}{notes}"
         )
 
 
@@ -66,7 +73,7 @@ def measure(
     )
     slots = max(t.cache_slots for t in make_tasks(params, *workload.sample(0, model.vocab_size)))
     affordable = resolve_limits(params, config, sequences * -(-slots // config.page_size))
-    speeds = []
+    speeds, step_times = [], []
     with Engine(params, replace(config, num_pages=affordable.num_pages)) as engine:
         held = (device.memory_stats() or {}).get("bytes_in_use", 0)
         with watch_compilations() as warm_up:
@@ -74,11 +81,17 @@ def measure(
         with watch_compilations() as timed:
             for run in range(1, runs + 1):
                 prompts, configs = workload.sample(run, model.vocab_size)
-                start = time.perf_counter()
+                before, start = engine.stats, time.perf_counter()
                 completions = engine.generate(prompts, configs, progress=False)
+                seconds, stats = time.perf_counter() - start, engine.stats
                 tokens = sum(len(completion.token_ids) for completion in completions)
-                speeds.append(tokens / (time.perf_counter() - start))
-        stats = engine.stats
+                speeds.append(tokens / seconds)
+                step_times.append(seconds / (stats.forward_passes - before.forward_passes))
+    speculating_share = acceptance_rate = None
+    for method, acceptance in stats.acceptance.items():
+        speculating = acceptance.passes - before.acceptance[method].passes
+        speculating_share = speculating / sum(each.forward_passes for each in completions)
+        acceptance_rate = acceptance.rate
     ceilings = Ceilings(*(devices * rate for rate in ceilings))
     floor = floor_seconds(model, params.dtype.itemsize, completions, workload.at_once, ceilings)
     peak = (device.memory_stats() or {}).get("peak_bytes_in_use")
@@ -96,4 +109,7 @@ def measure(
         device=device.device_kind,
         working_memory_bytes=peak and peak - held,
         experts_hit=stats.experts_hit,
+        step_seconds=statistics.median(step_times),
+        speculating_share=speculating_share,
+        acceptance_rate=acceptance_rate,
     )

@@ -99,6 +99,8 @@ WORKLOADS = {
     "single": Workload(1),
     "nucleus": Workload(128, settings={"temperature": 0.6, "top_k": 20, "top_p": 0.95}),
     "uneven": Workload(128, settings={"sampler": coin_flip}),
+    "single-lookahead": Workload(1, settings={"speculation": "lookahead"}),
+    "batch-lookahead": Workload(128, settings={"speculation": "lookahead"}),
     "stream": Workload(1024, (64, 1024), (64, 1024)),
     "moe": Workload(128, model=SDAR_30B),
     **{

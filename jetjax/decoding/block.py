@@ -15,6 +15,8 @@ import numpy as np
 from flax import struct
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, Real
 
+_LONGEST_UNSORTED = 64
+
 type Positions = Bool[Array, "block_length"]
 type Tokens = Int[Array, "block_length"]
 type Choice = Positions | tuple[Positions, Tokens]
@@ -56,8 +58,14 @@ def highest(
     block: Block, score: Real[Array, "block_length"], count: Int[Array, ""] | int
 ) -> Positions:
     """The `count` masked positions with the highest score. Ties go to the left."""
-    order = jnp.lexsort((-score, ~block.masked))
-    return block.masked & (jnp.argsort(order) < count)
+    if len(block.masked) > _LONGEST_UNSORTED:
+        order = jnp.lexsort((-score, ~block.masked))
+        return block.masked & (jnp.argsort(order) < count)
+    # Comparing all pairs is one kernel on a GPU. As in a sort, NaN comes last.
+    own, other, index = -score[:, None], -score[None], jnp.arange(len(block.masked))
+    tied = (other == own) | (jnp.isnan(other) & jnp.isnan(own))
+    ahead = jnp.where(tied, index[None] < index[:, None], (other < own) | jnp.isnan(own))
+    return block.masked & ((ahead & block.masked[None]).sum(axis=1) < count)
 
 
 def ask(sampler: Sampler, block: Block) -> tuple[Positions, Tokens | None]:

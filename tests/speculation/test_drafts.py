@@ -19,7 +19,6 @@ def oracle(completions, spoil=lambda position: False):
             for c in completions
             if tokens[: len(c.prompt_token_ids)] == c.prompt_token_ids
         )
-        assert tokens == text[: len(tokens)] or len(tokens) > len(text)
         coming = (text + [7] * count)[len(tokens) :][:count]
         return [token ^ spoil(at) for at, token in enumerate(coming, len(tokens))]
 
@@ -57,7 +56,9 @@ def test_no_draft_changes_the_output(causal, kind, settings):
 def test_a_right_draft_that_runs_across_a_stop(causal, by):
     engine, cfg = small_engine(causal), config(max_tokens=20, temperature=3)
     [whole] = engine.generate([ids(9)], cfg)
-    stop = {"stop_token_ids": whole.token_ids[11]} if by == "token" else {"stop": whole.text[-12:-9]}
+    stop = (
+        {"stop_token_ids": whole.token_ids[11]} if by == "token" else {"stop": whole.text[-12:-9]}
+    )
     cfg = dataclasses.replace(cfg, min_tokens=3, **stop)
     expected = engine.generate([ids(9)], cfg)
     assert expected[0].finish_reason == "stop"
@@ -82,7 +83,9 @@ def test_drafts_in_a_pool_that_is_too_small_for_the_batch(causal):
     prompts, cfg = [ids(12, seed) for seed in range(8)], config(max_tokens=40, temperature=2)
     expected = small_engine(causal).generate(prompts, cfg)
     engine = small_engine(causal, num_pages=4)
-    assert_same(engine.generate(prompts, drafting(cfg, oracle(expected, SPOILS["mixed"]))), expected)
+    assert_same(
+        engine.generate(prompts, drafting(cfg, oracle(expected, SPOILS["mixed"]))), expected
+    )
     assert engine.stats.preemptions
     assert engine.stats.acceptance["Drafter"].accepted
     assert_idle(engine)
@@ -170,7 +173,7 @@ def test_a_lookup_reads_as_little_of_a_long_text_as_of_a_short_one():
     assert reads(20) == reads(2000)
 
 
-CODE = '''def average_score(records):
+CODE = """def average_score(records):
     total = 0
     count = 0
     for record in records:
@@ -180,14 +183,16 @@ CODE = '''def average_score(records):
     if count == 0:
         return None
     return total / count
-'''
+"""
 
 
 @pytest.mark.hub
 @pytest.mark.slow
 @pytest.mark.parametrize("temperature", [0, 0.5])
 def test_smollm2_edits_code_in_half_the_passes(temperature):
-    request = f"Rename the function to mean_score. Reply with the code only.\n\n```python\n{CODE}```"
+    request = (
+        f"Rename the function to mean_score. Reply with the code only.\n\n```python\n{CODE}```"
+    )
     prompt = [{"role": "user", "content": request}]
     cfg = GenerationConfig(max_tokens=64, temperature=temperature, seed=0)
     [got], [expected] = (

@@ -150,5 +150,7 @@ def test_it_backs_off_when_its_guesses_keep_failing(sdar):
         return samplers.Sequential()(block), jnp.full_like(block.tokens, noise)
 
     engine = small_engine(sdar)
-    engine.generate([ids(8)], looking(config(max_tokens=160, block_length=8, sampler=unforeseeable)))
+    engine.generate(
+        [ids(8)], looking(config(max_tokens=160, block_length=8, sampler=unforeseeable))
+    )
     assert 4 <= engine.stats.acceptance["Lookahead"].passes < 20

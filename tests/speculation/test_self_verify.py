@@ -127,6 +127,6 @@ def test_more_drafted_rows_than_one_draw_holds(sdar, monkeypatch):
 
 def test_a_pool_without_room_to_verify_is_refused_at_once(sdar):
     engine, cfg = small_engine(sdar, num_pages=2), config(max_tokens=20, speculation=SelfVerify())
-    with pytest.raises(ValueError, match="can never fit.* 36 places"):
+    with pytest.raises(ValueError, match=r"can never fit.* 36 places"):
         engine.generate([ids(8)], cfg)
     assert len(engine.generate([ids(4)], cfg)[0].token_ids) == 20
