@@ -3,7 +3,7 @@
 Only `Drawn.read` waits for them, and the search for a top-k or top-p cut, whose loop the host runs.
 """
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,7 +15,13 @@ from jetjax.engine.limits import DRAW_ROWS, Limits, next_power_of_two
 from jetjax.engine.request import Request
 from jetjax.engine.rows import RowIndices, Rows
 from jetjax.engine.scheduler import Span
-from jetjax.engine.speculation.batches import Columns, Verification, guess_groups, verifications
+from jetjax.engine.speculation.batches import (
+    Columns,
+    GuessGroup,
+    Verification,
+    guess_groups,
+    verifications,
+)
 from jetjax.engine.speculation.speculator import Results, State
 from jetjax.engine.step import Draws, RowBatch
 from jetjax.engine.weights import EngineWeights
@@ -28,7 +34,7 @@ type Hidden = Float[Array, "capacity hidden"]
 
 
 class Drawn(NamedTuple):
-    """A draw and its reveal, which may still be running."""
+    """A draw and its reveal, which may still be running. It must be read before the next starts."""
 
     draws: Draws
     first_row: Mapping[State, int]
@@ -49,11 +55,26 @@ class _Scored(NamedTuple):
 class Drawer:
     def __init__(self, config: ModelConfig, limits: Limits, weights: EngineWeights) -> None:
         self._config, self._limits, self._weights = config, limits, weights
-        columns = limits.replicas * (limits.step_capacity + DRAW_ROWS)  # The rest are for guesses.
-        self.no_draws = self._put(np.zeros((len(Draw._fields), columns), np.float32))
         self._programs = programs.programs(limits.placement)
+        self._draws: Draws | None = None
         self._no_cut: dict[int, Float[Array, "rows"]] = {}
         self._allowed: tuple[tuple[frozenset[int], ...], Allowed] | None = None
+
+    @property
+    def draws(self) -> Draws:
+        """The latest. Every program updates this one buffer in place.
+
+        A buffer that moved would move the pass's too, whose CUDA graph takes milliseconds to mend.
+        """
+        if self._draws is None:
+            limits = self._limits
+            columns = limits.replicas * (limits.step_capacity + DRAW_ROWS)  # The rest hold guesses.
+            self._draws = self._put(np.zeros((len(Draw._fields), columns), np.float32))
+        return self._draws
+
+    def forget(self) -> None:
+        """A step that was cut short may have left the buffer donated, or holding an error."""
+        self._draws = None
 
     def start(
         self, hidden: Hidden, origins: Mapping[Request, int], spans: list[Span[Request]]
@@ -66,35 +87,36 @@ class Drawer:
             else:
                 states += request.speculator.states(span.side)
                 speculating = True
-        drawn = Drawn(self.no_draws, {}, 0)
-        if states:
-            guessing = requests if speculating else []
-            drawn = self._step(hidden, Rows(states, origins, self._limits), guessing)
-        draws, columns = drawn.draws, Columns(drawn.columns)
-        for part in verifications(requests if speculating else [], origins, self._limits, columns):
-            draws = self._verify(hidden, part, draws)
+        rows = Rows(states, origins, self._limits) if states else None
+        draws, columns = self.draws, Columns(rows.count if rows else 0)
+        if rows:
+            groups = (
+                list(guess_groups(requests, rows, self._limits, columns)) if speculating else []
+            )
+            draws = self._step(draws, hidden, rows, groups)
+        if speculating:
+            for part in verifications(requests, origins, self._limits, columns):
+                draws = self._verify(draws, hidden, part)
         draws.copy_to_host_async()
-        return Drawn(draws, drawn.first_row, columns.used)
+        self._draws = draws
+        return Drawn(draws, rows.first_row if rows else {}, columns.used)
 
-    def _step(self, hidden: Hidden, rows: Rows, guessing: list[Request]) -> Drawn:
+    def _step(self, draws: Draws, hidden: Hidden, rows: Rows, groups: list[GuessGroup]) -> Draws:
         backend, allowed = self._limits.backend, self._allowed_tokens(rows.bans)
-        draws = self.no_draws
         # Backwards, so that the logits which are left in the end are those that guesses come from.
         for chunk in reversed(list(rows.chunks())):
-            scored = None  # Frees the last chunk's logits before the next one's are made.
-            scored = self._score(hidden, rows, chunk)
-            draws = self._programs.draw(
-                draws, scored.logits, allowed, scored.packed, scored.cut, backend
-            )
-        assert scored is not None
-        draws, columns = self._reveal(hidden, rows, draws), Columns(rows.count)
-        for batch, *static in guess_groups(guessing, rows, self._limits, columns):
+            logits = None  # Before the next ones are made.
+            logits, cut, packed = self._score(hidden, rows, chunk)
+            draws = self._programs.draw(draws, logits, allowed, packed, cut, backend)
+        revealed_later = {state for group in groups for state in group.reveals}
+        draws = self._reveal(draws, hidden, rows, revealed_later)
+        for batch, structure, order, reveals in groups:
             draws = self._programs.look_ahead(
-                draws, scored.logits, allowed, scored.cut, bundle(batch), *static, backend
+                draws, logits, allowed, cut, bundle(batch), structure, order, not reveals, backend
             )
-        return Drawn(draws, rows.first_row, columns.used)
+        return draws
 
-    def _verify(self, hidden: Hidden, part: Verification, draws: Draws) -> Draws:
+    def _verify(self, draws: Draws, hidden: Hidden, part: Verification) -> Draws:
         [chunk], allowed = part.target.chunks(), self._allowed_tokens(part.target.bans)
         target, draft = (self._score(hidden, rows, chunk) for rows in (part.target, part.draft))
         return self._programs.verify(
@@ -117,8 +139,8 @@ class Drawer:
             )
         return _Scored(logits, cut, packed)
 
-    def _reveal(self, hidden: Hidden, rows: Rows, draws: Draws) -> Draws:
-        for blocks, structure, chunk in rows.groups():
+    def _reveal(self, draws: Draws, hidden: Hidden, rows: Rows, but: Container[State]) -> Draws:
+        for blocks, structure, chunk in rows.groups(but):
             if chunk is None:
                 vocab_size = self._config.vocab_size
                 draws = self._programs.reveal(draws, bundle(blocks), structure, vocab_size)

@@ -330,6 +330,7 @@ class Loop:
         damaged, self._unsettled = self._unsettled, True
         if damaged and self._runner is not None:
             self._restart()
+            self._runner.drawer.forget()
             self._runner.cache.free()
             if not self._asleep:
                 self._runner.cache.allocate()

@@ -60,6 +60,10 @@ def programs(placement: Placement) -> Programs:
     cublas = {"xla_gpu_enable_triton_gemm": False}
     # A short program's buffers move between calls, so its CUDA graph would be updated each time.
     no_graph = {"xla_gpu_enable_command_buffer": ""}
+
+    def on_draws(function: Callable[..., Draws], *takes: str) -> Any:
+        return jit(function, ("", *takes), "", no_graph, donate=0)
+
     model_pass = (step.model_pass, ("weights", "cache", "", ""), ("hidden", "cache", ""))
     return Programs(
         small_pass=jit(*model_pass, {}, donate=1),
@@ -67,11 +71,9 @@ def programs(placement: Placement) -> Programs:
         head=jit(step.head, ("head", "hidden", ""), "logits", cublas | no_graph),
         penalise=jit(step.penalise_rows, ("logits", ""), "logits", no_graph, donate=0),
         find_cut=jit(step.find_cut, ("logits", "allowed", ""), "cut", {}),
-        draw=jit(step.draw, ("", "logits", "allowed", "", "cut"), "", no_graph),
-        reveal=jit(step.reveal_blocks, ("", ""), "", no_graph),
-        reveal_with_logits=jit(
-            step.reveal_with_logits, ("", "logits", "allowed", "", ""), "", no_graph
-        ),
-        look_ahead=jit(look_ahead, ("", "logits", "allowed", "cut", ""), "", no_graph),
-        verify=jit(verify, ("", *("logits", "cut") * 2, "allowed", "", ""), "", no_graph),
+        draw=on_draws(step.draw, "logits", "allowed", "", "cut"),
+        reveal=on_draws(step.reveal_blocks, ""),
+        reveal_with_logits=on_draws(step.reveal_with_logits, "logits", "allowed", "", ""),
+        look_ahead=on_draws(look_ahead, "logits", "allowed", "cut", ""),
+        verify=on_draws(verify, "logits", "cut", "logits", "cut", "allowed", "", ""),
     )

@@ -1,6 +1,6 @@
 """A step's masked positions, packed for the draw and the reveal. Plain NumPy."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -83,11 +83,12 @@ class Rows:
         index: Any = place.astype(np.int32)
         return Penalties(strength[owners][place], index, seen)
 
-    def groups(self) -> Iterator[Group]:
+    def groups(self, but: Container[State]) -> Iterator[Group]:
         members_of: dict[tuple[Any, int], list[State]] = {}
         for request in self._states:
-            key = (request.task.sampler.kind, request.block_length)
-            members_of.setdefault(key, []).append(request)
+            if request not in but:
+                key = (request.task.sampler.kind, request.block_length)
+                members_of.setdefault(key, []).append(request)
         for ((structure, _), length), members in members_of.items():
             blocks = self.blocks(members)
             if members[0].task.sampler.needs_logits:

@@ -42,7 +42,7 @@ class Runner:
         self.weights = EngineWeights(params.weights, limits.placement)
         self.weights.on_device()
         self._programs = programs.programs(limits.placement)
-        self._drawer = Drawer(params.config, limits, self.weights)
+        self.drawer = Drawer(params.config, limits, self.weights)
 
     def allocate(self) -> None:
         """Puts the weights and the cache on the device, or raises if they do not fit."""
@@ -70,7 +70,7 @@ class Runner:
             self.weights.on_device(),
             self.cache.layers,
             bundle(batch),
-            unread.draws if unread else self._drawer.no_draws,
+            self.drawer.draws,
             *(self.config, limits.backend, limits.step_capacity),
         )
         if experts_hit is not None:
@@ -81,4 +81,4 @@ class Runner:
         if not spans:
             return None
         origins = {request: at for plan in source.plans for request, at in plan.origins.items()}
-        return self._drawer.start(source.hidden, origins, spans)
+        return self.drawer.start(source.hidden, origins, spans)

@@ -129,8 +129,12 @@ def draw(
 def reveal_blocks(
     _: Shards, draws: Draws, packed: Bundle[BlockBatch], sampler_structure: Any, vocab_size: int
 ) -> Draws:
-    """Turns the token of a row that stays masked into ~token. It is too little to share out."""
-    blocks = packed.open()
+    """It is too little work to share out."""
+    return reveal_in(draws, packed.open(), sampler_structure, vocab_size)
+
+
+def reveal_in(draws: Draws, blocks: BlockBatch, sampler_structure: Any, vocab_size: int) -> Draws:
+    """Turns the token of each row that stays masked into ~token."""
     unread = jnp.zeros((*blocks.state.row.shape, vocab_size))  # So XLA never makes them.
     revealed, _tokens = _run_samplers(draws, blocks, unread, sampler_structure)
     stays = jnp.where(blocks.real[:, None] & ~revealed, blocks.state.row, -1)

@@ -78,7 +78,8 @@ def over_chunks(
 
     def kernel(*refs: Any) -> None:
         *table_refs, allowed_ref, scalars_ref, words_ref, out_ref = refs
-        row, index = lax.axis_index("row"), lax.axis_index("chunk")
+        program = lax.axis_index("program")
+        row, index = lax.div(program, jnp.int32(chunks)), lax.rem(program, jnp.int32(chunks))
         mask_row = words_ref[row, 0]
 
         @pl.when(mask_row >= 0)
@@ -104,8 +105,8 @@ def over_chunks(
     return plgpu.kernel(
         kernel,
         out_type=jax.ShapeDtypeStruct((rows, chunks, fields), jnp.float32),
-        grid=(rows, chunks),
-        grid_names=("row", "chunk"),
+        grid=(rows * chunks,),  # CUDA's other axes end at 65,535.
+        grid_names=("program",),
         kernel_name=name,
         compiler_params=plgpu.CompilerParams(approx_math=True),
     )(*tables, allowed, scalars, words)

@@ -23,7 +23,7 @@ class GuessGroup(NamedTuple):
     batch: GuessBatch
     sampler_structure: Any
     order: tuple[Guess, ...]
-    needs_logits: bool
+    reveals: list[State]  # It does their reveal too, unless the sampler needs logits.
 
 
 class Verification(NamedTuple):
@@ -100,9 +100,8 @@ def _guess_group(
         noise.sampler_keys(streams, starts, steps),
         *(first_row, first_column, end_column),
     )
-    return GuessGroup(
-        GuessBatch(blocks, *arrays), task.sampler.kind[0], order, task.sampler.needs_logits
-    )
+    reveals = [] if task.sampler.needs_logits else states
+    return GuessGroup(GuessBatch(blocks, *arrays), task.sampler.kind[0], order, reveals)
 
 
 def verifications(

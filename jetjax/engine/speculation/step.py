@@ -1,4 +1,4 @@
-"""The programs that speculation adds to a step, after the reveal. See `engine/step.py`."""
+"""The programs that speculation adds to a step, after the draw. See `engine/step.py`."""
 
 from typing import Any, NamedTuple
 
@@ -9,7 +9,7 @@ from jaxtyping import Array, Float, Int, UInt32
 
 from jetjax.decoding.guesses import Guess, furthest, guess_states
 from jetjax.engine.bundle import Bundle
-from jetjax.engine.step import TOKEN, BlockBatch, Draws, RowBatch, set_columns
+from jetjax.engine.step import TOKEN, BlockBatch, Draws, RowBatch, reveal_in, set_columns
 from jetjax.model.shards import Shards
 from pallas_kernels import rejection, remask
 from pallas_kernels.backends import Backend
@@ -47,8 +47,17 @@ def look_ahead(
     needs_logits: bool,
     backend: Backend,
 ) -> Draws:
-    """Writes each request's furthest state to its columns, and after it the next guesses."""
-    batch = shards.own(packed.open(), "data")
+    """Writes each request's furthest state to its columns, and after it the next guesses.
+
+    Starting a program is what costs the host time, so this one does the reveal too, if it can.
+    """
+    batch, vocab_size = packed.open(), logits.shape[1] * shards.tensor
+    if not needs_logits:
+        states, leaves, real = batch.blocks
+        flat = jax.tree.map(lambda array: lax.collapse(array, 0, 2), (states, leaves))
+        blocks = BlockBatch._make((*flat, real.repeat(states.step.shape[1])))
+        draws = reveal_in(draws, blocks, sampler_structure, vocab_size)
+    batch = shards.own(batch, "data")
     states, (requests, length) = batch.blocks.state, batch.mask.shape
     before = jnp.where(states.row >= 0, -1, states.tokens)
     revealed = jnp.maximum(draws[TOKEN, states.row].astype(jnp.int32), -1)
@@ -70,7 +79,7 @@ def look_ahead(
     axes = shards.axes("tensor")
     drawn = remask.draw(logits[source], allowed, settings, cut[source], backend=backend, axes=axes)
     drawn = jax.tree.map(lambda field: field.reshape(shape), drawn)
-    shown = jnp.zeros((requests, length, logits.shape[1] * shards.tensor))  # XLA never makes them.
+    shown = jnp.zeros((requests, length, vocab_size))  # XLA never makes them.
     if needs_logits:
         shown = jnp.where(known[..., None] < 0, shards.gather(logits[row], "tensor", axis=2), 0)
 
