@@ -83,11 +83,13 @@ def _filtered(target: rejection.Target) -> rejection.Target:
 
 
 def _seconds(call: Any, runs: int, calls: int) -> float:
-    """The median over runs of many calls in a row, so that the device never waits for the host."""
+    """The median over runs of many calls in a row, so that starting one overlaps the last."""
     jax.block_until_ready(call())
     times = []
     for _ in range(runs):
         start = time.perf_counter()
-        jax.block_until_ready([call() for _ in range(calls)])
+        for _ in range(calls - 1):
+            call()  # A result that was kept would move the next one's, and its CUDA graph with it.
+        jax.block_until_ready(call())
         times.append((time.perf_counter() - start) / calls)
     return statistics.median(times)

@@ -5,6 +5,7 @@ import pytest
 
 import jetjax
 from jetjax import GenerationConfig
+from jetjax.bench.speculation import PROMPTS
 from jetjax.decoding.ngrams import NGramIndex
 from jetjax.speculation import Drafter, NGram
 from tests.helpers import assert_idle, assert_same, config, ids, small_engine, smollm2
@@ -173,27 +174,11 @@ def test_a_lookup_reads_as_little_of_a_long_text_as_of_a_short_one():
     assert reads(20) == reads(2000)
 
 
-CODE = """def average_score(records):
-    total = 0
-    count = 0
-    for record in records:
-        if record.score is not None:
-            total += record.score
-            count += 1
-    if count == 0:
-        return None
-    return total / count
-"""
-
-
 @pytest.mark.hub
 @pytest.mark.slow
 @pytest.mark.parametrize("temperature", [0, 0.5])
 def test_smollm2_edits_code_in_half_the_passes(temperature):
-    request = (
-        f"Rename the function to mean_score. Reply with the code only.\n\n```python\n{CODE}```"
-    )
-    prompt = [{"role": "user", "content": request}]
+    prompt = [{"role": "user", "content": PROMPTS["edit"][0]}]
     cfg = GenerationConfig(max_tokens=64, temperature=temperature, seed=0)
     [got], [expected] = (
         jetjax.generate(smollm2(), [prompt], each) for each in (drafting(cfg, NGram()), cfg)
