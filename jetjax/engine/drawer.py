@@ -90,9 +90,7 @@ class Drawer:
         rows = Rows(states, origins, self._limits) if states else None
         draws, columns = self.draws, Columns(rows.count if rows else 0)
         if rows:
-            groups = (
-                list(guess_groups(requests, rows, self._limits, columns)) if speculating else []
-            )
+            groups = guess_groups(requests, rows, self._limits, columns) if speculating else []
             draws = self._step(draws, hidden, rows, groups)
         if speculating:
             for part in verifications(requests, origins, self._limits, columns):

@@ -3,6 +3,7 @@
 import functools
 import math
 import threading
+import traceback
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import Concatenate
@@ -326,8 +327,17 @@ class Loop:
             self._replicas.add(request)
             self._deliver(request)
 
+    def _called_from_a_drafter(self) -> bool:
+        """Read off the stack, since Ctrl-C could leave a flag set."""
+        frames = (frame for frame, _ in traceback.walk_stack(None))
+        return any(
+            f.f_code is Loop._schedule.__code__ and f.f_locals["self"] is self for f in frames
+        )
+
     def _begin(self) -> None:
         damaged, self._unsettled = self._unsettled, True
+        if damaged and self._called_from_a_drafter():
+            raise ValueError("a drafter cannot use the engine that it drafts for")
         if damaged and self._runner is not None:
             self._restart()
             self._runner.drawer.forget()

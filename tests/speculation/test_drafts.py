@@ -138,6 +138,22 @@ def test_a_broken_drafter_fails_its_own_request_alone(causal, draft, error, word
     assert_idle(engine)
 
 
+def test_a_drafter_may_generate_but_not_with_its_own_engine(causal):
+    engine, helper, cfg = small_engine(causal), small_engine(causal), config(temperature=0)
+
+    def generating_with(own):
+        def draft(tokens, count):
+            return own.generate([tokens], config(max_tokens=count, temperature=0))[0].token_ids
+
+        return drafting(cfg, Drafter(draft))
+
+    with pytest.raises(ValueError, match="drafter cannot use the engine"):
+        engine.generate([ids(5)], generating_with(engine))
+    [got] = engine.generate([ids(5)], generating_with(helper))
+    assert_same([got], engine.generate([ids(5)], cfg))
+    assert got.forward_passes == 2
+
+
 def test_a_draft_that_is_too_long_is_cut(causal):
     engine = small_engine(causal)
     got = engine.generate([ids(5)], config(speculation=Drafter(lambda *_: np.arange(500))))

@@ -47,7 +47,7 @@ class Columns:
 
 def guess_groups(
     requests: Sequence[Request], rows: Rows, limits: Limits, columns: Columns
-) -> Iterator[GuessGroup]:
+) -> list[GuessGroup]:
     """For each request that has branches to follow, or room for some in the next pass.
 
     Either way its replica's rows are few, and so all in the first draw.
@@ -63,7 +63,7 @@ def guess_groups(
             if (count := speculator.wanted_guesses(share)) or speculator.branches:
                 key = (speculator.request.task.sampler.kind, length, speculator.order)
                 groups.setdefault(key, {})[speculator] = count
-    return (_guess_group(counts, rows, limits, columns) for counts in groups.values())
+    return [_guess_group(counts, rows, limits, columns) for counts in groups.values()]
 
 
 def _guess_group(
