@@ -3,6 +3,7 @@
 from jetjax import demo, samplers, speculation
 from jetjax.api import generate, release, stream
 from jetjax.config import EngineConfig, GenerationConfig
+from jetjax.decoding.grammar.grammar import Grammar
 from jetjax.engine.engine import Engine
 from jetjax.model.config import ModelConfig
 from jetjax.model.export import export
@@ -25,6 +26,7 @@ __all__ = [
     "EngineConfig",
     "EngineStats",
     "GenerationConfig",
+    "Grammar",
     "ModelConfig",
     "NonFiniteLogitsError",
     "Params",

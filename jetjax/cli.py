@@ -7,6 +7,7 @@ import os
 import sys
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 from jax.sharding import Mesh
@@ -79,6 +80,17 @@ def _parser() -> argparse.ArgumentParser:
     generate.add_argument("--speculation", choices=speculation.BY_NAME, help="default: none")
     generate.add_argument("--stop", action="append", help="a stop string; may be repeated")
     generate.add_argument("--ignore-eos", action="store_true", help="go on past end-of-text")
+    grammar = generate.add_mutually_exclusive_group()
+    grammar.add_argument("--json-schema", metavar="SCHEMA", help="a file, or the schema itself")
+    grammar.add_argument("--regex", help="a pattern for the whole output")
+    grammar.add_argument("--choice", action="append", help="an allowed output; may be repeated")
+    grammar.add_argument("--lark", metavar="GRAMMAR", help="a file, or the grammar itself")
+    generate.add_argument(
+        "--no-jump-forward",
+        dest="jump_forward",
+        action="store_false",
+        help="draw even the text that the grammar forces",
+    )
     generate.add_argument("--watch", action="store_true", help="show each block filling in")
     generate.add_argument(
         "--delay", type=float, default=0.1, help="seconds that --watch shows a step (default: 0.1)"
@@ -110,9 +122,34 @@ def _mesh(arguments: argparse.Namespace) -> Mesh | None:
     return jetjax.make_mesh(**given) if given else None
 
 
+def _grammar(arguments: argparse.Namespace) -> jetjax.Grammar | None:
+    if (schema := arguments.json_schema) is not None:
+        return jetjax.Grammar.json_schema(_file_or_text("--json-schema", schema, mark="{"))
+    if arguments.lark is not None:
+        return jetjax.Grammar.lark(_file_or_text("--lark", arguments.lark, mark=":"))
+    if arguments.regex is not None:
+        return jetjax.Grammar.regex(arguments.regex)
+    return None if arguments.choice is None else jetjax.Grammar.choice(arguments.choice)
+
+
+def _file_or_text(flag: str, value: str, mark: str) -> str:
+    """A value without the `mark` that all such text has can only be meant as a file."""
+    path = os.path.expanduser(value)
+    if not os.path.exists(path):
+        if mark in value or not value:
+            return value
+        raise FileNotFoundError(f"{flag}: there is no file {value}")
+    data = Path(path).read_bytes()
+    try:
+        return data.decode(json.detect_encoding(data))  # It knows byte-order marks and UTF-16.
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{flag}: {value} is neither UTF-8 nor UTF-16: {error}") from None
+
+
 def _generate(arguments: argparse.Namespace) -> None:
-    names = (*_SETTINGS, "sampler", "cache", "speculation", "stop", "ignore_eos")
-    config = jetjax.GenerationConfig(**{name: getattr(arguments, name) for name in names})
+    names = (*_SETTINGS, "sampler", "cache", "speculation", "stop", "ignore_eos", "jump_forward")
+    settings = {name: getattr(arguments, name) for name in names}
+    config = jetjax.GenerationConfig(**settings, grammar=_grammar(arguments))
     prompts = arguments.prompts
     if "" in prompts:
         raise ValueError(f"prompt {prompts.index('')} is empty")

@@ -2,15 +2,16 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal
 
 from jetjax import checks
 from jetjax.decoding.block import Sampler
+from jetjax.decoding.grammar.grammar import Grammar, check_grammar
 from jetjax.decoding.policies import CACHES
 from jetjax.decoding.reveal import CONFIDENCES
 from jetjax.decoding.samplers import check_sampler
-from jetjax.decoding.speculation import Method, check_method, require_suited
+from jetjax.decoding.speculation import Method, check_method, name_of, require_suited
 from jetjax.model.config import MAX_BLOCK_LENGTH, ModelConfig
 from pallas_kernels.backends import BACKENDS, Backend
 
@@ -37,7 +38,7 @@ class GenerationConfig:
     ignore_eos: bool = False
     n: int = 1
     seed: int | None = None
-    grammar: None = None
+    grammar: Grammar | Mapping[str, Any] | Sequence[str] | type | None = None
     jump_forward: bool = True
     speculation: str | Method | None = None
 
@@ -61,14 +62,16 @@ class GenerationConfig:
         check("ignore_eos", checks.flag)
         check("n", checks.whole_number, 1)
         check("seed", checks.whole_number, 0)
+        check("grammar", check_grammar)
         check("jump_forward", checks.flag)
         check("speculation", check_method)
         if self.min_tokens > self.max_tokens:
             raise ValueError(
                 f"min_tokens ({self.min_tokens}) exceeds max_tokens ({self.max_tokens})"
             )
-        if self.grammar is not None:
-            raise ValueError("grammar is not supported by this version of jetjax")
+        if self.grammar is not None and self.speculation is not None:
+            method = name_of(check_method("speculation", self.speculation))
+            raise ValueError(f"grammar cannot be combined with speculation={method}")
 
     def for_model(self, model: ModelConfig) -> "GenerationConfig":
         """This config with the model's defaults filled in."""

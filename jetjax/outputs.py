@@ -29,6 +29,8 @@ class Completion:
     config: GenerationConfig = dataclasses.field(repr=False)  # Resolved, with this prompt's seed.
     # What each of `token_ids` reads as, special ones too. Empty if the model has no tokenizer.
     token_texts: Sequence[str] = dataclasses.field(default=(), repr=False, compare=False)
+    # Whether jump-forward wrote each token. Such a token has log-probability and entropy 0.
+    forced: Sequence[bool] = dataclasses.field(default=(), repr=False)
 
     def _repr_html_(self) -> str:
         from jetjax.workbench.html import show  # It imports this module.

@@ -45,6 +45,7 @@ class BlockState(NamedTuple):
     temperature: Float[Array, "*blocks"]
     time_schedule: Bool[Array, "*blocks"]  # These two are the `Policy`'s.
     first_alone: Bool[Array, "*blocks"]
+    constrained: Bool[Array, "*blocks"]  # By a grammar. It may then outlast `num_steps`.
 
 
 def even_share[N: (int, Array)](block_length: int, step: N, num_steps: N) -> N:
@@ -60,9 +61,9 @@ def reveal(
     own = Draw(*(jnp.where(masked, field[state.row], 0) for field in draw))
     confidences = (jnp.exp(own.logprob), own.filtered_probability, own.untempered_probability)
     length, filtered = len(masked), state.confidence == CONFIDENCES.index("filtered")
-    last = state.step >= state.num_steps - 1
-    even = even_share(length, state.step, state.num_steps)
-    share, of = time_share(state.step, state.num_steps)
+    step = jnp.minimum(state.step, state.num_steps - 1)
+    even = even_share(length, step, state.num_steps)
+    share, of = time_share(step, state.num_steps)
     timed = (masked.sum(dtype=jnp.float32) * share // of).astype(jnp.int32)
     block = Block(
         masked=masked,
@@ -73,7 +74,7 @@ def reveal(
         second_probability=own.second_probability,
         entropy=own.entropy,
         quota=jnp.where(state.time_schedule, timed, even),
-        step=state.step,
+        step=step,
         num_steps=state.num_steps,
         offset=jnp.maximum(state.first_index, 0),
         key=jax.random.wrap_key_data(state.key, impl="threefry2x32"),
@@ -87,7 +88,13 @@ def reveal(
     )
     chosen, tokens = ask(sampler, block)
     chosen = jnp.where(state.first_alone & (state.step == 0), jnp.arange(length) == 0, chosen)
-    return masked & (chosen | last), tokens
+    # Under a grammar: the first masked position, and the picks that follow it without a gap.
+    index = jnp.arange(length)
+    skipped = masked & ~chosen & (index > masked.argmax())
+    run = index < jnp.where(skipped, index, length).min()
+    return masked & jnp.where(
+        state.constrained, run, chosen | (step == state.num_steps - 1)
+    ), tokens
 
 
 def split_sampler(sampler: Sampler | str, block_length: int, vocab_size: int) -> SplitSampler:
@@ -111,7 +118,7 @@ def _trace(kind: Any, block_length: int, vocab_size: int) -> tuple[bool, bool]:
 
     def run(logits: Float[Array, "block_length vocab"]) -> tuple[Positions, Tokens | None]:
         positions, scalar = jnp.zeros(block_length, jnp.int32), jnp.int32(1)
-        rest = (jnp.zeros(2, "uint32"), jnp.float32(1), jnp.bool(False), jnp.bool(False))
+        rest = (jnp.zeros(2, "uint32"), jnp.float32(1), *[jnp.bool(False)] * 3)
         state = BlockState(positions, positions, scalar, scalar, scalar, scalar, *rest)
         dtypes = ("int32" if name.endswith("token") else "float32" for name in Draw._fields)
         sampler = structure.unflatten([jnp.zeros(*leaf) for leaf in leaves])

@@ -10,8 +10,10 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jetjax.engine import programs
+from jetjax.engine.allowed import AllowedTable
 from jetjax.engine.bundle import Bundle, bundle
-from jetjax.engine.limits import DRAW_ROWS, Limits, next_power_of_two
+from jetjax.engine.limits import DRAW_ROWS, Limits
+from jetjax.engine.masks import Masks
 from jetjax.engine.request import Request
 from jetjax.engine.rows import RowIndices, Rows
 from jetjax.engine.scheduler import Span
@@ -28,7 +30,7 @@ from jetjax.engine.weights import EngineWeights
 from jetjax.model.config import ModelConfig
 from jetjax.model.sharding import put
 from jetjax.model.transformer import head_weight
-from pallas_kernels.remask import Allowed, Draw, Logits
+from pallas_kernels.remask import Draw, Logits
 
 type Hidden = Float[Array, "capacity hidden"]
 
@@ -58,7 +60,7 @@ class Drawer:
         self._programs = programs.programs(limits.placement)
         self._draws: Draws | None = None
         self._no_cut: dict[int, Float[Array, "rows"]] = {}
-        self._allowed: tuple[tuple[frozenset[int], ...], Allowed] | None = None
+        self._allowed = AllowedTable(config, limits)
 
     @property
     def draws(self) -> Draws:
@@ -73,11 +75,15 @@ class Drawer:
         return self._draws
 
     def forget(self) -> None:
-        """A step that was cut short may have left the buffer donated, or holding an error."""
-        self._draws = None
+        """A step that was cut short may have left a buffer donated, or holding an error."""
+        self._draws, self._allowed = None, AllowedTable(self._config, self._limits)
 
     def start(
-        self, hidden: Hidden, origins: Mapping[Request, int], spans: list[Span[Request]]
+        self,
+        hidden: Hidden,
+        origins: Mapping[Request, int],
+        spans: list[Span[Request]],
+        masks: Masks | None,
     ) -> Drawn:
         states: list[State] = []
         requests, speculating = [span.sequence for span in spans], False
@@ -87,9 +93,13 @@ class Drawer:
             else:
                 states += request.speculator.states(span.side)
                 speculating = True
-        rows = Rows(states, origins, self._limits) if states else None
+        rows = (
+            Rows(states, origins, self._limits, masks.requests if masks else ()) if states else None
+        )
         draws, columns = self.draws, Columns(rows.count if rows else 0)
         if rows:
+            if masks:
+                self._allowed.write(rows.bans, masks)
             groups = guess_groups(requests, rows, self._limits, columns) if speculating else []
             draws = self._step(draws, hidden, rows, groups)
         if speculating:
@@ -100,7 +110,7 @@ class Drawer:
         return Drawn(draws, rows.first_row if rows else {}, columns.used)
 
     def _step(self, draws: Draws, hidden: Hidden, rows: Rows, groups: list[GuessGroup]) -> Draws:
-        backend, allowed = self._limits.backend, self._allowed_tokens(rows.bans)
+        backend, allowed = self._limits.backend, self._allowed.with_bans(rows.bans)
         # Backwards, so that the logits which are left in the end are those that guesses come from.
         for chunk in reversed(list(rows.chunks())):
             logits = None  # Before the next ones are made.
@@ -115,7 +125,7 @@ class Drawer:
         return draws
 
     def _verify(self, draws: Draws, hidden: Hidden, part: Verification) -> Draws:
-        [chunk], allowed = part.target.chunks(), self._allowed_tokens(part.target.bans)
+        [chunk], allowed = part.target.chunks(), self._allowed.with_bans(part.target.bans)
         target, draft = (self._score(hidden, rows, chunk) for rows in (part.target, part.draft))
         return self._programs.verify(
             *(draws, target.logits, target.cut, draft.logits, draft.cut, allowed),
@@ -131,7 +141,10 @@ class Drawer:
             self._no_cut[size] = self._put(np.full(size, -np.inf, np.float32), "cut")
         logits, cut = self._logits(hidden, rows, chunk, packed, first=first), self._no_cut[size]
         if first or batch.settings.top_k.any() or (batch.settings.top_p < 1).any():
-            allowed, top_p_first = self._allowed_tokens(rows.bans), self._config.family.top_p_first
+            allowed, top_p_first = (
+                self._allowed.with_bans(rows.bans),
+                self._config.family.top_p_first,
+            )
             cut = self._programs.find_cut(
                 logits, allowed, packed, self._limits.backend, top_p_first
             )
@@ -144,7 +157,7 @@ class Drawer:
                 draws = self._programs.reveal(draws, bundle(blocks), structure, vocab_size)
                 continue
             # The head runs again, in whole blocks: keeping the draw's logits would take gigabytes.
-            packed, allowed = bundle(rows.batch(chunk)), self._allowed_tokens(rows.bans)
+            packed, allowed = bundle(rows.batch(chunk)), self._allowed.with_bans(rows.bans)
             logits = self._logits(hidden, rows, chunk, packed)
             draws = self._programs.reveal_with_logits(
                 draws, logits, allowed, packed, bundle(blocks), structure
@@ -166,19 +179,6 @@ class Drawer:
             penalties = rows.penalties(chunk, self._config.vocab_size)
             logits = self._programs.penalise(logits, bundle(penalties))
         return logits
-
-    def _allowed_tokens(self, bans: tuple[frozenset[int], ...]) -> Allowed:
-        """A row for each set of banned ids. All ban the mask id and ids past the tokenizer."""
-        if self._allowed is None or self._allowed[0] != bans:
-            config = self._config
-            table = np.zeros((max(next_power_of_two(len(bans)), 4), config.vocab_size), np.int8)
-            table[:, : config.tokenizer_length] = 1
-            if not config.causal:
-                table[:, config.mask_token_id] = 0
-            for row, banned in enumerate(bans):
-                table[row, list(banned)] = 0
-            self._allowed = (bans, self._put(table, "allowed"))
-        return self._allowed[1]
 
     def _put(self, array: Any, layout: str = "") -> Any:
         return put(array, self._limits.placement.sharding(layout))

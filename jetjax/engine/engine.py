@@ -8,9 +8,10 @@ from typing import Self
 from jetjax import checks
 from jetjax.config import EngineConfig, GenerationConfig
 from jetjax.engine.cache import KVCache
+from jetjax.engine.inbox import Inbox
 from jetjax.engine.intake import Configs, Prompt, Prompts, make_tasks, require_fit
 from jetjax.engine.limits import resolve_limits
-from jetjax.engine.loop import CLOSED, Inbox, Loop
+from jetjax.engine.loop import CLOSED, Loop
 from jetjax.engine.request import Task
 from jetjax.engine.runner import Runner
 from jetjax.model.params import DTYPES, Params, check_weights, require_concrete

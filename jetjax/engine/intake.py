@@ -4,7 +4,7 @@ import dataclasses
 import logging
 import secrets
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from jaxtyping import ArrayLike, Int
@@ -17,6 +17,9 @@ from jetjax.decoding.reveal import CONFIDENCES, split_sampler
 from jetjax.decoding.speculation import Drafter, SelfVerify
 from jetjax.engine.request import Task
 from jetjax.model.params import Params, check_token_ids
+
+if TYPE_CHECKING:
+    from jetjax.decoding.grammar.compiled import Compiled
 
 type Prompt = str | Sequence[int] | Int[ArrayLike, "length"] | Sequence[Mapping[str, Any]]
 type Prompts = Prompt | Iterable[Prompt]
@@ -114,7 +117,22 @@ def _template(params: Params, config: Any) -> Task:
         tokenizer=tokenizer,
         policy=policy_for(model.family, config.cache),
         speculation=config.speculation,
+        grammar=_compiled_grammar(params, config),
     )
+
+
+def _compiled_grammar(params: Params, config: Any) -> "Compiled | None":
+    if config.grammar is None:
+        return None
+    from jetjax.decoding.grammar.compiled import compile_for
+
+    specials = params.tokenizer.special_ids if params.tokenizer else ()
+    if strings := [string for string in config.stop if string not in specials]:
+        raise ValueError(
+            f"grammar cannot be combined with stop={strings[0]!r}, which could cut the output "
+            "short of what the grammar requires"
+        )
+    return compile_for(config.grammar, params)
 
 
 def _within(params: Params, template: Task, config: GenerationConfig | None, room: int) -> Task:
@@ -143,7 +161,9 @@ def _fingerprint(task: Task) -> Any:
     method = (
         task.speculation.num_tokens if isinstance(task.speculation, Drafter) else task.speculation
     )
-    return task.prompt, vars(task.config) | {"sampler": leaves, "speculation": method}
+    grammar = getattr(task.config.grammar, "source", None)  # Its repr is cut short.
+    stable = {"sampler": leaves, "speculation": method, "grammar": grammar}
+    return task.prompt, vars(task.config) | stable
 
 
 def list_prompts(prompts: Any) -> list[Any]:

@@ -54,6 +54,11 @@ class Limits:
         largest = self.bucket(max(self.max_step_tokens, self.longest_span))
         return largest + -largest % DRAW_ROWS
 
+    @property
+    def most_masks(self) -> int:
+        """Of grammars, in one draw."""
+        return self.replicas * min(self.max_sequences, self.step_capacity)
+
     def padded_blocks(self, count: int, block_length: int) -> int:
         """The most blocks of one length in a step, over all replicas: with branches if need be."""
         most = self.replicas * min(self.max_sequences, self.step_capacity // block_length)

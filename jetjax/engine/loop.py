@@ -9,8 +9,11 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Concatenate
 
 from jetjax.decoding.noise import stream_for_sample
+from jetjax.engine.constrained import ConstrainedRequest
 from jetjax.engine.drawer import Drawn
+from jetjax.engine.inbox import Inbox
 from jetjax.engine.limits import Limits
+from jetjax.engine.masks import Masker, Masks
 from jetjax.engine.replicas import Replicas
 from jetjax.engine.request import Request, Task
 from jetjax.engine.runner import Pass, Runner
@@ -25,22 +28,6 @@ CLOSED = "the engine is closed"
 # Drafts that stall the device must add this many tokens for each one that the step draws anyway.
 _WORTH_A_STALL = 0.25
 _ASLEEP = "the engine is asleep: call wake() first"
-
-
-class Inbox:
-    """One caller's results. Whichever thread takes a step delivers to every inbox."""
-
-    def __init__(self, *, streaming: bool, every_step: bool = False) -> None:
-        self.streaming = streaming
-        self.every_step = every_step
-        self.requests: dict[int, list[Request]] = {}  # The unfinished ones, by prompt index.
-        self.updates: dict[object, Update] = {}
-        self.errors: deque[Exception] = deque()
-        self.tokens = 0  # Generated so far.
-
-    def take(self) -> list[Update]:
-        # One call into C, which neither another thread nor Ctrl-C can split.
-        return list(map(self.updates.pop, list(self.updates)))
 
 
 def _transaction[**P, R](
@@ -76,6 +63,7 @@ class Loop:
         self._early_share = 0.0  # Of blocks that end before their last step: a moving average.
         self._methods = Methods(runner.config.vocab_size)
         self._stalls = Backoff()
+        self._masker = Masker(limits)
 
     def generate(self, tasks: Sequence[Task], progress: bool | None) -> list[Completion]:
         inbox, done = Inbox(streaming=False), []
@@ -106,16 +94,19 @@ class Loop:
     def add(self, tasks: Sequence[Task], inbox: Inbox) -> None:
         self._awake_runner()
         if not self._live:  # So that a repeated call meets the same buckets.
-            self._early_share, self._stalls = 0.0, Backoff()
+            self._early_share, self._stalls, self._masker.diverging = 0.0, Backoff(), 0.0
         for task in tasks:
             assert task.config.seed is not None
+            kind = ConstrainedRequest if task.grammar else Request
             for sample in range(task.config.n):
                 stream = stream_for_sample(task.config.seed, sample)
-                request = Request(task, sample, stream, streaming=inbox.streaming)
+                request = kind(task, sample, stream, streaming=inbox.streaming)
                 request.speculator = self._methods.speculator_for(request)
                 inbox.requests.setdefault(task.prompt_index, []).append(request)
                 self._live[request] = inbox
                 self._replicas.add(request)
+                if request.num_generated:  # Its grammar forces its start.
+                    self._advance(request, 0)
 
     @_transaction
     def abort(self, inbox: Inbox, prompt_index: int) -> bool:
@@ -130,8 +121,8 @@ class Loop:
         """Takes a step if `inbox` still waits for something, and says whether it did.
 
         A step draws from one pass and starts the next before it reads the result, so the device
-        has work while the host reads, delivers and schedules. Only a speculator that `stalls` makes
-        it read first.
+        has work while the host reads, delivers and schedules. It reads first only for a speculator
+        that `stalls`, or where grammars would void too much of that pass.
         """
         if self._runner is None or not self._owes(inbox):
             return False
@@ -145,16 +136,22 @@ class Loop:
         self._forward_passes += 1
         self._replicas.commit(spans)
         drawing = [span for own in spans for span in own if span.draws]
-        drawn, experts_hit = runner.start_draw(self._pass, drawing), self._pass.experts_hit
+        constrained = [s.sequence for s in drawing if isinstance(s.sequence, ConstrainedRequest)]
+        if masks := self._masks(constrained):
+            drawing = [span for span in drawing if span.sequence in self._live]
+        drawn, experts_hit = runner.start_draw(self._pass, drawing, masks), self._pass.experts_hit
 
         self._pass = None  # The next pass can then reuse its memory, and so its CUDA graph.
         requests = [span.sequence for span in drawing]
         for request in requests:
             request.drawing = True
-        if drawn and any(r.speculator and r.speculator.stalls for r in requests):
-            self._read_then_start(runner, requests, drawn)
+        stalls = any(request.speculator and request.speculator.stalls for request in requests)
+        if drawn and (stalls or (masks and self._masker.waits)):
+            self._read_then_start(runner, requests, drawn, for_drafts=stalls)
         else:
             self._start_then_read(runner, requests, drawn)
+        if drawn and masks:
+            self._masker.record(constrained, len(requests))
         if experts_hit is not None:
             hit, layers = self._experts_hit
             layers += len(runner.config.sparse_layers) * sum(map(bool, spans))
@@ -253,6 +250,20 @@ class Loop:
             0 if self._stalls.rests() else self._limits.speculation_tokens
         )
 
+    def _masks(self, requests: list[ConstrainedRequest]) -> Masks | None:
+        """Computed while the device runs the pass. Requests with nothing left to draw end here."""
+        if not requests:
+            return None
+        masks, stuck = self._masker.masks(requests)
+        for request, error in stuck.items():
+            if error:
+                self._fail(request, error)
+                continue
+            before = request.num_generated
+            request.stop()
+            self._advance(request, before)
+        return masks
+
     def _start_then_read(
         self, runner: Runner, requests: list[Request], drawn: Drawn | None
     ) -> None:
@@ -262,10 +273,12 @@ class Loop:
         if self._pass and (share := self._pass.settle(ended)) is not None:
             self._early_share += 0.3 * (share - self._early_share)
 
-    def _read_then_start(self, runner: Runner, requests: list[Request], drawn: Drawn) -> None:
+    def _read_then_start(
+        self, runner: Runner, requests: list[Request], drawn: Drawn, *, for_drafts: bool
+    ) -> None:
         before = sum(request.num_generated for request in requests)
         self._apply(requests, drawn.read())
-        if runner.config.causal:  # Elsewhere a stall is not optional.
+        if for_drafts and runner.config.causal:  # Elsewhere a stall is not optional.
             gained = sum(request.num_generated - 1 for request in requests) - before
             self._stalls.record(paid=gained >= _WORTH_A_STALL * len(requests))
         if any(following := self._schedule()):
@@ -297,10 +310,13 @@ class Loop:
         if any(math.isnan(logprob) for _, logprob, _ in rows):
             self._fail(request, _non_finite(request))
         elif request.reveal(rows):
-            inbox.tokens += request.num_generated - before
-            self._deliver(request)
+            self._advance(request, before)
         elif inbox.every_step:
             request.report_block(inbox.updates)
+
+    def _advance(self, request: Request, tokens_before: int) -> None:
+        self._live[request].tokens += request.num_generated - tokens_before
+        self._deliver(request)
 
     def _fail(self, request: Request, error: Exception) -> None:
         self._live[request].errors.append(error)

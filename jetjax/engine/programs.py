@@ -12,7 +12,7 @@ from jetjax.engine import step
 from jetjax.engine.speculation.step import look_ahead, verify
 from jetjax.engine.step import Draws
 from jetjax.model.sharding import Placement, weight_names
-from pallas_kernels.remask import Logits
+from pallas_kernels.remask import Allowed, Logits
 
 
 class Programs(NamedTuple):
@@ -20,6 +20,7 @@ class Programs(NamedTuple):
     large_pass: Callable[..., Any]
     head: Callable[..., Logits]
     penalise: Callable[..., Logits]
+    write_masks: Callable[..., Allowed]
     find_cut: Callable[..., Float[Array, "rows"]]
     draw: Callable[..., Draws]
     reveal: Callable[..., Draws]
@@ -70,6 +71,7 @@ def programs(placement: Placement) -> Programs:
         large_pass=jit(*model_pass, cublas, donate=1),
         head=jit(step.head, ("head", "hidden", ""), "logits", cublas | no_graph),
         penalise=jit(step.penalise_rows, ("logits", ""), "logits", no_graph, donate=0),
+        write_masks=jit(step.write_masks, ("allowed", "", ""), "allowed", no_graph, donate=0),
         find_cut=jit(step.find_cut, ("logits", "allowed", ""), "cut", {}),
         draw=on_draws(step.draw, "logits", "allowed", "", "cut"),
         reveal=on_draws(step.reveal_blocks, ""),

@@ -13,6 +13,7 @@ from jetjax.model.tokenizer import Tokenizer
 from jetjax.outputs import Completion, FinishReason, Update
 
 if TYPE_CHECKING:
+    from jetjax.decoding.grammar.compiled import Compiled
     from jetjax.engine.speculation.speculator import Speculator
 
 
@@ -32,6 +33,7 @@ class Task(NamedTuple):
     tokenizer: Tokenizer | None
     policy: Policy
     speculation: Method | None = None
+    grammar: "Compiled | None" = None
 
     @property
     def canvas_end(self) -> int:
@@ -47,7 +49,7 @@ class Task(NamedTuple):
         return self.canvas_end - (self.mask_id is None) + needed_side
 
 
-class _Ending(NamedTuple):
+class Ending(NamedTuple):
     reason: FinishReason
     kept: int
     by_stop_token: bool = False
@@ -68,7 +70,7 @@ class Request(Sequence):
         self.sample_index = sample_index
         self.stream = stream  # Of noise.
         self.streaming = streaming
-        self.ending: _Ending | None = None
+        self.ending: Ending | None = None
         self.speculator: Speculator | None = None
         self.speculates = task.speculation is not None
         # One entry for each position after the prompt.
@@ -88,6 +90,11 @@ class Request(Sequence):
     @property
     def block(self) -> list[int]:
         return self.tokens[self.block_start :]
+
+    @property
+    def untouched(self) -> bool:
+        """Whether its block is as it was opened."""
+        return self.step == 0
 
     @property
     def upcoming(self) -> Window | None:
@@ -150,7 +157,7 @@ class Request(Sequence):
         return not still_masked
 
     def abort(self) -> None:
-        self.ending = self.ending or _Ending("abort", self.num_generated)
+        self.ending = self.ending or Ending("abort", self.num_generated)
 
     def seen_tokens(self, vocab_size: int) -> bytearray:
         """A bit for each id in the prompt or revealed since, for the repetition penalty."""
@@ -165,7 +172,7 @@ class Request(Sequence):
         if ended or (tokens == self.num_generated and not self.ending):
             return
         completion = self._completion() if self.ending else None
-        text = completion.text if completion else self._text.safe_text() if self._text else ""
+        text = completion.text if completion else self._safe_text()
         start = len(self.task.prompt)
         updates[self, tokens] = Update(
             prompt_index=self.task.prompt_index,
@@ -203,15 +210,22 @@ class Request(Sequence):
         for index in range(self.num_generated, min(len(self._steps), task.max_tokens)):
             token, kept = self.tokens[len(task.prompt) + index], index + 1
             if token in task.stop_ids:
-                self.ending = _Ending("stop", kept, by_stop_token=True)
+                self.ending = Ending("stop", kept, by_stop_token=True)
             elif self._text and self._text.push(token, may_stop=kept >= task.config.min_tokens):
-                self.ending = _Ending("stop", kept)
+                self.ending = Ending("stop", kept)
             elif kept == task.max_tokens:
-                self.ending = _Ending("length", kept)
+                self.ending = Ending("length", kept)
             if self.ending:
                 return
         self.block_start += self.block_length
         self._open_block()
+
+    def _text_of(self, token_ids: list[int]) -> str:
+        assert self.task.tokenizer is not None
+        return self.task.tokenizer.text(token_ids)
+
+    def _safe_text(self) -> str:
+        return self._text.safe_text() if self._text else ""
 
     def _completion(self) -> Completion:
         assert self.ending
@@ -220,7 +234,7 @@ class Request(Sequence):
         cut = slice(kept, kept if reason == "abort" else None)  # Its last block still has masks.
         text, token_texts, steps = "", [], self._steps_before + self.step
         if task.tokenizer is not None:
-            text = task.tokenizer.text(generated[: kept - by_stop_token])
+            text = self._text_of(generated[: kept - by_stop_token])
             token_texts = task.tokenizer.token_texts(generated[:kept])
         return Completion(
             prompt_index=task.prompt_index,
@@ -237,6 +251,7 @@ class Request(Sequence):
             cut_steps=self._steps[cut],
             config=task.config,
             token_texts=token_texts,
+            forced=[False] * kept,
         )
 
 

@@ -1,6 +1,6 @@
 """A step's masked positions, packed for the draw and the reveal. Plain NumPy."""
 
-from collections.abc import Callable, Container, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,11 +30,15 @@ class Rows:
     """A step's masked positions, one row of logits each, for each request and each branch.
 
     They come in order of replica. `origins` turns a position of a request into an index among its
-    replica's tokens.
+    replica's tokens. The frontiers of the `constrained` take the masks that follow `bans`.
     """
 
     def __init__(
-        self, requests: list[State], origins: Mapping[Request, int], limits: Limits
+        self,
+        requests: list[State],
+        origins: Mapping[Request, int],
+        limits: Limits,
+        constrained: Sequence[Request] = (),
     ) -> None:
         self._limits, self._states = limits, requests
         positions = [position for request in requests for position in request.masked]
@@ -54,6 +58,9 @@ class Rows:
         self.bans = (frozenset[int](), *sorted(set(early), key=sorted))
         self.penalised = any(r.task.config.repetition_penalty != 1 for r in requests)
         self.masks = self._masks()
+        for index, request in enumerate(constrained, len(self.bans)):
+            if request in self.first_row:
+                self.masks[self.first_row[request]] = index
         self._settings = self._row_settings()
 
     def first_row_of(self, replica: int) -> int:
@@ -139,6 +146,10 @@ class Rows:
         scalars = [
             (r.task.num_steps, r.block_start - r.prompt_length, r.task.confidence) for r in requests
         ]
+        flags = [
+            (r.policy.time_schedule, r.policy.first_alone and r.untouched, bool(r.task.grammar))
+            for r in requests
+        ]
         columns: Any = (
             np.array([r.block for r in requests], np.int32),
             np.array(row, np.int32).reshape(-1, length),
@@ -146,7 +157,7 @@ class Rows:
             *np.array(scalars, np.int32).T,
             noise.sampler_keys(np.array([r.stream for r in requests], np.uint64), starts, steps),
             np.array([r.task.config.temperature for r in requests], np.float32),
-            *np.array([(r.policy.time_schedule, r.policy.first_alone) for r in requests]).T,
+            *np.array(flags).T,
         )
         leaves = zip(*(request.task.sampler.leaves for request in requests), strict=True)
         return BlockState(*columns), tuple(map(np.array, leaves))

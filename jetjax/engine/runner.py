@@ -13,6 +13,7 @@ from jetjax.engine.bundle import bundle
 from jetjax.engine.cache import KVCache
 from jetjax.engine.drawer import Drawer, Drawn, Hidden
 from jetjax.engine.limits import Limits
+from jetjax.engine.masks import Masks
 from jetjax.engine.plan import Plan
 from jetjax.engine.request import Request
 from jetjax.engine.scheduler import Span
@@ -77,8 +78,10 @@ class Runner:
             experts_hit.copy_to_host_async()
         return Pass(plans, hidden, experts_hit)
 
-    def start_draw(self, source: Pass, spans: list[Span[Request]]) -> Drawn | None:
+    def start_draw(
+        self, source: Pass, spans: list[Span[Request]], masks: Masks | None
+    ) -> Drawn | None:
         if not spans:
             return None
         origins = {request: at for plan in source.plans for request, at in plan.origins.items()}
-        return self.drawer.start(source.hidden, origins, spans)
+        return self.drawer.start(source.hidden, origins, spans, masks)

@@ -30,6 +30,10 @@ class Sequence:
         self.cached = 0  # Positions whose keys and values are final, at least for this block.
         self.published = 0  # Pages that have been offered for sharing.
 
+    def void_pass(self) -> None:
+        """Disowns its part of a pass that has started: a `Plan` knows it by its list of pages."""
+        self.pages = list(self.pages)
+
     @property
     def window(self) -> Window:
         return self.policy.window(self, self.block_start, self.step)

@@ -91,9 +91,23 @@ def head(
 def penalise_rows(shards: Shards, logits: Logits, packed: Bundle[Penalties]) -> Logits:
     strength, owner, words = packed.open()
     strength, owner = shards.own((strength, owner), "data")
-    token = shards.index("tensor") * logits.shape[1] + jnp.arange(logits.shape[1])[None]
-    seen = (words[owner[:, None], token // 32] >> token.astype(jnp.uint32) % 32) & 1 == 1
-    return penalise(logits, seen, strength)
+    return penalise(logits, _own_bits(shards, words[owner], logits.shape[1]), strength)
+
+
+def write_masks(
+    shards: Shards, allowed: Allowed, words: UInt32[Array, "rows words"], first: Int[Array, ""]
+) -> Allowed:
+    """Each new row allows no more than row 0 does."""
+    rows = allowed[:1] * _own_bits(shards, words, allowed.shape[1])
+    return jax.lax.dynamic_update_slice_in_dim(allowed, rows, first, axis=0)
+
+
+def _own_bits(
+    shards: Shards, words: UInt32[Array, "rows words"], width: int
+) -> Bool[Array, "rows width"]:
+    """From a bit for each token id, those of this shard of the vocabulary."""
+    token = shards.index("tensor") * width + jnp.arange(width)
+    return (words[:, token // 32] >> token[None].astype(jnp.uint32) % 32) & 1 == 1
 
 
 def find_cut(

@@ -36,6 +36,7 @@ class ReplayBatch:
     cache: Int[ArrayLike, "batch"] | None = None  # An index into CACHES.
     any_cache: bool = struct.field(pytree_node=False, default=True)
     off_grid: bool = struct.field(pytree_node=False, default=False)
+    forced: Bool[ArrayLike, "batch new"] | None = None  # By a grammar. `replay` gives 0 there.
 
     @classmethod
     def from_completions(
@@ -70,8 +71,12 @@ def _row(completion: Completion) -> dict[str, Any]:
     tokens = completion.prompt_token_ids + completion.token_ids + completion.cut_token_ids
     revealed_at = [0] * start + completion.steps + completion.cut_steps
     origin = first_block_start(start, block_length, grid=on_grid(config.cache))
+    forced = completion.forced or [False] * kept
+    if config.grammar is not None:  # It ends within a block, whose rest stays masked.
+        rest = (origin - len(tokens)) % block_length
+        tokens, revealed_at = tokens + [0] * rest, revealed_at + [NEVER] * rest
     if (
-        not kept == len(completion.steps) == len(completion.logprobs)
+        not kept == len(completion.steps) == len(completion.logprobs) == len(forced)
         or len(revealed_at) != len(tokens)
         or (kept and (len(tokens) - origin) % block_length)
     ):
@@ -87,6 +92,7 @@ def _row(completion: Completion) -> dict[str, Any]:
     steps, first, state = np.unique(completion.steps, return_index=True, return_inverse=True)
     return {
         "mask": np.ones(kept, bool),
+        "forced": np.array(forced, bool),
         "logprobs": np.array(completion.logprobs, np.float32),
         "tokens": np.array(tokens + [0] * unreached, np.int32),
         "revealed_at": np.array(revealed_at + [NEVER] * unreached, np.int32),

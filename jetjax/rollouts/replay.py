@@ -32,7 +32,8 @@ def replay(params: Params, completions: ReplayBatch | Iterable[Completion]) -> A
     """Each token's log-probability under `params`, in the block state in which it was revealed.
 
     It is differentiable. Completions give one array each. A `ReplayBatch`, which can be passed into
-    a jitted function, gives one padded array that is 0 outside `batch.mask`.
+    a jitted function, gives one padded array that is 0 outside `batch.mask`. A token that a
+    grammar forced gets 0 too.
     """
     check_weights(params)
     if isinstance(completions, ReplayBatch):
@@ -87,7 +88,8 @@ def _replay(
     )
     by_position = tuple(column.swapaxes(0, 1) for column in columns)
     logprobs = map_in_chunks(one_position, by_position, rows * config.vocab_size)
-    return jnp.where(batch.mask, logprobs.T, 0)
+    drawn = batch.mask if batch.forced is None else batch.mask & ~batch.forced
+    return jnp.where(drawn, logprobs.T, 0)
 
 
 def _hidden(

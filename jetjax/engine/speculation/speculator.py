@@ -17,7 +17,7 @@ class Branch:
         self.replica, self.stream = request.replica, request.stream
         self.prompt_length, self.block_length = request.prompt_length, request.block_length
         self.block_start, self.step = request.block_start, request.step
-        self.block, self.masked = block, masked
+        self.block, self.masked, self.untouched = block, masked, False
         self.offset = 0  # From its positions to their places in the request's span.
         self.added: list[int] = []  # Tokens that it has and the request may lack.
 

@@ -1,0 +1,156 @@
+"""`Grammar`: a language for the output, checked when it is built.
+
+Methods import llguidance and the modules that need it, so only those who use a grammar load them.
+"""
+
+import dataclasses
+import functools
+import json
+import re
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from jetjax import checks
+from jetjax.decoding.grammar.limits import checked_text, reason
+
+if TYPE_CHECKING:
+    from jetjax.decoding.grammar.matcher import Matcher
+    from jetjax.model.params import Params
+
+_SEPARATORS = (", ", ": ")
+_SPACE = r"[ \t\n\r]"
+_LONGEST_GAP = 32  # Unbounded whitespace lets a model stall for ever.
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Grammar:
+    """For `cfg.grammar`. Build one with `json_schema`, `regex`, `choice` or `lark`."""
+
+    kind: str
+    text: str  # As it was given. A schema or a list of choices is in JSON.
+    source: str  # For llguidance.
+
+    @staticmethod
+    def json_schema(
+        schema: Mapping[str, Any] | str | bool | type,
+        *,
+        separators: tuple[str, str] = _SEPARATORS,
+        flexible_whitespace: bool = False,
+    ) -> "Grammar":
+        """JSON that passes a schema: a dict, its JSON text, or a Pydantic model.
+
+        `separators` are those of `json.dumps`. With `flexible_whitespace` the model chooses the
+        layout instead, and far less is forced.
+        """
+        from jetjax.decoding.grammar.schemas import schema_text
+
+        if not _are_separators(separators):
+            raise ValueError(
+                "separators must be a comma and a colon, with any whitespace around them, "
+                f"such as (',', ':'), not {separators!r:.80}"
+            )
+        flexible = checks.flag("flexible_whitespace", flexible_whitespace)
+        if flexible and tuple(separators) != _SEPARATORS:
+            raise ValueError("separators cannot be combined with flexible_whitespace")
+        return _from_schema(schema_text(schema), None if flexible else tuple(separators))
+
+    @staticmethod
+    def regex(pattern: str) -> "Grammar":
+        r"""Text that the pattern matches whole. `\d` means 0 to 9."""
+        from llguidance import regex_to_lark
+
+        pattern = checked_text("regex", pattern)
+        return _from_lark("regex", pattern, f"start: /{regex_to_lark(pattern, 'd')}/")
+
+    @staticmethod
+    def choice(choices: Iterable[str]) -> "Grammar":
+        """Exactly one of these strings."""
+        if isinstance(choices, str | Mapping) or not isinstance(choices, Iterable):
+            raise ValueError(f"choices must be a list of strings, not {choices!r:.80}")
+        listed = list(choices)
+        if not listed or not all(isinstance(choice, str) for choice in listed):
+            raise ValueError(f"choices must be one or more strings, not {listed!r:.80}")
+        listed = sorted(listed) if isinstance(choices, set | frozenset) else listed
+        text = checked_text("list of choices", json.dumps(listed, ensure_ascii=False))
+        options = " | ".join(json.dumps(choice) for choice in listed if choice)
+        lark = f"start: CHOICE{'?' * ('' in listed)}\nCHOICE: {options}" if options else 'start: ""'
+        return _from_lark("choice", text, lark)
+
+    @staticmethod
+    def lark(grammar: str) -> "Grammar":
+        """What the rule `start` matches, in llguidance's dialect of Lark."""
+        return _from_users_lark(checked_text("Lark grammar", grammar))
+
+    def matcher(self, params: "Params") -> "Matcher":
+        """A matcher at the start of an output, over the tokens of this model."""
+        from jetjax.decoding.grammar.compiled import compile_for
+
+        return compile_for(self, params).matcher()
+
+    def __repr__(self) -> str:
+        shown = self.text if self.kind in ("json_schema", "choice") else repr(self.text)
+        return f"Grammar.{self.kind}({shown if len(shown) <= 120 else shown[:117] + '...'})"
+
+
+def check_grammar(name: str, value: Any) -> Grammar:
+    """A schema or a list of choices may be given bare. A pattern would be ambiguous."""
+    if isinstance(value, Grammar):
+        return value
+    if isinstance(value, list | tuple | set | frozenset):
+        return Grammar.choice(value)
+    is_json = isinstance(value, str) and re.match(r'\ufeff?\s*\{\s*["}]', value)
+    if is_json or isinstance(value, Mapping) or hasattr(value, "model_json_schema"):
+        return Grammar.json_schema(value)
+    raise ValueError(
+        f"{name} must be a JSON schema, a list of choices, or a jetjax.Grammar such as "
+        f"Grammar.regex(...) or Grammar.lark(...), not {value!r:.80}"
+    )
+
+
+def _are_separators(value: Any) -> bool:
+    if not isinstance(value, list | tuple) or not all(isinstance(item, str) for item in value):
+        return False
+    return [item.strip(" \t\n\r") for item in value] == [",", ":"]
+
+
+@functools.lru_cache(maxsize=256)
+def _from_schema(text: str, separators: tuple[str, str] | None) -> Grammar:
+    from jetjax.decoding.grammar.schemas import Schema, read_schema
+
+    root = read_schema(text)
+    schema = Schema(root)
+    item, key = map(re.escape, separators or ",:")
+    # These replace the schema's own, which could have llguidance skip what it cannot enforce.
+    options: dict[str, Any] = {"item_separator": item, "key_separator": key}
+    options["whitespace_flexible"] = False
+    if separators is None:
+        options["whitespace_pattern"] = f"{_SPACE}{{1,{_LONGEST_GAP}}}"
+    whole = root if isinstance(root, dict) else {"allOf": [root]}
+    grammar = _validated("json_schema", text, {"json_schema": whole | {"x-guidance": options}})
+    schema.require_finite()
+    return grammar
+
+
+@functools.lru_cache(maxsize=256)
+def _from_users_lark(text: str) -> Grammar:
+    from jetjax.decoding.grammar.lark import Rules
+
+    lark = text.removeprefix("\ufeff").replace("\r\n", "\n")
+    rules = Rules(lark)
+    grammar = _from_lark("lark", text, lark)
+    rules.require_finite()
+    return grammar
+
+
+@functools.lru_cache(maxsize=256)
+def _from_lark(kind: str, text: str, lark: str) -> Grammar:
+    return _validated(kind, text, {"lark_grammar": lark})
+
+
+def _validated(kind: str, text: str, body: dict[str, Any]) -> Grammar:
+    from llguidance import LLMatcher
+
+    source = json.dumps({"grammars": [body]})
+    if problem := LLMatcher.validate_grammar(source):
+        raise ValueError(f"Grammar.{kind} cannot be used: {reason(problem)}")
+    return Grammar(kind, text, source)

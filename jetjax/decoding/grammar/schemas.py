@@ -1,0 +1,211 @@
+"""Reads a JSON schema, and refuses what llguidance would accept and then get wrong."""
+
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any, NoReturn
+
+import referencing
+import referencing.exceptions
+from referencing.jsonschema import DRAFT202012
+
+from jetjax.decoding.grammar.limits import (
+    DEEPEST_NESTING,
+    MOST_CHARACTERS,
+    checked_text,
+    reachable,
+    too_deep,
+)
+
+_WHAT = "JSON schema"
+_TYPES = frozenset(("object", "array", "other"))
+_EXACT = 2**53  # llguidance holds numbers as doubles.
+_NUMERIC = ("const", "enum", "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
+_IN_LISTS = ("allOf", "anyOf", "oneOf", "prefixItems")
+_IN_MAPS = ("properties", "patternProperties")
+_DIRECT = ("items", "additionalItems", "additionalProperties")
+
+
+def schema_text(schema: Any) -> str:
+    if isinstance(schema, str):
+        return checked_text(_WHAT, schema.removeprefix("\ufeff"))
+    if hasattr(schema, "model_json_schema"):
+        schema = _pydantic_schema(schema)
+    if not isinstance(schema, Mapping | bool):
+        raise ValueError(
+            f"a {_WHAT} must be a dict, its JSON text or a Pydantic model, not {schema!r:.80}"
+        )
+    _require_small(schema)
+    try:
+        return checked_text(_WHAT, json.dumps(schema, ensure_ascii=False, default=_as_dict))
+    except TypeError as error:
+        raise ValueError(f"the {_WHAT} cannot be written as JSON: {error}") from None
+
+
+def read_schema(text: str) -> dict[str, Any] | bool:
+    try:
+        schema = json.loads(text, parse_constant=_refuse_constant)
+    except RecursionError:
+        raise too_deep(_WHAT) from None
+    except ValueError as error:
+        raise ValueError(f"the {_WHAT} is not valid JSON: {error}") from None
+    if not isinstance(schema, dict | bool):
+        raise ValueError(f"a {_WHAT} must be an object, not {text:.80}")
+    return schema
+
+
+class Schema:
+    """The subschemas that a schema uses. Building it checks all that must precede llguidance."""
+
+    def __init__(self, root: Any) -> None:
+        _require_small(root)
+        self._root = root
+        # With no way to retrieve, a registry fetches nothing.
+        resource = DRAFT202012.create_resource(root)
+        self._resolvers = {id(root): referencing.Registry().resolver_with_root(resource)}
+        self._nodes = {id(root): root}
+        self._targets: dict[int, Any] = {}  # Of each node that has a $ref.
+        self._used = [self._nodes[key] for key in reachable(_WHAT, id(root), self._parts)]
+
+    def require_finite(self) -> None:
+        """Refuses a recursion with no way out. The keywords must be known to be well formed."""
+        types = {id(node): frozenset[str]() for node in self._used}
+        changed = True
+        while changed:
+            before = dict(types)
+            for node in self._used:
+                types[id(node)] = self._possible_types(node, types)
+            changed = types != before
+        for key, target in self._targets.items():
+            if target is not False and not types[id(target)]:
+                raise ValueError(
+                    f"the {_WHAT} is unsatisfiable: no finite value matches "
+                    f"the $ref {self._nodes[key]['$ref']!r:.80}"
+                )
+
+    def _parts(self, key: int) -> Iterator[int]:
+        node, resolver = self._nodes[key], self._resolvers[key]
+        if not isinstance(node, dict):
+            return
+        _require_enforceable(node)
+        parts = []
+        for part in _subschemas(node):
+            has_base = isinstance(part, dict) and isinstance(part.get("$id"), str)
+            own = resolver.in_subresource(DRAFT202012.create_resource(part)) if has_base else None
+            parts.append((part, own or resolver))
+        if "$ref" in node:
+            target = _look_up(resolver, node["$ref"])
+            self._targets[key] = target.contents
+            parts.append((target.contents, target.resolver))
+        for part, own in parts:
+            self._nodes[id(part)], self._resolvers[id(part)] = part, own
+            yield id(part)
+
+    def _possible_types(self, node: Any, known: Mapping[int, frozenset[str]]) -> frozenset[str]:
+        """It may name a type that no value has, and never leaves out one that some value has."""
+        if not isinstance(node, dict):
+            return _TYPES if node else frozenset()
+
+        def of(part: Any) -> frozenset[str]:
+            return known.get(id(part), _TYPES)
+
+        named = _listed(node.get("type", [*_TYPES]))
+        types = frozenset(name if name in ("object", "array") else "other" for name in named)
+        for part in (*node.get("allOf", ()), self._targets.get(id(node), True)):
+            types &= of(part)
+        for keyword in ("anyOf", "oneOf"):
+            types &= frozenset().union(*map(of, node.get(keyword, [True])))
+        others = True if "patternProperties" in node else node.get("additionalProperties", True)
+        properties = node.get("properties", {})
+        if not all(of(properties.get(name, others)) for name in node.get("required", ())):
+            types -= {"object"}
+        items = [*node.get("prefixItems", ()), *_listed(node.get("items", True))]
+        if not all(map(of, items[: int(node.get("minItems", 0))])):
+            types -= {"array"}
+        return types
+
+
+def _pydantic_schema(model: Any) -> dict[str, Any]:
+    """Pydantic ignores other keys by default, so its schemas allow them. Nobody wants them."""
+    try:
+        schema = model.model_json_schema()
+    except Exception as error:  # Pydantic's own kinds, or those of a model's hooks.
+        raise ValueError(f"the Pydantic model has no {_WHAT}: {error}") from error
+    for node in (schema, *schema.get("$defs", {}).values()):
+        if "properties" in node:
+            node.setdefault("additionalProperties", False)
+    return schema
+
+
+def _require_small(schema: Any) -> None:
+    """A level at a time, and counting: a dict may hold itself, or one part many times over."""
+    level, count = [schema], 0
+    for _ in range(DEEPEST_NESTING + 1):
+        inner = [
+            item.values() if isinstance(item, Mapping) else item
+            for item in level
+            if isinstance(item, Mapping | list | tuple)
+        ]
+        if not inner:
+            return
+        if (count := count + sum(map(len, inner))) > MOST_CHARACTERS:
+            raise ValueError(
+                f"the {_WHAT} is too large: the limit is {MOST_CHARACTERS:,} characters"
+            )
+        level = [item for items in inner for item in items]
+    raise too_deep(_WHAT)
+
+
+def _subschemas(node: dict[str, Any]) -> Iterator[Any]:
+    for keyword, value in node.items():
+        if keyword in _IN_MAPS and isinstance(value, dict):
+            yield from value.values()
+        elif keyword in (*_IN_LISTS, *_DIRECT):
+            yield from _listed(value)
+
+
+def _look_up(resolver: Any, ref: Any) -> Any:
+    try:
+        return resolver.lookup(ref)
+    except (referencing.exceptions.Unresolvable, AttributeError, TypeError, ValueError):
+        remote = isinstance(ref, str) and not ref.startswith("#")
+        note = ". Nothing is fetched: copy it into $defs" if remote else ""
+        raise ValueError(f"the $ref {ref!r:.200} is not in the {_WHAT}{note}") from None
+
+
+def _require_enforceable(node: dict[str, Any]) -> None:
+    for keyword in _NUMERIC:
+        for number in _integers(node.get(keyword)):
+            if abs(number) > _EXACT:
+                raise ValueError(
+                    f"{keyword} cannot be enforced with {number}: integers are exact up to 2**53"
+                )
+    # Keys that the schema does not name may be written twice, and would then count once.
+    least, required = node.get("minProperties"), _listed(node.get("required", []))
+    closed = node.get("additionalProperties") is False and "patternProperties" not in node
+    if isinstance(least, int | float) and least > len(required) + 1 and not closed:
+        raise ValueError(
+            f"minProperties cannot be enforced with {least}, which is more than one above the "
+            "number of required keys"
+        )
+
+
+def _integers(value: Any) -> Iterator[int]:
+    if isinstance(value, int):
+        yield value
+    elif isinstance(value, list | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _integers(item)
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+def _as_dict(value: Any) -> dict[Any, Any]:
+    if not isinstance(value, Mapping):
+        raise TypeError(f"it holds {value!r:.80}")
+    return dict(value)
+
+
+def _refuse_constant(name: str) -> NoReturn:
+    raise ValueError(f"it holds {name}")
