@@ -13,6 +13,7 @@ from jetjax.model.params import Params
 
 _LIMITS = llguidance.LLParserLimits(verbose_errors=False)
 _COPIES_EACH = 256  # A lexer keeps every state that it meets, up to a limit, so it is renewed.
+_CHECKED_AHEAD = 256
 _LARGE = 50_000  # Characters of a grammar that takes too long to compile once for each core.
 
 
@@ -30,7 +31,7 @@ class Compiled:
         self.renew()
         # Only a mask shows that a language is empty.
         first = self.matcher()
-        first.consume(list(first.ahead))
+        first.consume(list(first.ahead)[:_CHECKED_AHEAD])
         first.allowed()
 
     def matcher(self) -> Matcher:

@@ -60,6 +60,8 @@ class Grammar:
         from llguidance import regex_to_lark
 
         pattern = checked_text("regex", pattern)
+        if (len(pattern) - len(pattern.rstrip("\\"))) % 2:  # llguidance would drop it.
+            raise ValueError(f"the regex {pattern!r:.80} ends with a lone backslash")
         return _from_lark("regex", pattern, f"start: /{regex_to_lark(pattern, 'd')}/")
 
     @staticmethod
@@ -152,5 +154,7 @@ def _validated(kind: str, text: str, body: dict[str, Any]) -> Grammar:
 
     source = json.dumps({"grammars": [body]})
     if problem := LLMatcher.validate_grammar(source):
+        if kind == "regex":  # Without the Lark that it was wrapped in.
+            problem = problem.removeprefix("at 1(8): ").partition("\n   1 | ")[0]
         raise ValueError(f"Grammar.{kind} cannot be used: {reason(problem)}")
     return Grammar(kind, text, source)

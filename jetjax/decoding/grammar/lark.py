@@ -15,7 +15,7 @@ _WHAT = "Lark grammar"
 _TOKEN = re.compile(
     r"""(?P<skip> (?:\#|//)[^\n]* | [ \t]+ | ->[ \t]*[\w-]+ )
     | (?P<json> %(?:json|regex|llguidance)\b\s* )
-    | (?P<optional> [?*] | \{[ \t]*0*[ \t]*(?:,[ \t\d]*)?\} | ~[ \t]*0+\b )
+    | (?P<optional> [?*] | \{[ \t]*+0*[ \t]*+(?:,[ \t\d]*)?\} | ~[ \t]*0+\b )
     | "(?:\\.|[^"\\\n])*"i? | /(?:\\.|[^/\\])+/[a-z]* | <[^<>\s]+> | %?[\w-]+ | :: | (?s:.)""",
     re.VERBOSE,
 )

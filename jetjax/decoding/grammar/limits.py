@@ -6,6 +6,7 @@ from typing import Any
 MOST_CHARACTERS = 1_000_000
 DEEPEST_NESTING = 100  # Of brackets in the text.
 LONGEST_CHAIN = 200  # Of subschemas or rules, each of which holds or refers to the next.
+MOST_COMBINED = 100  # In one allOf or patternProperties, whose parts are compared in pairs.
 
 
 def checked_text(what: str, text: Any) -> str:

@@ -1,16 +1,18 @@
 """Reads a JSON schema, and refuses what llguidance would accept and then get wrong."""
 
 import json
+import math
 from collections.abc import Iterator, Mapping
-from typing import Any, NoReturn
+from typing import Any
 
 import referencing
 import referencing.exceptions
-from referencing.jsonschema import DRAFT202012
+from referencing.jsonschema import DRAFT202012, specification_with
 
 from jetjax.decoding.grammar.limits import (
     DEEPEST_NESTING,
     MOST_CHARACTERS,
+    MOST_COMBINED,
     checked_text,
     reachable,
     too_deep,
@@ -43,7 +45,7 @@ def schema_text(schema: Any) -> str:
 
 def read_schema(text: str) -> dict[str, Any] | bool:
     try:
-        schema = json.loads(text, parse_constant=_refuse_constant)
+        schema = json.loads(text, parse_constant=_finite, parse_float=_finite)
     except RecursionError:
         raise too_deep(_WHAT) from None
     except ValueError as error:
@@ -58,16 +60,19 @@ class Schema:
 
     def __init__(self, root: Any) -> None:
         _require_small(root)
-        self._root = root
-        # With no way to retrieve, a registry fetches nothing.
-        resource = DRAFT202012.create_resource(root)
-        self._resolvers = {id(root): referencing.Registry().resolver_with_root(resource)}
         self._nodes = {id(root): root}
         self._targets: dict[int, Any] = {}  # Of each node that has a $ref.
-        self._used = [self._nodes[key] for key in reachable(_WHAT, id(root), self._parts)]
+        self._draft = specification_with(_keyword(root, "$schema", ""), default=DRAFT202012)
+        try:
+            # With no way to retrieve, a registry fetches nothing.
+            resolver = referencing.Registry().resolver_with_root(self._draft.create_resource(root))
+            self._resolvers = {id(root): resolver}
+            self._used = [self._nodes[key] for key in reachable(_WHAT, id(root), self._parts)]
+        except (AttributeError, TypeError) as error:  # referencing trusts the types of keywords.
+            raise ValueError(f"the {_WHAT} has a keyword of the wrong type: {error}") from error
 
     def require_finite(self) -> None:
-        """Refuses a recursion with no way out. The keywords must be known to be well formed."""
+        """Refuses a recursion with no way out."""
         types = {id(node): frozenset[str]() for node in self._used}
         changed = True
         while changed:
@@ -87,11 +92,11 @@ class Schema:
         if not isinstance(node, dict):
             return
         _require_enforceable(node)
-        parts = []
-        for part in _subschemas(node):
-            has_base = isinstance(part, dict) and isinstance(part.get("$id"), str)
-            own = resolver.in_subresource(DRAFT202012.create_resource(part)) if has_base else None
-            parts.append((part, own or resolver))
+        parts = [
+            (part, resolver.in_subresource(self._draft.create_resource(part)))
+            for part in _subschemas(node)
+            if isinstance(part, dict)
+        ]
         if "$ref" in node:
             target = _look_up(resolver, node["$ref"])
             self._targets[key] = target.contents
@@ -106,20 +111,20 @@ class Schema:
             return _TYPES if node else frozenset()
 
         def of(part: Any) -> frozenset[str]:
-            return known.get(id(part), _TYPES)
+            return frozenset() if part is False else known.get(id(part), _TYPES)
 
         named = _listed(node.get("type", [*_TYPES]))
         types = frozenset(name if name in ("object", "array") else "other" for name in named)
-        for part in (*node.get("allOf", ()), self._targets.get(id(node), True)):
+        for part in (*_keyword(node, "allOf", []), self._targets.get(id(node), True)):
             types &= of(part)
         for keyword in ("anyOf", "oneOf"):
-            types &= frozenset().union(*map(of, node.get(keyword, [True])))
+            types &= frozenset().union(*map(of, _keyword(node, keyword, [True])))
         others = True if "patternProperties" in node else node.get("additionalProperties", True)
-        properties = node.get("properties", {})
-        if not all(of(properties.get(name, others)) for name in node.get("required", ())):
+        properties = _keyword(node, "properties", {})
+        if not all(of(properties.get(str(key), others)) for key in _keyword(node, "required", [])):
             types -= {"object"}
-        items = [*node.get("prefixItems", ()), *_listed(node.get("items", True))]
-        if not all(map(of, items[: int(node.get("minItems", 0))])):
+        items = [*_keyword(node, "prefixItems", []), *_listed(node.get("items", True))]
+        if not all(map(of, items[: _keyword(node, "minItems", 0)])):
             types -= {"array"}
         return types
 
@@ -166,9 +171,8 @@ def _subschemas(node: dict[str, Any]) -> Iterator[Any]:
 def _look_up(resolver: Any, ref: Any) -> Any:
     try:
         return resolver.lookup(ref)
-    except (referencing.exceptions.Unresolvable, AttributeError, TypeError, ValueError):
-        remote = isinstance(ref, str) and not ref.startswith("#")
-        note = ". Nothing is fetched: copy it into $defs" if remote else ""
+    except (referencing.exceptions.Unresolvable, ValueError):
+        note = "" if ref.startswith("#") else ". Nothing is fetched: copy it into $defs"
         raise ValueError(f"the $ref {ref!r:.200} is not in the {_WHAT}{note}") from None
 
 
@@ -179,8 +183,14 @@ def _require_enforceable(node: dict[str, Any]) -> None:
                 raise ValueError(
                     f"{keyword} cannot be enforced with {number}: integers are exact up to 2**53"
                 )
+    for keyword in ("allOf", "patternProperties"):
+        if isinstance(parts := node.get(keyword), list | dict) and len(parts) > MOST_COMBINED:
+            raise ValueError(
+                f"{keyword} is too large: it has {len(parts):,} parts, "
+                f"and the limit is {MOST_COMBINED}"
+            )
     # Keys that the schema does not name may be written twice, and would then count once.
-    least, required = node.get("minProperties"), _listed(node.get("required", []))
+    least, required = node.get("minProperties"), _keyword(node, "required", [])
     closed = node.get("additionalProperties") is False and "patternProperties" not in node
     if isinstance(least, int | float) and least > len(required) + 1 and not closed:
         raise ValueError(
@@ -197,6 +207,12 @@ def _integers(value: Any) -> Iterator[int]:
             yield from _integers(item)
 
 
+def _keyword(node: Any, keyword: str, default: Any) -> Any:
+    """One of the wrong type counts as absent. llguidance reports it, wherever it matters."""
+    value = node.get(keyword) if isinstance(node, dict) else None
+    return value if isinstance(value, type(default)) else default
+
+
 def _listed(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value]
 
@@ -207,5 +223,7 @@ def _as_dict(value: Any) -> dict[Any, Any]:
     return dict(value)
 
 
-def _refuse_constant(name: str) -> NoReturn:
-    raise ValueError(f"it holds {name}")
+def _finite(text: str) -> float:
+    if not math.isfinite(number := float(text)):
+        raise ValueError(f"it holds {text}")
+    return number
