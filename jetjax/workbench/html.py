@@ -35,6 +35,7 @@ def show(
     """For a notebook to display. A bar starts each block, and hovering gives a token's figures.
 
     `"step"` colours a token by when its block revealed it, and `"confidence"` by its probability.
+    Tokens that a grammar forced are grey.
     """
     checks.one_of("color", color, ("step", "confidence"))
     listed = list_completions(completions)
@@ -60,7 +61,11 @@ def _render(completion: Completion, color: str) -> str:
                 f"token {completion.token_ids[index]}, step {steps[index]}, "
                 f"probability {probability:.3f}, entropy {completion.entropies[index]:.3f}"
             )
-            tokens.append(_span(texts[index].replace("\n", "↵\n"), share, title))
+            text = texts[index].replace("\n", "↵\n")
+            if completion.forced and completion.forced[index]:
+                tokens.append(_span(text, None, f"token {completion.token_ids[index]}, forced"))
+            else:
+                tokens.append(_span(text, share, title))
         spans.append(f'<span style="{_BLOCK if block_length > 1 else ""}">{"".join(tokens)}</span>')
         before = max(steps[index] for index in indices)
 
@@ -69,6 +74,7 @@ def _render(completion: Completion, color: str) -> str:
         key = "step in block " + "".join(_span(f" {m} ", (m - 1) / (most - 1)) for m in marks)
     else:
         key = "probability " + "".join(_span(f" {p:g} ", 1 - p) for p in (1, 0.75, 0.5, 0.25, 0))
+    key += f" {_span(' forced ', None)}" if any(completion.forced) else ""
     passes = f"{completion.forward_passes} pass{'' if completion.forward_passes == 1 else 'es'}"
     summary = f"{len(texts)} tokens in {passes}, {escape(completion.finish_reason)}"
     return (
@@ -77,14 +83,19 @@ def _render(completion: Completion, color: str) -> str:
     )
 
 
-def _span(text: str, share: float, title: str = "") -> str:
+def _span(text: str, share: float | None, title: str = "") -> str:
+    """Grey for a forced token, which has no `share`."""
+    rgb = "215,215,215" if share is None else _colour(share)
+    style = f"background:rgb({rgb});color:#111;padding:2px 0;white-space:pre-wrap"
+    # A notebook would set the text between two dollar signs as mathematics.
+    safe = escape(text).replace("$", "<span>$</span>")
+    return f'<span style="{style}" title="{title}">{safe}</span>'
+
+
+def _colour(share: float) -> str:
     """From blue at 0 through yellow to red at 1. All are light, for dark text in any theme."""
     share = min(max(share, 0), 1)
     stops = ((150, 200, 245), (250, 240, 170), (245, 125, 105))
     low, high = stops[:2] if share < 0.5 else stops[1:]
     part = 2 * share - (share >= 0.5)
-    rgb = ",".join(str(round(a + (b - a) * part)) for a, b in zip(low, high, strict=True))
-    style = f"background:rgb({rgb});color:#111;padding:2px 0;white-space:pre-wrap"
-    # A notebook would set the text between two dollar signs as mathematics.
-    safe = escape(text).replace("$", "<span>$</span>")
-    return f'<span style="{style}" title="{title}">{safe}</span>'
+    return ",".join(str(round(a + (b - a) * part)) for a, b in zip(low, high, strict=True))

@@ -34,7 +34,7 @@ class Matcher:
     def __init__(self, native: llguidance.LLMatcher, vocabulary: Vocabulary) -> None:
         self._native, self._vocabulary = native, vocabulary
         self.token_ids: list[int] = []
-        self.ahead = deque(native.compute_ff_tokens())  # The tokens that are forced next.
+        self.ahead = self._forced_ids()  # The tokens that are forced next.
 
     @property
     def text(self) -> str:
@@ -96,7 +96,7 @@ class Matcher:
         self._native.consume_token(token)
         self.token_ids.append(token)
         if not self.ahead or self.ahead.popleft() != token or not self.ahead:
-            self.ahead = deque(self._native.compute_ff_tokens())
+            self.ahead = self._forced_ids()
 
     def require_sound(self) -> None:
         """llguidance raises nothing: a matcher that fails only stops."""
@@ -106,6 +106,13 @@ class Matcher:
                 problem = "it is unsatisfiable from there, or the tokenizer cannot spell the rest"
             place = f"after {self.text[-40:]!r}" if self.token_ids else "at its start"
             raise ValueError(f"the grammar fails {place}: {problem}")
+
+    def _forced_ids(self) -> deque[int]:
+        ids = self._native.compute_ff_tokens()
+        # That may call the tokenizer, in Python, and turns a Ctrl-C there into its own error.
+        if not ids and "<class 'KeyboardInterrupt'>" in self._native.get_error():
+            raise KeyboardInterrupt
+        return deque(ids)
 
     def _checked(self, token_ids: Iterable[int]) -> list[int]:
         if isinstance(token_ids, str | bytes) or not isinstance(token_ids, Iterable):
