@@ -14,7 +14,7 @@ from jax.sharding import Mesh
 
 import jetjax
 from jetjax import checks, memory
-from jetjax.bench import rejection
+from jetjax.bench import grammar, rejection
 from jetjax.bench.measure import HEADER, cached_tokens, measure
 from jetjax.bench.roofline import ceilings_of
 from jetjax.bench.workloads import DEFAULT_WORKLOADS, WORKLOADS
@@ -80,11 +80,11 @@ def _parser() -> argparse.ArgumentParser:
     generate.add_argument("--speculation", choices=speculation.BY_NAME, help="default: none")
     generate.add_argument("--stop", action="append", help="a stop string; may be repeated")
     generate.add_argument("--ignore-eos", action="store_true", help="go on past end-of-text")
-    grammar = generate.add_mutually_exclusive_group()
-    grammar.add_argument("--json-schema", metavar="SCHEMA", help="a file, or the schema itself")
-    grammar.add_argument("--regex", help="a pattern for the whole output")
-    grammar.add_argument("--choice", action="append", help="an allowed output; may be repeated")
-    grammar.add_argument("--lark", metavar="GRAMMAR", help="a file, or the grammar itself")
+    kinds = generate.add_mutually_exclusive_group()
+    kinds.add_argument("--json-schema", metavar="SCHEMA", help="a file, or the schema itself")
+    kinds.add_argument("--regex", help="a pattern for the whole output")
+    kinds.add_argument("--choice", action="append", help="an allowed output; may be repeated")
+    kinds.add_argument("--lark", metavar="GRAMMAR", help="a file, or the grammar itself")
     generate.add_argument(
         "--no-jump-forward",
         dest="jump_forward",
@@ -102,10 +102,14 @@ def _parser() -> argparse.ArgumentParser:
         "workloads",
         nargs="*",
         metavar="WORKLOAD",
-        help=f"{', '.join(WORKLOADS)}, or rejection for that kernel "
+        help=f"{', '.join(WORKLOADS)}, rejection for that kernel, or grammar for what one costs "
         "(default: those of SDAR-4B, up to stream)",
     )
     bench.add_argument("--model", help="a config.json or its folder (default: the workload's)")
+    bench.add_argument(
+        "--tokenizer",
+        help=f"for grammar: a hub id or folder (default: the model's, or {grammar.SDAR_TOKENIZER})",
+    )
     bench.add_argument("--backend", default="auto", choices=("auto", *BACKENDS))
     bench.add_argument("--runs", type=int, default=3, help="timed runs; the median is reported")
     bench.add_argument("--shrink", type=int, default=1, help="divide counts and lengths by this")
@@ -183,16 +187,15 @@ def _in_order(updates: Iterable[jetjax.Update]) -> Iterator[jetjax.Update]:
 def _bench(arguments: argparse.Namespace) -> None:
     runs = checks.whole_number("--runs", arguments.runs, 1)
     shrink = checks.whole_number("--shrink", arguments.shrink, 1)
-    wanted = [
-        checks.one_of("workload", name, (*WORKLOADS, "rejection")) for name in arguments.workloads
-    ]
+    known = (*WORKLOADS, "rejection", "grammar")
+    wanted = [checks.one_of("workload", name, known) for name in arguments.workloads]
     workloads = {
         name: WORKLOADS[name].shrunk(shrink)
         for name in wanted or DEFAULT_WORKLOADS
         if name in WORKLOADS
     }
     device = memory.default_device()
-    if device.platform == "cpu" and arguments.model is None and workloads:
+    if device.platform == "cpu" and arguments.model is None and (workloads or "grammar" in wanted):
         raise ValueError("no GPU was found. On a CPU, pass a small --model and --shrink 16")
     table = sys.stderr if arguments.json else sys.stdout
     results: list[Any] = []
@@ -213,6 +216,15 @@ def _bench(arguments: argparse.Namespace) -> None:
             print(result.row(), file=table, flush=True)
             results.append(result)
         del params  # Before the next model is made.
+    if "grammar" in wanted:
+        batch = WORKLOADS["batch"].shrunk(shrink)
+        params = jetjax.init(arguments.model or batch.model, mesh=_mesh(arguments))
+        params = grammar.with_tokenizer(params, arguments.tokenizer)
+        title = f"{device.device_kind}, {params.dtype}, random {params!r}"
+        print(f"{title}\n{grammar.HEADER}", file=table)
+        for cost in grammar.measure_grammars(params, batch, arguments.backend, runs):
+            print(cost.row(), file=table, flush=True)
+            results.append(cost)
     if "rejection" in wanted:
         print(f"{device.device_kind}\n{rejection.HEADER}", file=table)
         for timing in rejection.measure_rejection(arguments.backend, device, runs, shrink):

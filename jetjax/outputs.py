@@ -78,6 +78,7 @@ class EngineStats:
     prefix_hit_tokens: int
     asleep: bool = False
     experts_hit: float | None = None  # Those with a token, in an average layer and pass.
+    forward_tokens: int = 0  # That the passes ran, without padding.
     # By the name of each method that requests have used, such as "Lookahead".
     acceptance: Mapping[str, Acceptance] = dataclasses.field(default_factory=dict, hash=False)
 

@@ -69,6 +69,17 @@ def test_bench_runs_the_other_families(capsys, name, family):
 
 
 @pytest.mark.slow
+def test_bench_sets_a_grammar_beside_free_steps_of_as_many_tokens(capsys):
+    assert main(["bench", "grammar", *MODEL, "--shrink", "8", "--runs", "1", "--json"]) == 0
+    results = json.loads(capsys.readouterr().out)
+    assert [result["workload"] for result in results] == ["open strings", "short strings"]
+    for result in results:
+        own, free = result["constrained"], result["free"]
+        assert own["tokens"] == pytest.approx(free["tokens"], rel=0.1)
+        assert own["tokens"] > 16 * 4 > free["new_tokens"] >= 16
+
+
+@pytest.mark.slow
 def test_bench_reports_speculation_and_the_rejection_kernel(capsys):
     names = ["single-lookahead", "rejection"]
     assert main(["bench", *names, *MODEL, "--shrink", "32", "--runs", "1", "--json"]) == 0

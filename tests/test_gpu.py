@@ -1,6 +1,7 @@
 """Whole generations on the GPU kernels."""
 
 import dataclasses
+import re
 
 import jax
 import numpy as np
@@ -87,6 +88,23 @@ def test_speculation_agrees_with_its_reference(method, backend):
     assert acceptance.accepted > 20
     # A verdict compares probabilities, so rounding can tip it without a near tie in any draw.
     assert_close(completions, expected, most_flips=0.15 if inexact else 0.05)
+
+
+@pytest.mark.parametrize("backend", ["mosaic", "triton"])
+def test_a_grammar_holds_and_replay_agrees(sdar, backend):
+    require_backend(backend)
+    params = jetjax.init(MODEL, dtype="bfloat16")
+    params = dataclasses.replace(params, tokenizer=sdar.tokenizer)
+    pattern = "([a-z ]{3,12}: [0-9]{2}0123456789, ){3}"
+    filters = [{}, {"top_k": 5, "top_p": 0.9}, {"jump_forward": False}, {"grammar": None}]
+    base = GenerationConfig(max_tokens=96, grammar=jetjax.Grammar.regex(pattern))
+    configs = [dataclasses.replace(base, seed=i, **filters[i % 4]) for i in range(16)]
+    limits = EngineConfig(backend=backend, num_pages=32, max_step_tokens=128, max_sequences=8)
+    with Engine(params, limits) as engine:
+        completions = engine.generate([[1] * (3 + i) for i in range(16)], configs)
+    assert [bool(re.fullmatch(pattern, c.text)) for c in completions] == [1, 1, 1, 0] * 4
+    batch = jetjax.ReplayBatch.from_completions(completions)
+    np.testing.assert_allclose(jetjax.replay(params, batch), batch.logprobs, atol=LOGPROB_TOLERANCE)
 
 
 def assert_close(completions, expected, quantile=1, most_flips=0.05):

@@ -57,7 +57,7 @@ class Loop:
         self._lock = threading.RLock()
         self._unsettled = False
         self._asleep = False
-        self._forward_passes = 0
+        self._forward_passes = self._forward_tokens = 0
         self._experts_hit = (0, 0)  # A sum over layers and replicas' passes, and its count.
         self._pass: Pass | None = None  # Started during the last step, and not yet drawn from.
         self._early_share = 0.0  # Of blocks that end before their last step: a moving average.
@@ -134,6 +134,7 @@ class Loop:
             spans = self._pass.live_spans()
         assert self._pass is not None
         self._forward_passes += 1
+        self._forward_tokens += sum(plan.tokens for plan in self._pass.plans)
         self._replicas.commit(spans)
         drawing = [span for own in spans for span in own if span.draws]
         constrained = [s.sequence for s in drawing if isinstance(s.sequence, ConstrainedRequest)]
@@ -203,6 +204,7 @@ class Loop:
             running=sum(len(each.running) for each in schedulers),
             waiting=sum(len(each.waiting) for each in schedulers) + len(self._replicas.undealt),
             forward_passes=self._forward_passes,
+            forward_tokens=self._forward_tokens,
             preemptions=sum(each.preemptions for each in schedulers),
             prefix_hit_tokens=sum(each.prefix_hit_tokens for each in schedulers),
             experts_hit=hit / layers if layers else None,

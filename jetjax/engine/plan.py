@@ -104,6 +104,10 @@ class Plan:
         return spans
 
     @property
+    def tokens(self) -> int:
+        return sum(self._lengths)
+
+    @property
     def origins(self) -> dict[Request, int]:
         """What to add to a position of each request to find it among the replica's tokens."""
         origins, first = {}, 0

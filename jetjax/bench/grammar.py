@@ -1,0 +1,146 @@
+"""What a grammar costs a step of `batch`, beside a free step that runs as many tokens."""
+
+import dataclasses
+import statistics
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+
+from jetjax.bench.compilations import watch_compilations
+from jetjax.bench.workloads import Workload
+from jetjax.config import EngineConfig
+from jetjax.decoding.block import Block, Positions
+from jetjax.engine.cache import KVCache
+from jetjax.engine.inbox import Inbox
+from jetjax.engine.intake import make_tasks
+from jetjax.engine.limits import Limits, resolve_limits
+from jetjax.engine.loop import Loop
+from jetjax.engine.request import Task
+from jetjax.engine.runner import Runner
+from jetjax.model.files import Checkpoint
+from jetjax.model.params import Params
+from jetjax.model.tokenizer import load_tokenizer
+
+HEADER = "schema            ms/step   free  ratio  tokens/pass   free  new/step   free  recompiled"
+SDAR_TOKENIZER = "JetLM/SDAR-4B-Chat"
+_MOST_STEPS = 200
+
+
+def _orders(name: dict[str, Any]) -> dict[str, Any]:
+    fields = {
+        "name": {"type": "string", **name},
+        "price": {"type": "number"},
+        "status": {"enum": ["pending", "shipped", "delivered", "returned"]},
+    }
+    order = {"properties": fields, "required": list(fields), "additionalProperties": False}
+    return {"type": "array", "items": {"type": "object", **order}, "minItems": 1000}
+
+
+# Random weights seldom close a string. A limit makes them meet keys about as often as trained ones.
+SCHEMAS = {"open strings": _orders({}), "short strings": _orders({"maxLength": 24})}
+
+
+@struct.dataclass
+class _EndsBlocksEarly:
+    """Reveals the first mask or, by chance, all of them."""
+
+    chance: float
+
+    def __call__(self, block: Block) -> Positions:
+        first = jnp.cumsum(block.masked) <= 1
+        return block.masked & (first | jax.random.bernoulli(block.key, self.chance))
+
+
+class Steps(NamedTuple):
+    """Averages over the steps of a run in which all of its requests were generating."""
+
+    seconds: float
+    tokens: float  # That a pass ran.
+    new_tokens: float
+
+
+class Cost(NamedTuple):
+    workload: str
+    constrained: dict[str, float]  # The medians of `Steps` over the runs.
+    free: dict[str, float]
+    compilations_while_timed: int
+
+    def row(self) -> str:
+        own, free = Steps(**self.constrained), Steps(**self.free)
+        return (
+            f"{self.workload:<16}{own.seconds * 1e3:>9.2f}{free.seconds * 1e3:>7.2f}"
+            f"{own.seconds / free.seconds:>7.2f}{own.tokens:>13.0f}{free.tokens:>7.0f}"
+            f"{own.new_tokens:>10.0f}{free.new_tokens:>7.0f}{self.compilations_while_timed:>12}"
+        )
+
+
+def with_tokenizer(params: Params, source: str | None) -> Params:
+    """That of a hub id or a folder. With none, the model's own, or else SDAR's."""
+    if source is None and params.tokenizer is not None:
+        return params
+    if (tokenizer := load_tokenizer(Checkpoint(source or SDAR_TOKENIZER).folder)) is None:
+        raise ValueError(f"{source} has no tokenizer")
+    config = dataclasses.replace(params.config, tokenizer_length=len(tokenizer))
+    return dataclasses.replace(params, tokenizer=tokenizer, config=config)
+
+
+def limits_for(params: Params, workload: Workload, backend: Any) -> Limits:
+    length = workload.prompt_tokens[1] + workload.new_tokens[1]
+    config = EngineConfig(max_sequences=workload.requests, max_length=length, backend=backend)
+    return resolve_limits(params, config, workload.requests * -(-length // config.page_size))
+
+
+def measure_grammars(params: Params, workload: Workload, backend: str, runs: int) -> Iterator[Cost]:
+    limits = limits_for(params, workload, backend)
+    cache = KVCache(params, limits)
+
+    def run(number: int, **settings: Any) -> Steps:
+        sample = dataclasses.replace(workload, settings=settings).sample
+        tasks = make_tasks(params, *sample(number, params.config.vocab_size))
+        return _steady_steps(Loop(Runner(params, limits, cache), limits), tasks)
+
+    for name, schema in SCHEMAS.items():
+        length = params.config.resolve_block_length(None)
+        blocks = run(0, grammar=schema).tokens / workload.requests / length
+        sampler = _EndsBlocksEarly(_chance_for(blocks - 1, length))
+        run(0, sampler=sampler)
+        with watch_compilations() as timed:
+            pairs = [(run(n, grammar=schema), run(n, sampler=sampler)) for n in range(1, runs + 1)]
+        own, free = (
+            Steps(*map(statistics.median, zip(*side, strict=True)))
+            for side in zip(*pairs, strict=True)
+        )
+        yield Cost(name, own._asdict(), free._asdict(), timed.count)
+
+
+def _chance_for(ends_per_step: float, block_length: int) -> float:
+    """A pass runs each request's block, and the one before it if that has just ended."""
+    chances = np.linspace(0, 1, 101)
+    steps_per_block = sum((1 - chances) ** step for step in range(block_length))
+    return float(np.interp(ends_per_step, 1 / steps_per_block, chances))
+
+
+def _steady_steps(loop: Loop, tasks: Sequence[Task]) -> Steps:
+    """From when the last request has a finished block, until the first one ends."""
+    inbox = Inbox(streaming=False)
+    loop.add(tasks, inbox)
+    [last] = inbox.requests[tasks[-1].prompt_index]
+    forced = last.num_generated
+    while last.num_generated == forced and loop.step(inbox):
+        pass
+    before, new_before, start = loop.stats(), inbox.tokens, time.perf_counter()
+    for _ in range(_MOST_STEPS):
+        if inbox.updates or not loop.step(inbox):
+            break
+    seconds, after = time.perf_counter() - start, loop.stats()
+    if inbox.errors:
+        raise inbox.errors[0]
+    if not (steps := after.forward_passes - before.forward_passes):
+        raise ValueError("the requests are too short to time a step: lower --shrink")
+    tokens = after.forward_tokens - before.forward_tokens
+    return Steps(seconds / steps, tokens / steps, (inbox.tokens - new_before) / steps)
