@@ -12,7 +12,7 @@ from jetjax.engine.request import Request, set_bits
 
 # A request that diverges loses its part of the pass under way. Past this share of the requests,
 # an idle device costs less. A CPU has nothing to overlap with, and so always waits.
-WORTH_WAITING = {"cpu": 0.0, "other": 0.5}
+WORTH_WAITING = {"cpu": 0.0, "other": 0.25}
 
 
 class Masks(NamedTuple):
