@@ -4,6 +4,7 @@ from types import SimpleNamespace
 import pytest
 
 import jetjax
+from jetjax.bench import speculation
 from jetjax.bench.roofline import Ceilings, floor_seconds
 from jetjax.bench.workloads import WORKLOADS
 from jetjax.cli import main
@@ -66,6 +67,14 @@ def test_bench_runs_the_other_families(capsys, name, family):
     [result] = json.loads(output.out)
     assert 0 < result["roofline_share"] < 1
     assert ("experts hit" in output.err) == (name == "moe") == (result["experts_hit"] is not None)
+
+
+@pytest.mark.slow
+def test_the_speculation_report_compares_each_method_with_plain_decoding(capsys):
+    speculation.main(["demo", "--count", "2"])
+    rows = [line.split() for line in capsys.readouterr().out.splitlines()[1:]]
+    assert len(rows) == 20
+    assert {row[-1] for row in rows if row[3] == "lookahead"} == {"2"}
 
 
 @pytest.mark.slow

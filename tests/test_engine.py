@@ -131,6 +131,7 @@ def test_ctrl_c_at_any_line(sdar, long_lived):
         assert_same(generate(PROMPTS[:2], cfg), want)
 
 
+@pytest.mark.slow
 def test_submitted_requests_survive_ctrl_c(sdar):
     engine, cfg = small_engine(sdar), config(max_tokens=7, denoising_steps=2, stop="zzz")
     want, updates = engine.generate(PROMPTS[:2], [cfg] * 2), []

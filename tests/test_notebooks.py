@@ -1,4 +1,4 @@
-"""Runs each notebook in a kernel of its own, and the examples of the sampler page."""
+"""Runs each notebook in a kernel of its own, and the examples of some pages."""
 
 import re
 from pathlib import Path
@@ -20,6 +20,10 @@ assert [completion.text for completion in completions] == [
 *others, own = result.rows
 assert own.accuracy >= 0.9
 assert all(own.forward_passes < row.forward_passes for row in others if row.accuracy >= 0.9)""",
+    "grammars": """
+assert (order.count, order.city) == (12, "Lisbon")
+assert all(own[0] >= free[0] and own[1] > free[1] for free, own in figures)
+assert 2 * passes[True] <= passes[False]""",
     "rl": """
 assert after > before + 0.12, (before, after)
 import tempfile
@@ -50,12 +54,23 @@ def test_a_notebook_runs_and_is_stored_with_its_outputs(path, monkeypatch):
         assert set(before) <= set(now) <= {*before, "stream"}
 
 
+def run_examples(name):
+    page, names = (ROOT / "docs" / name).read_text(encoding="utf-8"), {"__name__": __name__}
+    for code in re.findall(r"```python\n(.*?)```", page, re.DOTALL):
+        exec(code, names)
+    return names
+
+
+def test_the_examples_of_the_grammar_page_run():
+    names = run_examples("grammars.md")
+    assert names["order"].count == 12
+    assert (names["jump"].text, names["jump"].held_back) == ('{"item": "', b' "')
+
+
 @pytest.mark.slow
 def test_the_examples_of_the_sampler_page_run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    page, names = (ROOT / "docs" / "samplers.md").read_text(encoding="utf-8"), {}
-    for code in re.findall(r"```python\n(.*?)```", page, re.DOTALL):
-        exec(code, names)
+    names = run_examples("samplers.md")
     assert (tmp_path / "samplers.png").read_bytes().startswith(b"\x89PNG")
     entries = [names["min_p"], names["SureOrLeftmost"](0.9)]
     quiz = jetjax.demo.quiz(8, "sort")

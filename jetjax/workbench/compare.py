@@ -149,8 +149,10 @@ def _row(
     error = statistics.stdev(means) / math.sqrt(len(means)) if len(means) > 1 else math.nan
     passes = sum(completion.forward_passes for completion in completions)
     tokens = sum(len(completion.token_ids) for completion in completions)
-    useful = sum(len({*completion.steps, *completion.cut_steps}) for completion in completions)
+    useful = sum(len({*c.steps, *c.cut_steps} - {0}) for c in completions)
     # Under speculation, a pass is not a step.
-    steps = sum(max(completion.steps + completion.cut_steps) for completion in completions)
-    costs = (passes / len(completions), tokens / passes, 1 - useful / steps)
+    steps = sum(max(c.steps + c.cut_steps, default=0) for c in completions)
+    # A grammar may force the first tokens, as step 0, or all of them.
+    speed, idle = (tokens / passes, 1 - useful / steps) if passes else (math.inf, 0.0)
+    costs = (passes / len(completions), speed, idle)
     return Row(name, setting, statistics.fmean(means), error, *costs, completions)

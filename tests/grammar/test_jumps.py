@@ -40,6 +40,7 @@ def test_it_at_least_halves_the_passes(family, sdar):
         assert any(completion.forced) == jump_forward
         passes.append(engine.stats.forward_passes)
         texts.append(completion.text)
+    print(f"{family}: {passes[0]} passes, and {passes[1]} without jump-forward")
     assert 2 * passes[0] <= passes[1]
     assert all(list(json.loads(text)) == FORM["required"] for text in texts)
 
@@ -76,6 +77,15 @@ def test_forced_tokens_are_marked_and_cross_blocks(either):
     [alone] = engine.generate([prompt], config(grammar=["x", "y"]))
     assert alone.entropies[0] == pytest.approx(completion.entropies[before], abs=1e-4)
     assert "forced" in completion._repr_html_()
+
+
+def test_comparing_samplers_counts_no_step_for_forced_tokens(sdar):
+    def row(choices):
+        cfg = config(grammar=choices)
+        return jetjax.compare_samplers(sdar, [ids(4)], ["sequential"], lambda _: 1, cfg).rows[0]
+
+    assert (row(["01a", "01b"]).tokens_per_pass, row(["01a", "01b"]).idle_share) == (3, 0)
+    assert (row(["01"]).forward_passes, row(["01"]).tokens_per_pass) == (0, np.inf)
 
 
 def test_a_quote_that_could_merge_is_held_back(demo):

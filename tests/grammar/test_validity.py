@@ -88,6 +88,7 @@ def test_every_output_is_valid_or_a_valid_prefix(family, count, request):
     for name, completion in zip(names, completions, strict=True):
         assert_valid(params, completion, SCHEMAS[name])
     reasons = collections.Counter(completion.finish_reason for completion in completions)
+    print(f"{family}: {dict(reasons)}")
     assert reasons["stop"] >= count / 2
     assert reasons["length"] >= count / 10
 

@@ -36,7 +36,8 @@ def assert_matches_in_fewer_passes(completions, cases):
     assert passes(completions) < sum(case["num_steps"] for case in cases)
 
 
-@pytest.mark.parametrize("family", ["sdar", pytest.param("sdar_moe", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["sdar", "sdar_moe"])
 def test_every_golden_case_alone(family):
     engine, cases = small_engine(golden_model(family)), CASES[family]
     got = [engine.generate([prompt_of(case)], looking(config_of(case)))[0] for case in cases]
@@ -96,6 +97,7 @@ def test_sampled_output_is_the_same_with_any_sampler_and_any_neighbours(sdar, sa
 
 
 @pytest.mark.parametrize("cache", ["var", "block"])
+@pytest.mark.slow
 def test_llada_in_the_modes_where_a_block_sees_nothing_after_it(cache):
     engine, prompts = small_engine(golden_model("llada")), [ids(9), ids(14)]
     cfg = config(max_tokens=24, block_length=8, cache=cache, sampler=coin_flip)
@@ -114,6 +116,7 @@ def test_a_stream_still_shows_every_step(sdar):
     assert engine.stats.acceptance["Lookahead"].accepted
 
 
+@pytest.mark.slow
 def test_a_sampler_is_never_shown_a_finished_block_or_a_step_too_many(sdar):
     shown = []
 
@@ -127,6 +130,7 @@ def test_a_sampler_is_never_shown_a_finished_block_or_a_step_too_many(sdar):
     assert all(any_mask and step < 4 for any_mask, step in shown)
 
 
+@pytest.mark.slow
 def test_it_halves_the_passes_of_the_demo_model(demo):
     cfg = config(max_tokens=64, ignore_eos=False, temperature=0, block_length=16)
     cfg, prompts = dataclasses.replace(cfg, sampler="low_confidence_static"), jetjax.demo.quiz(16)

@@ -52,6 +52,7 @@ def test_greedy_output_is_the_left_to_right_reading(sdar, penalty):
     assert 0 < engine.stats.acceptance["SelfVerify"].rate < 1
 
 
+@pytest.mark.slow
 def test_sampled_output_follows_the_left_to_right_reading(sdar):
     prompt, top = ids(5), 3
     cfg = config(max_tokens=2, temperature=4, top_k=top, n=2000, speculation=ALWAYS)
