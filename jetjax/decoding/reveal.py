@@ -92,9 +92,8 @@ def reveal(
     index = jnp.arange(length)
     skipped = masked & ~chosen & (index > masked.argmax())
     run = index < jnp.where(skipped, index, length).min()
-    return masked & jnp.where(
-        state.constrained, run, chosen | (step == state.num_steps - 1)
-    ), tokens
+    last = step == state.num_steps - 1
+    return masked & jnp.where(state.constrained, run, chosen | last), tokens
 
 
 def split_sampler(sampler: Sampler | str, block_length: int, vocab_size: int) -> SplitSampler:

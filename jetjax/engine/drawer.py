@@ -93,9 +93,8 @@ class Drawer:
             else:
                 states += request.speculator.states(span.side)
                 speculating = True
-        rows = (
-            Rows(states, origins, self._limits, masks.requests if masks else ()) if states else None
-        )
+        constrained = masks.requests if masks else ()
+        rows = Rows(states, origins, self._limits, constrained) if states else None
         draws, columns = self.draws, Columns(rows.count if rows else 0)
         if rows:
             if masks:

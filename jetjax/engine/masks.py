@@ -12,7 +12,7 @@ from jetjax.engine.request import Request, set_bits
 
 # A request that diverges loses its part of the pass under way. Past this share of the requests,
 # an idle device costs less. A CPU has nothing to overlap with, and so always waits.
-WORTH_WAITING = {"cpu": 0.0, "other": 0.25}
+WORTH_WAITING = {"cpu": 0.0, "gpu": 0.25}
 
 
 class Masks(NamedTuple):
@@ -23,9 +23,8 @@ class Masks(NamedTuple):
 class Masker:
     def __init__(self, limits: Limits) -> None:
         self._capacity = limits.most_masks
-        self._threshold = WORTH_WAITING.get(
-            limits.placement.device.platform, WORTH_WAITING["other"]
-        )
+        on_cpu = limits.placement.device.platform == "cpu"
+        self._threshold = WORTH_WAITING["cpu" if on_cpu else "gpu"]
         self._bits: UInt32[np.ndarray, "rows words"] | None = None
         self.diverging = 0.0  # The share of drawing requests: a moving average.
 
