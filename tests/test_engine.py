@@ -90,6 +90,23 @@ def test_generate_works_while_a_stream_is_open(sdar, expected):
     assert_same(completions_of([*updates, *stream]), expected)
 
 
+def assert_survives_ctrl_c(engine, prompt, cfg):
+    """A submitted prompt gives the same completion, wherever a step is interrupted."""
+    expected, done = engine.generate([prompt], cfg), []
+
+    def step_until_done():
+        while engine.has_work:
+            done.extend(update.completion for update in engine.step() if update.completion)
+
+    engine.submit(prompt, cfg)
+    for _ in each_interruption(step_until_done):
+        step_until_done()
+        assert_same(done, expected)
+        assert_idle(engine)
+        done.clear()
+        engine.submit(prompt, cfg)
+
+
 def each_interruption(call):
     """Raises KeyboardInterrupt in `call` once at each line of the engine that it reaches."""
     root, done = str(Path(jetjax.__file__).parent), set()

@@ -29,6 +29,7 @@ from tests.helpers import (
     small_engine,
     with_fixed_logits,
 )
+from tests.test_engine import completions_of
 
 MODES = {
     "llada": ("none", "prefix", "dual", "var", "block"),
@@ -201,6 +202,16 @@ def sleep_and_wake(engine):
     engine.wake()
 
 
+def resumed(engine, prompts, configs, steps_before, lose_pages):
+    for pair in zip(prompts, configs, strict=True):
+        engine.submit(*pair)
+    updates = [update for _ in range(steps_before) for update in engine.step()]
+    lose_pages(engine)
+    while engine.has_work:
+        updates += engine.step()
+    return completions_of(updates)
+
+
 @pytest.mark.parametrize("lose_pages", [preempt_all, sleep_and_wake])
 @pytest.mark.parametrize("family", MODES)
 def test_resuming_from_every_step_in_every_cache_mode(family, lose_pages):
@@ -208,14 +219,7 @@ def test_resuming_from_every_step_in_every_cache_mode(family, lose_pages):
     expected = [engine.generate(*alone)[0] for alone in zip(prompts, configs, strict=True)]
     assert len({tuple(c.token_ids) for c in engine.generate([ids(9)] * len(configs), configs)}) > 2
     for steps_before in range(1, 20):
-        for pair in zip(prompts, configs, strict=True):
-            engine.submit(*pair)
-        updates = [update for _ in range(steps_before) for update in engine.step()]
-        lose_pages(engine)
-        while engine.has_work:
-            updates += engine.step()
-        done = sorted((u.prompt_index, u.completion) for u in updates if u.completion)
-        assert_same([completion for _, completion in done], expected)
+        assert_same(resumed(engine, prompts, configs, steps_before, lose_pages), expected)
     assert engine.stats.prefix_hit_tokens == 0
     assert_idle(engine)
 

@@ -41,7 +41,7 @@ def _orders(name: dict[str, Any]) -> dict[str, Any]:
     return {"type": "array", "items": {"type": "object", **order}, "minItems": 1000}
 
 
-# Random weights seldom close a string. A limit makes them meet keys about as often as trained ones.
+# Random weights seldom close a string. A limit makes them reach the forced keys often.
 SCHEMAS = {"open strings": _orders({}), "short strings": _orders({"maxLength": 24})}
 
 
@@ -89,14 +89,14 @@ def with_tokenizer(params: Params, source: str | None) -> Params:
     return dataclasses.replace(params, tokenizer=tokenizer, config=config)
 
 
-def limits_for(params: Params, workload: Workload, backend: Any) -> Limits:
+def _limits_for(params: Params, workload: Workload, backend: Any) -> Limits:
     length = workload.prompt_tokens[1] + workload.new_tokens[1]
     config = EngineConfig(max_sequences=workload.requests, max_length=length, backend=backend)
     return resolve_limits(params, config, workload.requests * -(-length // config.page_size))
 
 
 def measure_grammars(params: Params, workload: Workload, backend: str, runs: int) -> Iterator[Cost]:
-    limits = limits_for(params, workload, backend)
+    limits = _limits_for(params, workload, backend)
     cache = KVCache(params, limits)
 
     def run(number: int, **settings: Any) -> Steps:

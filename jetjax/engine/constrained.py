@@ -6,9 +6,10 @@ many of them as the grammar allows, since a token past a hole could leave no val
 """
 
 import dataclasses
+import itertools
 
 from jetjax.decoding.policies import Window
-from jetjax.engine.request import Ending, Request, Task, set_bits
+from jetjax.engine.request import Ending, Request, Task
 from jetjax.outputs import Completion
 
 
@@ -97,12 +98,8 @@ class ConstrainedRequest(Request):
         """Fills the frontier. A forced token has no `figures`, and shares the step before it."""
         position = self.masked.pop(0)
         index = position - self.prompt_length
-        self.tokens[position] = token
-        self._logprobs[index], self._entropies[index] = figures or (0.0, 0.0)
-        self._steps[index] = self._steps_before + self.step
+        self._fill(position, token, *(figures or (0.0, 0.0)))
         self._forced[index:] = [figures is None]
-        if self._seen is not None:
-            set_bits(self._seen, [token])
         if self._is_stop(token):
             self.ending = Ending("stop", index + 1, by_stop_token=True)
             return
@@ -115,6 +112,9 @@ class ConstrainedRequest(Request):
         elif not self.masked:
             self.block_start += self.block_length
             self._open_block()
+
+    def _text_stream(self) -> None:
+        """Its text comes from the grammar's vocabulary, and it has no stop strings."""
 
     def _text_of(self, token_ids: list[int]) -> str:
         return self.grammar.vocabulary.text(token_ids)
@@ -132,5 +132,6 @@ class ConstrainedRequest(Request):
 def _closing_token(task: Task) -> int | None:
     """The stop id that follows a finished grammar: for a chat, the one that ends its turns."""
     assert task.tokenizer is not None
-    likely = (*reversed(task.prompt), task.tokenizer.eos_token_id, *sorted(task.stop_ids))
+    fallbacks = (task.tokenizer.eos_token_id, *sorted(task.stop_ids))
+    likely = itertools.chain(reversed(task.prompt), fallbacks)
     return next(filter(task.stop_ids.__contains__, likely), None)

@@ -126,11 +126,7 @@ class Request(Sequence):
         if self.ending:
             return
         self._seen: bytearray | None = None
-        self._text = None
-        if self.task.tokenizer is not None and (self.streaming or self.task.config.stop):
-            self._text = TextStream(self.task.tokenizer, self.task.config.stop)
-            for token in self.tokens[len(self.task.prompt) : self.block_start]:
-                self._text.push(token, may_stop=False)
+        self._text = self._text_stream()
         self._open_block()
 
     def reveal(self, rows: list[list[float]]) -> bool:
@@ -144,13 +140,8 @@ class Request(Sequence):
         for position, (token, logprob, entropy) in zip(self.masked, rows, strict=True):
             if token < 0:
                 still_masked.append(position)
-                continue
-            index = position - len(self.task.prompt)
-            self.tokens[position] = int(token)
-            self._logprobs[index], self._entropies[index] = logprob, entropy
-            self._steps[index] = self._steps_before + self.step
-            if self._seen is not None:
-                set_bits(self._seen, [int(token)])
+            else:
+                self._fill(position, int(token), logprob, entropy)
         self.masked = still_masked
         if not still_masked:
             self._close_block()
@@ -194,6 +185,14 @@ class Request(Sequence):
             block=[None if p in masked else t for p, t in enumerate(self.tokens[first:], first)],
         )
 
+    def _fill(self, position: int, token: int, logprob: float, entropy: float) -> None:
+        index = position - self.prompt_length
+        self.tokens[position] = token
+        self._logprobs[index], self._entropies[index] = logprob, entropy
+        self._steps[index] = self._steps_before + self.step
+        if self._seen is not None:
+            set_bits(self._seen, [token])
+
     def _open_block(self) -> None:
         generated = self.num_generated
         first = len(self.task.prompt) + generated
@@ -219,6 +218,15 @@ class Request(Sequence):
                 return
         self.block_start += self.block_length
         self._open_block()
+
+    def _text_stream(self) -> TextStream | None:
+        """Over the final tokens, if a stream or a stop string needs the text as it grows."""
+        if self.task.tokenizer is None or not (self.streaming or self.task.config.stop):
+            return None
+        stream = TextStream(self.task.tokenizer, self.task.config.stop)
+        for token in self.tokens[self.prompt_length : self.block_start]:
+            stream.push(token, may_stop=False)
+        return stream
 
     def _text_of(self, token_ids: list[int]) -> str:
         assert self.task.tokenizer is not None

@@ -26,8 +26,8 @@ from tests.helpers import (
     small_engine,
     with_fixed_logits,
 )
-from tests.test_engine import each_interruption
-from tests.test_families import preempt_all, sleep_and_wake
+from tests.test_engine import assert_survives_ctrl_c, completions_of
+from tests.test_families import preempt_all, resumed, sleep_and_wake
 
 # It has forced text at the start, within a block, and across whole blocks.
 JUMPY = Grammar.regex("012[a-z]{3}4[a-z]{2}0123456789[a-z ]{3,9}!")
@@ -66,10 +66,6 @@ def alone(params, prompts, configs):
     return [engine.generate([p], c)[0] for p, c in zip(prompts, configs, strict=True)]
 
 
-def completions_of(updates):
-    return [c for _, c in sorted((u.prompt_index, u.completion) for u in updates if u.completion)]
-
-
 @pytest.mark.usefixtures("pace")
 def test_a_batch_gives_what_each_gives_alone_and_replay_agrees(model):
     prompts, configs = mixed(model)
@@ -97,14 +93,9 @@ def test_resuming_from_every_step(model, lose_pages):
     (prompts, configs), engine = mixed(model), small_engine(model)
     expected = engine.generate(prompts, configs)
     for steps_before in range(12):
-        for pair in zip(prompts, configs, strict=True):
-            engine.submit(*pair)
-        updates = [update for _ in range(steps_before) for update in engine.step()]
-        lose_pages(engine)
-        while engine.has_work:
-            updates += engine.step()
-        assert_same(completions_of(updates), expected)
-        assert [c.forced for c in completions_of(updates)] == [c.forced for c in expected]
+        got = resumed(engine, prompts, configs, steps_before, lose_pages)
+        assert_same(got, expected)
+        assert [c.forced for c in got] == [c.forced for c in expected]
     assert_idle(engine)
 
 
@@ -136,21 +127,8 @@ def test_a_mesh_gives_what_one_device_gives(sdar):
 @pytest.mark.slow
 @pytest.mark.usefixtures("pace")
 def test_submitted_requests_survive_ctrl_c(sdar):
-    engine, done = small_engine(sdar), []
     cfg = config(grammar=Grammar.regex("0[ab]1234[cd]5"), ignore_eos=False)
-    expected = engine.generate([ids(6)], cfg)
-
-    def step_until_done():
-        while engine.has_work:
-            done.extend(update.completion for update in engine.step() if update.completion)
-
-    engine.submit(ids(6), cfg)
-    for _ in each_interruption(step_until_done):
-        step_until_done()
-        assert_same(done, expected)
-        assert_idle(engine)
-        done.clear()
-        engine.submit(ids(6), cfg)
+    assert_survives_ctrl_c(small_engine(sdar), ids(6), cfg)
 
 
 @pytest.mark.parametrize("every_step", [False, True])

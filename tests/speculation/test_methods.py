@@ -11,7 +11,6 @@ from jetjax.cli import main
 from jetjax.speculation import Drafter, Lookahead, NGram, SelfVerify
 from tests.helpers import (
     GOLDEN,
-    assert_idle,
     assert_same,
     config,
     cpu_mesh,
@@ -20,7 +19,7 @@ from tests.helpers import (
     small_engine,
 )
 from tests.speculation.test_drafts import SPOILS, oracle
-from tests.test_engine import each_interruption
+from tests.test_engine import assert_survives_ctrl_c
 
 
 @pytest.mark.parametrize(
@@ -92,21 +91,9 @@ def test_a_mesh_gives_what_one_device_gives(either):
 @pytest.mark.slow
 @pytest.mark.parametrize("method", [0, 1])
 def test_submitted_requests_survive_ctrl_c(either, method):
-    engine, prompt, done = small_engine(either), ids(4) * 2, []
+    engine, prompt = small_engine(either), ids(4) * 2
     cfg = speculating(either, [prompt, ids(3)], [config(max_tokens=4, temperature=0)] * 2)[method]
-    expected = engine.generate([prompt], cfg)
-
-    def step_until_done():
-        while engine.has_work:
-            done.extend(update.completion for update in engine.step() if update.completion)
-
-    engine.submit(prompt, cfg)
-    for _ in each_interruption(step_until_done):
-        step_until_done()
-        assert_same(done, expected)
-        assert_idle(engine)
-        done.clear()
-        engine.submit(prompt, cfg)
+    assert_survives_ctrl_c(engine, prompt, cfg)
 
 
 def test_non_finite_logits_in_a_rejected_draft_harm_nothing(causal):

@@ -13,7 +13,7 @@ from jetjax.model.params import Params
 
 _LIMITS = llguidance.LLParserLimits(verbose_errors=False)
 _COPIES_EACH = 256  # A lexer keeps every state that it meets, up to a limit, so it is renewed.
-_CHECKED_AHEAD = 256
+_CHECKED_AHEAD = 256  # Forced tokens that the first check walks. A very long run takes too long.
 _LARGE = 50_000  # Characters of a grammar that takes too long to compile once for each core.
 
 

@@ -139,7 +139,7 @@ def _from_users_lark(text: str) -> Grammar:
 
     lark = text.removeprefix("\ufeff").replace("\r\n", "\n")
     rules = Rules(lark)
-    grammar = _from_lark("lark", text, lark)
+    grammar = _validated("lark", text, {"lark_grammar": lark})
     rules.require_finite()
     return grammar
 

@@ -22,9 +22,11 @@ _WHAT = "JSON schema"
 _TYPES = frozenset(("object", "array", "other"))
 _EXACT = 2**53  # llguidance holds numbers as doubles.
 _NUMERIC = ("const", "enum", "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
-_IN_LISTS = ("allOf", "anyOf", "oneOf", "prefixItems")
 _IN_MAPS = ("properties", "patternProperties")
-_DIRECT = ("items", "additionalItems", "additionalProperties")
+_ALONE_OR_IN_LISTS = (
+    *("allOf", "anyOf", "oneOf", "prefixItems"),
+    *("items", "additionalItems", "additionalProperties"),
+)
 
 
 def schema_text(schema: Any) -> str:
@@ -164,7 +166,7 @@ def _subschemas(node: dict[str, Any]) -> Iterator[Any]:
     for keyword, value in node.items():
         if keyword in _IN_MAPS and isinstance(value, dict):
             yield from value.values()
-        elif keyword in (*_IN_LISTS, *_DIRECT):
+        elif keyword in _ALONE_OR_IN_LISTS:
             yield from _listed(value)
 
 
