@@ -1,11 +1,13 @@
 """The `backend` fixture: every kernel test runs on each backend, interpreted and for real."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import triton_launch
+from pallas_kernels.attention import mosaic_tile
 from tests.conftest import ON_GPU
 from tests.helpers import require_backend
 
@@ -36,6 +38,11 @@ def interpret_triton(kernel, *arrays, out, grid, num_stages=None, **constants):
     return jax.pure_callback(run, out, *arrays)
 
 
+def add_product(total, left, right_ref):
+    """Mosaic's interpreter takes no operand of wgmma in registers."""
+    return total + jnp.dot(left, right_ref[...], preferred_element_type=jnp.float32)
+
+
 @pytest.fixture(
     params=[
         "xla",
@@ -53,6 +60,7 @@ def backend(request, monkeypatch):
     elif ON_GPU:
         pytest.skip("the interpreters run where there is no GPU")
     elif name == "mosaic":
+        monkeypatch.setattr(mosaic_tile, "add_product", add_product)
         with plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams()):
             yield name
     else:

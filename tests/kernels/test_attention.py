@@ -95,11 +95,44 @@ def test_branches_see_the_prefix_and_themselves(backend):
     check(backend, [branches(58, 3, 4), branches(0, 3, 40)[-44:]], group=2)
 
 
-def test_mosaic_serves_a_large_batch_without_sharing_out_the_keys(backend, monkeypatch):
+@pytest.fixture(params=["short spans", "long spans"])
+def large_mosaic(request, backend, monkeypatch):
+    """Each kernel that a large batch gets, on a batch small enough to interpret."""
     if backend != "mosaic":
-        pytest.skip("only the Mosaic kernel shares out keys")
+        pytest.skip("only Mosaic chooses its kernel by the batch's size")
     monkeypatch.setattr(mosaic, "count_splits", lambda *_: 1)
-    check(backend, [*MIXED, branches(70, 2, 3)], padding=20)
+    monkeypatch.setattr(mosaic, "has_long_spans", lambda *_: request.param == "long spans")
+    monkeypatch.setattr(mosaic, "count_cores", lambda: 3)
+    return backend
+
+
+def test_mosaics_large_batches_take_every_kind_of_span(large_mosaic):
+    # The last block's rows fall in the batch's last 64, and the prompt's tiles end on two steps.
+    spans = [*MIXED, branches(70, 2, 2), [], block_causal(24, 96, 4), block_causal(328, 332, 4)]
+    check(large_mosaic, spans, kv_heads=2, padding=5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("dtype", "head_dim", "group", "page_size"),
+    [("float16", 64, 1, 24), ("bfloat16", 128, 7, 256), ("bfloat16", 128, 2, 16)],
+)
+def test_mosaics_large_batches_in_other_shapes(large_mosaic, dtype, head_dim, group, page_size):
+    spans = [block_causal(130, 131, 1), block_causal(0, 70, 5), branches(58, 2, 4)]
+    shape = {"head_dim": head_dim, "group": group, "page_size": page_size}
+    check(large_mosaic, spans, dtype, padding=40, **shape)
+
+
+def test_mosaics_large_batches_keep_a_non_finite_value_to_those_that_see_it(large_mosaic):
+    check_non_finite(large_mosaic, group=2, padding=32)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "sequences", "long"),
+    [(8192, 256, True), (2048, 1, True), (512, 1, False), (1024, 128, False), (4096, 256, False)],
+)
+def test_only_a_pass_that_is_mostly_prompts_has_long_spans(tokens, sequences, long):
+    assert mosaic.has_long_spans(tokens // 16, 8, sequences) == long
 
 
 def test_float32_is_not_rounded(backend):
@@ -117,9 +150,21 @@ def test_a_batch_that_fills_the_card(backend, dtype, head_dim):
     check(backend, [*spans, block_causal(0, 100, 4)], dtype, kv_heads=8, head_dim=head_dim)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(("kv_heads", "group", "head_dim"), [(8, 4, 128), (16, 2, 64)])
+def test_prompts_that_fill_the_card(backend, kv_heads, group, head_dim):
+    spans = [block_causal(0, length, 4) for length in (700, 16, 260, 420, 52)]
+    spans += [block_causal(300, 600, 4), *(block_causal(n, n + 4, 4) for n in range(0, 640, 32))]
+    check(backend, spans, kv_heads=kv_heads, group=group, head_dim=head_dim, padding=220)
+
+
 def test_a_non_finite_value_spoils_only_the_tokens_that_see_it(backend):
+    check_non_finite(backend)
+
+
+def check_non_finite(backend, **shape):
     spans = [block_causal(0, 8, 4)]
-    queries, pages, layout = make_case(spans, dtype=usable_dtype(backend, "bfloat16"))
+    queries, pages, layout = make_case(spans, dtype=usable_dtype(backend, "bfloat16"), **shape)
     expected = dense_attention(queries, pages, layout, spans)
     ones = jnp.ones((1, 1, 64), pages.dtype)
     out = attend(backend, queries, write_pages(pages, ones, ones * jnp.inf, jnp.array([6])), layout)

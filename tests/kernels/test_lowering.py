@@ -16,7 +16,7 @@ from jetjax.model.attention import PagedAttention
 from jetjax.model.float8 import float8_shapes
 from jetjax.model.transformer import Transformer, weight_shapes
 from pallas_kernels import rejection, triton_launch
-from pallas_kernels.attention import Layout, paged_attention
+from pallas_kernels.attention import Layout, mosaic, paged_attention
 from pallas_kernels.remask import draw, find_cut
 from tests.kernels import test_grouped_matmul, test_rejection
 from tests.kernels.test_attention import MIXED, make_case
@@ -55,9 +55,15 @@ def lower_for_cuda(function, arguments):
     ("dtype", "head_dim", "group", "page_size"),
     [("bfloat16", 128, 4, 64), ("float16", 64, 3, 16), ("bfloat16", 128, 1, 256)],
 )
-def test_mosaic_attention_lowers_for_cuda(dtype, head_dim, group, page_size):
+@pytest.mark.parametrize(("long", "splits"), [(False, 8), (False, 1), (True, 1)])
+def test_mosaic_attention_lowers_for_cuda(
+    monkeypatch, long, splits, dtype, head_dim, group, page_size
+):
+    monkeypatch.setattr(mosaic, "count_splits", lambda *_: splits)
+    monkeypatch.setattr(mosaic, "has_long_spans", lambda *_: long)
     shape = {"dtype": dtype, "head_dim": head_dim, "group": group, "page_size": page_size}
-    assert "mosaic_gpu" in lower_for_cuda(*attention_call("mosaic", kv_heads=2, **shape))
+    text = lower_for_cuda(*attention_call("mosaic", kv_heads=2, **shape))
+    assert ("attend_long_spans" if long else "attend_short_spans") in text
 
 
 @pytest.mark.parametrize(("dtype", "vocab"), [("float32", 151_936), ("bfloat16", 521)])

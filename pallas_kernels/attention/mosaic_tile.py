@@ -1,0 +1,181 @@
+"""One warpgroup's attention for one tile and KV head, over keys that its kernel fetches."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import Array, Float
+
+from pallas_kernels.attention.layout import HIDDEN_SCORE, KEYS_PER_STEP
+from pallas_kernels.attention.mosaic_inputs import Inputs, Tile, first_row
+from pallas_kernels.backends import TILE_ROWS
+from pallas_kernels.mosaic_parts import (
+    MATRIX,
+    PER_COLUMN,
+    PER_ROW,
+    Index,
+    Ref,
+    across,
+    down,
+    load,
+)
+
+FEW_ROWS = 16
+_TINY = 1e-30  # In place of the sum of no weights.
+
+type Scores = Float[Array, "rows columns"]
+type _Running = tuple[Float[Array, "rows"], Float[Array, "..."], Float[Array, "..."]]
+
+
+@dataclasses.dataclass(frozen=True)
+class TileWork:
+    inputs: Inputs
+    tile: Tile
+    bounds: Ref  # The tile's part of `Inputs.bounds`.
+    head: Index
+    group: int
+    steps: tuple[Index, Index]  # The first, and the end.
+    # Holds a step's keys and values in shared memory.
+    fetched: Callable[[Index], AbstractContextManager[tuple[Ref, Ref]]]
+    queries: Ref  # Shared memory for the tile's rows.
+
+    @property
+    def start(self) -> Index:
+        return first_row(self.tile, self.group, self.inputs.rows)
+
+    @property
+    def rows_used(self) -> Index:
+        return (self.tile.first_token + self.tile.num_tokens) * self.group - self.start
+
+    def load_queries(self) -> None:
+        """Rows of other tiles become zeros, which draw less power and so leave a higher clock."""
+        rows = load(self.inputs.rows.at[self.head, pl.ds(self.start, TILE_ROWS)])
+        self.queries[...] = jnp.where(self._own(rows.shape), rows, 0)
+        plgpu.commit_smem()
+
+    def attend(self) -> tuple[Float[Array, "rows head_dim"], Float[Array, "rows"]]:
+        """Also returns log2 of each row's sum of weights."""
+
+        def take(step: Index, running: _Running, hide: Callable[[Scores], Scores]) -> _Running:
+            peak, total, out = running
+            with self.fetched(step) as (keys, values):
+                scores = hide(_product(self.queries, keys.transpose((1, 0))))
+                new_peak = jnp.maximum(peak, scores.max(axis=1) * self._scale)
+                decay = jnp.exp2(peak - new_peak)
+                weights = jnp.exp2(scores * self._scale - across(new_peak, scores))
+                total = total * decay + weights.sum(axis=1)
+                out = add_product(out * across(decay, out), weights.astype(values.dtype), values)
+            return new_peak, total, out
+
+        # For other tiles' rows, the first peak lies above every score.
+        peak = jnp.where(self._own((TILE_ROWS, 8)), self._first_peak, -HIDDEN_SCORE)
+        running = (
+            peak.astype(jnp.float32).max(axis=1),
+            _filled(0, PER_ROW, TILE_ROWS),
+            _filled(0, MATRIX, *self.queries.shape),
+        )
+        peak, total, out = self._each_step(take, running, TILE_ROWS, key_axis=1)
+        total = jnp.maximum(total, _TINY)
+        return out * across(1 / total, out), peak + jnp.log(total) * math.log2(math.e)
+
+    def attend_transposed(self, weights_ref: Ref, result_ref: Ref) -> None:
+        """For the first `FEW_ROWS` alone, with a quarter of the arithmetic, and so less power.
+
+        An instruction's left side has 64 rows, so the keys go there. Only one warpgroup of a
+        program may call this, since all share the scratch memory of reductions across warps.
+        """
+        queries, weights_ref = self.queries.at[:FEW_ROWS], weights_ref.transpose((1, 0))
+
+        def take(step: Index, running: _Running, hide: Callable[[Scores], Scores]) -> _Running:
+            peak, totals, out = running
+            with self.fetched(step) as (keys, values):
+                scores = hide(_product(keys, queries.transpose((1, 0))))
+                new_peak = jnp.maximum(peak, scores.max(axis=0) * self._scale)
+                decay = jnp.exp2(peak - new_peak)
+                weights = jnp.exp2(scores * self._scale - down(new_peak, scores))
+                _store_transposed(weights_ref, weights)
+                plgpu.commit_smem()
+                update = _product(values.transpose((1, 0)), weights_ref)
+            return new_peak, totals * down(decay, totals) + weights, out * down(decay, out) + update
+
+        running = (
+            _filled(self._first_peak, PER_COLUMN, FEW_ROWS),
+            _filled(0, MATRIX, KEYS_PER_STEP, FEW_ROWS),
+            _filled(0, MATRIX, queries.shape[1], FEW_ROWS),
+        )
+        _, totals, out = self._each_step(take, running, FEW_ROWS, key_axis=0)
+        out *= down(1 / jnp.maximum(totals.sum(axis=0), _TINY), out)
+        _store_transposed(result_ref.at[:FEW_ROWS].transpose((1, 0)), out)
+
+    def send(self, result_ref: Ref, out_ref: Ref, offset: Index | int = 0) -> None:
+        """Token by token, since the rest of the 64 rows belong to other tiles."""
+        first, kv_heads, start = self.tile.first_token, self.inputs.rows.shape[0], self.start
+        plgpu.commit_smem()
+
+        @pl.loop(first, first + self.tile.num_tokens)
+        def _(token: Index) -> None:
+            rows = result_ref.at[pl.ds(token * self.group - start, self.group)]
+            plgpu.copy_smem_to_gmem(rows, out_ref.at[(offset + token) * kv_heads + self.head])
+
+    @property
+    def _scale(self) -> float:
+        return math.log2(math.e) / math.sqrt(self.queries.shape[1])
+
+    @property
+    def _first_peak(self) -> float:
+        """Above a hidden score, so that one weighs nothing."""
+        return HIDDEN_SCORE * self._scale / 2
+
+    def _own(self, shape: tuple[int, ...]) -> Any:
+        row = plgpu.broadcasted_iota(jnp.int32, shape, 0, layout=MATRIX)
+        return (row >= self.tile.first_token * self.group - self.start) & (row < self.rows_used)
+
+    def _each_step(
+        self, take: Callable[..., _Running], running: _Running, rows: int, key_axis: int
+    ) -> _Running:
+        """Only the steps past the tile's common keys compare keys with each row's bounds."""
+        layout, spread = (PER_ROW, across) if key_axis else (PER_COLUMN, down)
+        bounds = [load(self.bounds.at[bound, :rows], layout) for bound in range(3)]
+
+        def hide(step: Index, scores: Scores) -> Scores:
+            key = plgpu.broadcasted_iota(jnp.int32, scores.shape, key_axis, layout=MATRIX)
+            prefix_end, own_start, own_end = (
+                spread(bound - step * KEYS_PER_STEP, scores) for bound in bounds
+            )
+            visible = (key < prefix_end) | ((key >= own_start) & (key < own_end))
+            return jnp.where(visible, scores, HIDDEN_SCORE)
+
+        def turn(step: Index, running: _Running) -> _Running:
+            common = (step + 1) * KEYS_PER_STEP <= self.tile.common
+            return take(step, running, lambda s: lax.cond(common, lambda: s, lambda: hide(step, s)))
+
+        return lax.fori_loop(*self.steps, turn, running)
+
+
+def add_product(
+    total: Float[Array, "rows columns"], left: Float[Array, "rows inner"], right: Ref
+) -> Float[Array, "rows columns"]:
+    """From registers, which Mosaic's interpreter cannot do: tests replace it there."""
+    return pl.run_state(lambda sums: plgpu.wgmma(sums, left, right))(plgpu.ACC.init(total))
+
+
+def _product(left: Ref, right: Ref) -> Float[Array, "rows columns"]:
+    def run(accumulator: Ref) -> Float[Array, "rows columns"]:
+        plgpu.wgmma(accumulator, left, right)
+        return accumulator[...]
+
+    return pl.run_scoped(run, plgpu.ACC((left.shape[0], right.shape[1]), jnp.float32))
+
+
+def _filled(value: float, layout: Any, *shape: int) -> Float[Array, "..."]:
+    return plgpu.layout_cast(jnp.full(shape, value, jnp.float32), layout)
+
+
+def _store_transposed(ref: Ref, values: Float[Array, "rows columns"]) -> None:
+    ref[...] = plgpu.layout_cast(values.astype(ref.dtype), plgpu.Layout.WGMMA_TRANSPOSED)
