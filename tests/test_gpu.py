@@ -1,7 +1,12 @@
 """Whole generations on the GPU kernels."""
 
 import dataclasses
+import json
+import os
 import re
+import subprocess
+import sys
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -142,3 +147,33 @@ def test_weights_on_the_cpu_run_there_beside_a_gpu(sdar):
     with Engine(on_cpu) as engine:
         assert engine.stats.backend == "xla"
         assert engine.generate("hello", config)[0].token_ids == want.token_ids
+
+
+def test_sleep_returns_memory_to_the_driver_under_cuda_async():
+    # In a process of its own, since JAX chooses its allocator once.
+    result = subprocess.run(
+        [sys.executable, "-m", __name__],
+        cwd=Path(__file__).parents[1],
+        env={**os.environ, "XLA_PYTHON_CLIENT_ALLOCATOR": "cuda_async"},
+        capture_output=True,
+        text=True,
+    )
+    assert result.returncode == 0, result.stderr
+    awake, asleep = json.loads(result.stdout)
+    if awake is None:
+        pytest.skip("nvidia-smi does not list this process, as in many containers")
+    assert awake - asleep >= 2000  # The cache takes 2,048 MiB.
+
+
+def mebibytes_held():
+    query = ["nvidia-smi", "--query-compute-apps=pid,used_memory", "--format=csv,noheader,nounits"]
+    found = re.search(rf"(?m)^{os.getpid()}, (\d+)", subprocess.check_output(query, text=True))
+    return found and int(found[1])
+
+
+if __name__ == "__main__":
+    engine = Engine(jetjax.init(MODEL, dtype="bfloat16"), EngineConfig(num_pages=8192))
+    engine.generate([[1, 2, 3]], GenerationConfig(max_tokens=8), progress=False)
+    awake = mebibytes_held()
+    engine.sleep(keep_weights=False)
+    print(json.dumps([awake, mebibytes_held()]))
