@@ -7,6 +7,7 @@ import re
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import jax
 import numpy as np
@@ -14,6 +15,7 @@ import pytest
 
 import jetjax
 from jetjax import Engine, EngineConfig, GenerationConfig
+from pallas_kernels.attention import mosaic_long_spans
 from tests.helpers import require_backend
 from tests.speculation.test_drafts import oracle
 
@@ -70,6 +72,25 @@ def test_a_generation_agrees_with_the_xla_backend(family, backend):
     assert [got.steps for got in completions] == [want.steps for want in expected]
     # A near tie in a router can send a token to another expert, which is more than rounding.
     assert_close(completions, expected, quantile=0.95 if params.config.experts else 1)
+
+
+@pytest.mark.parametrize("family", ["sdar", "dream"])
+def test_long_prompts_agree_with_the_xla_backend(family):
+    require_backend("mosaic")
+    mesh = jetjax.make_mesh() if family == "sdar" else None
+    model = MODELS[family] | {"max_position_embeddings": 2048}
+    params = jetjax.init(model, dtype="bfloat16", mesh=mesh)
+    prompts = [np.random.default_rng(n).integers(0, 9_999, 850 + 37 * n) for n in range(4)]
+    cfg = GenerationConfig(max_tokens=24, sampler="random", block_length=4, seed=0)
+
+    def generate(backend):
+        limits = EngineConfig(backend=backend, num_pages=80, max_step_tokens=4096, max_sequences=4)
+        with Engine(params, limits) as engine:
+            return engine.generate(prompts, cfg)
+
+    with mock.patch.object(mosaic_long_spans, "attend", wraps=mosaic_long_spans.attend) as kernel:
+        assert_close(generate("mosaic"), generate("xla"))
+    assert kernel.called
 
 
 @pytest.mark.parametrize("backend", ["mosaic", "triton"])

@@ -221,6 +221,13 @@ def test_the_sharded_step_with_the_pallas_kernels_lowers_for_cuda(monkeypatch):
         assert exported.nr_devices == 8
         assert "mosaic_gpu" in exported.mlir_module()
 
+    monkeypatch.setattr("pallas_kernels.attention.mosaic.has_long_spans", lambda *_: True)
+    jax.clear_caches()  # They hold the pass with the other kernel.
+    program, (*arguments, _) = calls["small_pass"]
+    export = jax.export.export(program, platforms=["cuda"], disabled_checks=checks)
+    assert "attend_long_spans" in export(*arguments, "mosaic").mlir_module()
+    jax.clear_caches()
+
 
 @pytest.mark.slow
 def test_two_processes_give_the_tokens_of_one_device(tmp_path):
