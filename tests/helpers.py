@@ -1,5 +1,8 @@
 import dataclasses
 import functools
+import os
+import subprocess
+import sys
 from pathlib import Path
 
 import jax
@@ -21,6 +24,19 @@ def require_backend(name):
         choose_backend(name, jax.devices()[0], Problem("bfloat16", 128, 4, 64))
     except ValueError as error:
         pytest.skip(str(error))
+
+
+def output_of_module(name, **environment):
+    """Runs it as a program, which must succeed."""
+    result = subprocess.run(
+        [sys.executable, "-m", name],
+        cwd=Path(__file__).parents[1],
+        env=os.environ | environment,
+        capture_output=True,
+        text=True,
+    )
+    assert result.returncode == 0, result.stderr
+    return result.stdout
 
 
 @functools.cache

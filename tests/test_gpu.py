@@ -5,8 +5,6 @@ import json
 import os
 import re
 import subprocess
-import sys
-from pathlib import Path
 from unittest import mock
 
 import jax
@@ -16,7 +14,7 @@ import pytest
 import jetjax
 from jetjax import Engine, EngineConfig, GenerationConfig
 from pallas_kernels.attention import mosaic_long_spans
-from tests.helpers import require_backend
+from tests.helpers import output_of_module, require_backend
 from tests.speculation.test_drafts import oracle
 
 pytestmark = pytest.mark.gpu
@@ -172,15 +170,8 @@ def test_weights_on_the_cpu_run_there_beside_a_gpu(sdar):
 
 def test_sleep_returns_memory_to_the_driver_under_cuda_async():
     # In a process of its own, since JAX chooses its allocator once.
-    result = subprocess.run(
-        [sys.executable, "-m", __name__],
-        cwd=Path(__file__).parents[1],
-        env={**os.environ, "XLA_PYTHON_CLIENT_ALLOCATOR": "cuda_async"},
-        capture_output=True,
-        text=True,
-    )
-    assert result.returncode == 0, result.stderr
-    awake, asleep = json.loads(result.stdout)
+    output = output_of_module(__name__, XLA_PYTHON_CLIENT_ALLOCATOR="cuda_async")
+    awake, asleep = json.loads(output)
     if awake is None:
         pytest.skip("nvidia-smi does not list this process, as in many containers")
     assert awake - asleep >= 2000  # The cache takes 2,048 MiB.
