@@ -26,10 +26,10 @@ def require_backend(name):
         pytest.skip(str(error))
 
 
-def output_of_module(name, **environment):
-    """Runs it as a program, which must succeed."""
+def output_of_python(*arguments, **environment):
+    """Runs a new interpreter, which must succeed."""
     result = subprocess.run(
-        [sys.executable, "-m", name],
+        [sys.executable, *arguments],
         cwd=Path(__file__).parents[1],
         env=os.environ | environment,
         capture_output=True,

@@ -3,8 +3,6 @@
 import dataclasses
 import json
 import os
-import subprocess
-import sys
 from types import SimpleNamespace
 
 import jax
@@ -15,7 +13,17 @@ from safetensors.numpy import load_file
 import jetjax
 from jetjax.compat import LLM, SamplingParams, cards
 from jetjax.samplers import EntropyBounded, EpsilonRandom, LowConfidenceDynamic, SequentialFirst
-from tests.helpers import EOS, GOLDEN, MASK, assert_idle, config, golden_model, ids, small_engine
+from tests.helpers import (
+    EOS,
+    GOLDEN,
+    MASK,
+    assert_idle,
+    config,
+    golden_model,
+    ids,
+    output_of_python,
+    small_engine,
+)
 
 PROMPTS = [ids(5), ids(19), ids(33)]
 SCRIPT = """
@@ -67,9 +75,7 @@ def llm():
 @pytest.mark.slow
 def test_a_script_in_the_style_of_jetengines_example():
     folder = jetjax.model.loading.DEMO_FOLDER
-    done = subprocess.run([sys.executable, "-c", SCRIPT, folder], capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    assert done.stdout == "4, 12, 30 8\n5, 8 4\n"
+    assert output_of_python("-c", SCRIPT, folder) == "4, 12, 30 8\n5, 8 4\n"
 
 
 def test_results_are_ordered_and_ready_for_json(llm, sdar):

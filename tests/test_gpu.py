@@ -14,7 +14,7 @@ import pytest
 import jetjax
 from jetjax import Engine, EngineConfig, GenerationConfig
 from pallas_kernels.attention import mosaic_long_spans
-from tests.helpers import output_of_module, require_backend
+from tests.helpers import output_of_python, require_backend
 from tests.speculation.test_drafts import oracle
 
 pytestmark = pytest.mark.gpu
@@ -170,7 +170,7 @@ def test_weights_on_the_cpu_run_there_beside_a_gpu(sdar):
 
 def test_sleep_returns_memory_to_the_driver_under_cuda_async():
     # In a process of its own, since JAX chooses its allocator once.
-    output = output_of_module(__name__, XLA_PYTHON_CLIENT_ALLOCATOR="cuda_async")
+    output = output_of_python("-m", __name__, XLA_PYTHON_CLIENT_ALLOCATOR="cuda_async")
     awake, asleep = json.loads(output)
     if awake is None:
         pytest.skip("nvidia-smi does not list this process, as in many containers")

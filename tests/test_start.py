@@ -14,7 +14,7 @@ from jetjax.bench.compilations import watch_compilations
 from jetjax.engine import disk_cache
 from jetjax.engine.ahead import Ahead, wait_until_quiet
 from jetjax.engine.limits import Limits
-from tests.helpers import GOLDEN, assert_same, config, cpu_mesh, ids, small_engine
+from tests.helpers import GOLDEN, assert_same, config, cpu_mesh, ids, output_of_python, small_engine
 
 SETTINGS = ("jax_compilation_cache_dir", "jax_enable_compilation_cache")
 SETTINGS += ("jax_compilation_cache_max_size", "jax_persistent_cache_min_compile_time_secs")
@@ -34,7 +34,7 @@ def home(tmp_path, monkeypatch):
 
 def test_importing_loads_no_gpu_library():
     code = "import sys, jetjax; print(*sys.modules)"
-    modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    modules = output_of_python("-c", code).split()
     assert "jetjax.model.layer" in modules
     assert not {"jax.experimental.pallas.mosaic_gpu", "triton"} & set(modules)
 

@@ -15,7 +15,7 @@ from jetjax.model.transformer import Transformer, weight_shapes
 from pallas_kernels import rejection, triton_launch
 from pallas_kernels.attention import Layout, mosaic, paged_attention
 from pallas_kernels.remask import draw, find_cut
-from tests.helpers import output_of_module
+from tests.helpers import output_of_python
 from tests.kernels import test_grouped_matmul, test_rejection
 from tests.kernels.test_attention import MIXED, make_case
 from tests.kernels.test_remask import make_settings
@@ -123,7 +123,7 @@ def compile_for_ampere(kernel, *arrays, out, grid, num_stages=1, **constants):
 def test_triton_kernels_compile_for_ampere_within_a_small_cards_shared_memory():
     pytest.importorskip("triton")
     # In a process of its own, since this one may have loaded Triton as an interpreter.
-    output = output_of_module(__name__, JAX_PLATFORMS="cpu")
+    output = output_of_python("-m", __name__, JAX_PLATFORMS="cpu")
     kernels = [line.split() for line in output.splitlines()]
     names = {"_paged_attention", "_remask", "_remask_weigh", "_grouped_matmul"}
     names |= {"_rejection_normalise", "_rejection_race"}
