@@ -48,7 +48,8 @@ def make_inputs(
 ) -> Inputs:
     _, kv_heads, group, head_dim = queries.shape
     rows = queries.swapaxes(0, 1).reshape(kv_heads, -1, head_dim)
-    rows = jnp.pad(rows, ((0, 0), (0, max(TILE_ROWS - rows.shape[1], 0)), (0, 0)))
+    if rows.shape[1] < TILE_ROWS:  # They are read eight at a time. No pass needs this padding.
+        rows = jnp.pad(rows, ((0, 0), (0, -rows.shape[1] % 8), (0, 0)))
     start = first_row(Tile(*jnp.moveaxis(tiles, -1, 0)), group, rows)
     token = (start[..., None] + jnp.arange(TILE_ROWS)[None, None]) // group
     bounds = (layout.prefix_end, layout.own_start, layout.own_end)
@@ -75,7 +76,7 @@ def longest_first(bundles: Int[Array, "bundles members 5"]) -> Int[Array, "bundl
 
 def first_row(tile: Tile, group: int, rows: Ref) -> Index:
     """Of the 64 that are read. Near the end of the batch it steps back from the tile's own."""
-    return jnp.minimum(tile.first_token * group, rows.shape[1] - TILE_ROWS)
+    return jnp.minimum(tile.first_token * group, max(rows.shape[1] - TILE_ROWS, 0))
 
 
 def count_steps(key_end: Index) -> Index:

@@ -28,6 +28,9 @@ from pallas_kernels.mosaic_parts import (
 
 FEW_ROWS = 16
 _TINY = 1e-30  # In place of the sum of no weights.
+_EIGHT_ROWS = plgpu.Layout.TILED(
+    plgpu.Tiling(((8, 64), (2, 64), (4,))), warp_dims=(-5,), lane_dims=(-3, -2), vector_dim=-1
+)
 
 type Scores = Float[Array, "rows columns"]
 type _Running = tuple[Float[Array, "rows"], Float[Array, "..."], Float[Array, "..."]]
@@ -55,8 +58,12 @@ class TileWork:
 
     def load_queries(self) -> None:
         """Rows of other tiles become zeros, which draw less power and so leave a higher clock."""
-        rows = load(self.inputs.rows.at[self.head, pl.ds(self.start, TILE_ROWS)])
-        self.queries[...] = jnp.where(self._own(rows.shape), rows, 0)
+        source = self.inputs.rows.at[self.head]
+        if (count := source.shape[0]) < TILE_ROWS:  # The rest hold anything, and are never sent.
+            self.queries[:count] = load(source, _EIGHT_ROWS)
+        else:
+            rows = load(source.at[pl.ds(self.start, TILE_ROWS)])
+            self.queries[...] = jnp.where(self._own(rows.shape), rows, 0)
         plgpu.commit_smem()
 
     def attend(self) -> tuple[Float[Array, "rows head_dim"], Float[Array, "rows"]]:

@@ -81,6 +81,12 @@ def test_group_sizes_and_block_lengths(backend, group, block_length):
     check(backend, spans, group=group)
 
 
+@pytest.mark.parametrize(("group", "head_dim", "padding"), [(4, 128, 0), (3, 64, 1), (1, 128, 0)])
+def test_a_batch_with_fewer_rows_than_a_tile(backend, group, head_dim, padding):
+    spans = [block_causal(132, 136, 4), block_causal(0, 4, 2)]
+    check(backend, spans, kv_heads=2, group=group, head_dim=head_dim, padding=padding)
+
+
 def test_a_block_of_1024(backend):
     # Interpreters are slow, so they get the block's last tokens, which see all of its keys.
     check(backend, [block_causal(1024 if ON_GPU else 2028, 2048, 1024)], group=2)

@@ -17,7 +17,7 @@ from pallas_kernels.attention import Layout, mosaic, paged_attention
 from pallas_kernels.remask import draw, find_cut
 from tests.helpers import output_of_python
 from tests.kernels import test_grouped_matmul, test_rejection
-from tests.kernels.test_attention import MIXED, make_case
+from tests.kernels.test_attention import MIXED, block_causal, make_case
 from tests.kernels.test_remask import make_settings
 
 
@@ -62,6 +62,13 @@ def test_mosaic_attention_lowers_for_cuda(
     shape = {"dtype": dtype, "head_dim": head_dim, "group": group, "page_size": page_size}
     text = lower_for_cuda(*attention_call("mosaic", kv_heads=2, **shape))
     assert ("attend_long_spans" if long else "attend_short_spans") in text
+
+
+def test_mosaic_attention_takes_one_sequences_queries_without_padding_them():
+    case = make_case([block_causal(0, 8, 4)], dtype="bfloat16", head_dim=128, padding=0)
+    text = lower_for_cuda(functools.partial(paged_attention, backend="mosaic"), case)
+    assert "tensor<1x32x128xbf16>" in text
+    assert "tensor<1x64x128xbf16>" not in text
 
 
 @pytest.mark.parametrize(("dtype", "vocab"), [("float32", 151_936), ("bfloat16", 521)])
