@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jetjax import memory
+from jetjax.engine.gaps import Spacers, leave_gaps
 from jetjax.engine.limits import Limits
 from jetjax.model.params import Params
 from jetjax.model.sharding import bytes_on_a_device
@@ -21,8 +22,9 @@ class KVCache:
         heads = model.num_key_value_heads * placement.shards.kv_copy
         shape = (limits.replicas * limits.num_pages, heads, 2, limits.page_size, model.head_dim)
         self._layer = (shape, params.dtype, placement.sharding("cache"))
-        self._num_layers = model.num_hidden_layers
+        self._num_layers, self._placement = model.num_hidden_layers, placement
         self.layers: list[Pages] = []
+        self._spacers: Spacers = []  # Kept here, since a cache outlasts the calls that use it.
         self.lock = threading.RLock()  # Held while a pass starts, which another thread may do.
         self.allocate()
 
@@ -39,11 +41,14 @@ class KVCache:
         self.free()
         with memory.advising("In an EngineConfig, lower memory_fraction or num_pages"):
             layers = [jnp.zeros(shape, dtype, device=sharding) for _ in range(self._num_layers)]
-            self.layers = jax.block_until_ready(layers)
+            jax.block_until_ready(layers)
+            if self._placement.device.platform == "gpu":
+                self._spacers = leave_gaps(self._placement.sharding(""))
+            self.layers = layers
 
     def free(self) -> None:
         with self.lock:
-            layers, self.layers = self.layers, []
+            layers, self.layers, self._spacers = self.layers, [], []
         with contextlib.suppress(RuntimeError):  # A step that failed leaves them donated, or worse.
             jax.block_until_ready(layers[:1])  # A pass that is still queued would keep the memory.
         # Deleted outright, because a traceback kept by a notebook may still refer to them.
