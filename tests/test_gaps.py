@@ -8,13 +8,12 @@ import pytest
 
 import jetjax
 from jetjax.engine.gaps import leave_gaps
-from tests.helpers import output_of_python
+from tests.helpers import cpu_mesh, output_of_python
 from tests.test_gpu import MODEL
 
 
 def test_the_gaps_and_their_spacers_take_what_the_docs_say_on_each_device():
-    mesh = jax.make_mesh((2,), ("data",), devices=jax.devices("cpu"))
-    spacers = leave_gaps(jax.NamedSharding(mesh, jax.P()))
+    spacers = leave_gaps(jax.NamedSharding(cpu_mesh(data=2), jax.P()))
     for device in (0, 1):
         held = sum(spacer.addressable_data(device).nbytes for spacer in spacers)
         assert round(2 * held / 2**20) == 36
