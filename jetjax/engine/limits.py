@@ -18,6 +18,7 @@ from pallas_kernels.backends import Backend, Problem, choose_backend
 
 DRAW_ROWS = 512  # Rows of logits that exist at once in a replica.
 GPU_STEP_TOKENS = 8192
+_LONG_PASS = 4096  # Tokens. In a shorter one, a smaller last layer is not worth compiling.
 _CPU_CACHE_BYTES = 2 << 30  # The default, since a CPU's memory is shared with everything else.
 _DEFAULT_MEMORY_FRACTION = 0.9
 _DEFAULT_CANVAS = 8192  # Under full attention a step needs room for the longest sequence, whole.
@@ -42,6 +43,7 @@ class Limits:
     speculation_tokens: int  # Drafts and branches fill a pass up to this size.
     fewest_guessers: int  # Requests that guess together are padded to at least this many.
     longest_span: int  # That cannot be split.
+    usual_block_length: int
     placement: Placement
 
     @property
@@ -82,6 +84,14 @@ class Limits:
         """Whether the host has enough work beside starting a pass to pay for waking a thread."""
         on_gpu = self.placement.device.platform == "gpu"
         return on_gpu and tokens > self.free_tokens and not devices.dispatches_aside()
+
+    def last_rows(self, size: int, logit_tokens: int) -> int | None:
+        """How many of a pass's tokens finish the last layer, or None for all.
+
+        It is a usual block for each sequence, so that most passes of one size share a program.
+        """
+        rows = self.bucket(self.max_sequences * self.usual_block_length)
+        return rows if logit_tokens <= rows and size >= max(_LONG_PASS, 4 * rows) else None
 
     def padded_blocks(self, count: int, block_length: int) -> int:
         """The most blocks of one length in a step, over all replicas: with branches if need be."""
@@ -168,6 +178,7 @@ def resolve_limits(params: Params, config: EngineConfig, wanted_pages: int | Non
         speculation_tokens=min(speculation_tokens, max_step_tokens, DRAW_ROWS),
         fewest_guessers=8 if tiny else 1,
         longest_span=MAX_BLOCK_LENGTH + (max_length if model.full_attention else 0),
+        usual_block_length=model.block_length or 1,
         placement=placement,
     )
     num_pages = _count_pages(params, config, limits, wanted_pages)

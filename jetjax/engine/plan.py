@@ -20,9 +20,10 @@ from jetjax.engine.limits import Limits
 from jetjax.engine.request import Request
 from jetjax.engine.scheduler import Span
 from jetjax.engine.speculation.speculator import Sight, State
+from jetjax.model.attention import Selection
 from pallas_kernels.attention import Layout, cut_tiles
 
-_FACTS = 6  # From `start` to `horizon`.
+_FACTS = 7  # From `start` to `wanted`.
 
 
 class SpanBatch(NamedTuple):
@@ -34,6 +35,7 @@ class SpanBatch(NamedTuple):
     guessed: Int[Array, "spans"]  # The last tokens of `length`, which an extra replaces.
     grid: Int[Array, "spans"]  # The block length, or 1 for blocks off the grid.
     horizon: Int[Array, "spans"]
+    wanted: Int[Array, "spans"]  # Logits can only come from this many of its last tokens.
     page_table: Int[Array, "spans width"]
 
 
@@ -42,6 +44,7 @@ class TokenBatch(NamedTuple):
     positions: Int[Array, "tokens"]
     slots: Int[Array, "tokens"]
     layout: Layout
+    wanted: Selection | None
 
 
 class Plan:
@@ -70,6 +73,11 @@ class Plan:
     def wanted_size(self, limits: Limits) -> int:
         free = min(len(self._ids) + sum(self._extras), limits.free_tokens)
         return limits.bucket(max(len(self._ids) + _room_for(self._extras, self._early_share), free))
+
+    @property
+    def logit_tokens(self) -> int:
+        """At most this many of its tokens give logits, whichever blocks have ended."""
+        return sum(self._facts[6::_FACTS])
 
     def pack(self, size: int, limits: Limits) -> SpanBatch:
         tokens: Any = np.zeros(size, np.int32)
@@ -143,7 +151,8 @@ class Plan:
             if tail.sights:
                 self._sights.append((len(self._ids), tail.sights))
         grid = request.block_length if on_grid else 1
-        self._facts += (start, length + side, extra, guessed, grid, window.horizon)
+        wanted = (grid if on_grid else length) + side  # Off the grid, a block may lie anywhere.
+        self._facts += (start, length + side, extra, guessed, grid, window.horizon, wanted)
 
 
 def lay_out(
@@ -153,18 +162,20 @@ def lay_out(
     group_size: int,
     num_pages: int,
     page_size: int,
+    last_rows: int | None,
 ) -> TokenBatch:
-    """On the device. `revealed` has each row's token from the last draw, or a negative number."""
-    index = jnp.arange(len(batch.tokens), dtype=jnp.int32)
+    """On the device. `revealed` has each row's token from the last draw, or a negative number.
+
+    With `last_rows`, it also selects the tokens that can give logits, padded to that many.
+    """
     known = jnp.where(batch.tokens < 0, revealed[~batch.tokens], batch.tokens)
     masks_before = jnp.append(0, jnp.cumsum(known < 0))
     given_first = batch.length.cumsum() - batch.length
     ended = masks_before[given_first + batch.length - batch.guessed] == masks_before[given_first]
     lengths = _lengths(batch, ended)
 
-    span = jnp.searchsorted(lengths.cumsum(), index, "right", method="compare_all")
+    span, offset = _spread(lengths, len(batch.tokens))
     real = span < len(lengths)
-    offset = index - (lengths.cumsum() - lengths)[span]
     given = real & (offset < (batch.length - batch.guessed * ended)[span])
     tokens, sights = (array[given_first[span] + offset] for array in (known, batch.sights))
     tokens = jnp.where(given & (tokens >= 0), tokens, mask_id)
@@ -181,7 +192,37 @@ def lay_out(
     )
     tiles = cut_tiles(lengths, jnp.maximum(prefix_end, own_end), group_size)
     layout = Layout(batch.page_table, tiles, prefix_end, own_start, own_end)
-    return TokenBatch(tokens, positions, slots, layout)
+    wanted = _select(layout, lengths, batch.wanted, last_rows, group_size) if last_rows else None
+    return TokenBatch(tokens, positions, slots, layout, wanted)
+
+
+def _select(
+    layout: Layout,
+    lengths: Int[Array, "spans"],
+    wanted: Int[Array, "spans"],
+    rows: int,
+    group_size: int,
+) -> Selection:
+    """The last `wanted` tokens of each span."""
+    counts = jnp.minimum(wanted, lengths)
+    span, offset = _spread(counts, rows)
+    first, padding = lengths.cumsum() - counts, len(layout.prefix_end)
+    places = jnp.where(span < len(counts), first[span] + offset, padding)
+    prefix_end, own_start, own_end = (
+        bound.at[places].get(mode="fill", fill_value=0)
+        for bound in (layout.prefix_end, layout.own_start, layout.own_end)
+    )
+    tiles = cut_tiles(counts, jnp.maximum(prefix_end, own_end), group_size)
+    return Selection(places, Layout(layout.page_table, tiles, prefix_end, own_start, own_end))
+
+
+def _spread(
+    lengths: Int[Array, "spans"], size: int
+) -> tuple[Int[Array, "size"], Int[Array, "size"]]:
+    """Each place's span and its offset there. Padding gets the span after the last."""
+    index, ends = jnp.arange(size, dtype=jnp.int32), lengths.cumsum()
+    span = jnp.searchsorted(ends, index, "right", method="compare_all")
+    return span, index - (ends - lengths)[span]
 
 
 def _lengths(batch: SpanBatch, ended: Bool[Array, "spans"]) -> Int[Array, "spans"]:

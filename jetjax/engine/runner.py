@@ -43,6 +43,13 @@ class Pass(NamedTuple):
         return [plan.live_spans() for plan in self.plans]
 
 
+class PassShape(NamedTuple):
+    """What tells the programs of passes apart."""
+
+    size: int
+    last_rows: int | None
+
+
 class Runner:
     def __init__(self, params: Params, limits: Limits, cache: KVCache) -> None:
         self.config, self._limits, self.cache = params.config, limits, cache
@@ -50,7 +57,7 @@ class Runner:
         self.weights.on_device()
         self._programs = programs.programs(limits.placement)
         self.ahead = ahead_for(params.config, params.dtype, params.quantize, limits)
-        self._launched: set[int] = set()
+        self._launched: set[PassShape] = set()
         self.drawer = Drawer(params.config, limits, self.weights, self.ahead)
 
     def allocate(self) -> None:
@@ -79,9 +86,9 @@ class Runner:
         for size, draw in itertools.zip_longest(passes, limits.buckets(min(rows, DRAW_ROWS))):
             if draw and self.ahead.is_new(("draw", draw)):
                 self.drawer.compile_ahead(draw)
-            if size and self.ahead.is_new(("pass", size)):
-                call = self._pass_call(Plan([], {}, 0).pack(size, limits), size)
-                self.ahead.compile(("pass", size), call)
+            if size and self.ahead.is_new(shape := PassShape(size, last_rows=None)):
+                call = self._pass_call(Plan([], {}, 0).pack(size, limits), shape)
+                self.ahead.compile(shape, call)
 
     def start_pass(
         self,
@@ -101,14 +108,15 @@ class Runner:
         batch, *others = [plan.pack(size, limits) for plan in plans]
         if others:
             batch = jax.tree.map(lambda *arrays: np.concatenate(arrays), batch, *others)
-        self.ahead.wait_for(("pass", size))
+        shape = PassShape(size, limits.last_rows(size, max(plan.logit_tokens for plan in plans)))
+        self.ahead.wait_for(shape)
         job = None
-        # Not the first of a size, which may compile for long, out of the reach of Ctrl-C.
-        if meanwhile and size in self._launched and limits.launches_aside(size):
+        # Not the first of a shape, which may compile for long, out of the reach of Ctrl-C.
+        if meanwhile and shape in self._launched and limits.launches_aside(size):
             with contextlib.suppress(RuntimeError):  # Python is shutting down.
-                job = _launching.submit(self._launch, batch, size, self.cache.layers)
-        experts_hit = None if job else self._launch(batch, size)
-        self._launched.add(size)
+                job = _launching.submit(self._launch, batch, shape, self.cache.layers)
+        experts_hit = None if job else self._launch(batch, shape)
+        self._launched.add(shape)
         if meanwhile:
             meanwhile()
         return Pass(plans, job.result() if job else experts_hit)
@@ -122,23 +130,23 @@ class Runner:
         return self.drawer.start(origins, spans, masks)
 
     def _launch(
-        self, batch: SpanBatch, size: int, layers: list[Pages] | None = None
+        self, batch: SpanBatch, shape: PassShape, layers: list[Pages] | None = None
     ) -> Int[Array, ""] | None:
         """Does nothing if the cache no longer holds `layers`: its step was cut short."""
         with self.cache.lock:
             if layers is not None and self.cache.layers is not layers:
                 return None
-            program, *arguments = self._pass_call(batch, size)
+            program, *arguments = self._pass_call(batch, shape)
             self.drawer.hidden, self.cache.layers, experts_hit = program(*arguments)
         if experts_hit is not None:
             experts_hit.copy_to_host_async()
         return experts_hit
 
-    def _pass_call(self, batch: SpanBatch, size: int) -> tuple[Any, ...]:
+    def _pass_call(self, batch: SpanBatch, shape: PassShape) -> tuple[Any, ...]:
         """The program, and then its arguments."""
         limits, own = self._limits, self._programs
         return (
-            own.small_pass if size <= limits.free_tokens else own.large_pass,
+            own.small_pass if shape.size <= limits.free_tokens else own.large_pass,
             *(self.weights.on_device(), self.cache.layers, self.drawer.hidden),
-            *(bundle(batch), self.drawer.draws, self.config, limits.backend),
+            *(bundle(batch), self.drawer.draws, self.config, limits.backend, shape.last_rows),
         )

@@ -70,20 +70,29 @@ def model_pass(
     last_draws: Draws,
     config: ModelConfig,
     backend: Backend,
+    last_rows: int | None,
 ) -> tuple[Float[Array, "capacity hidden"], list[Pages], Int[Array, ""] | None]:
-    """Overwrites the start of `hidden`. Also counts the experts hit, over layers and replicas."""
+    """Overwrites the start of `hidden`. Also counts the experts hit, over layers and replicas.
+
+    With `last_rows`, only that many tokens finish the last layer. The others' states are NaN, so
+    that a draw from one would fail, and not pass for a result.
+    """
     num_pages, _, _, page_size, _ = cache[0].shape
     batch = lay_out(
         shards.own(packed.open(), "data"),
         last_draws[TOKEN].astype(jnp.int32),
         *(config.mask_token_id or 0, config.group_size // shards.kv_copy, num_pages, page_size),
+        last_rows,
     )
     attention = PagedAttention(batch.layout, batch.slots, backend)
     weights = part_vectors(weights, config, shards)
     result: Any = transformer.Transformer(config, shards).apply(
-        {"params": weights}, batch.tokens, batch.positions, attention, cache
+        {"params": weights}, batch.tokens, batch.positions, attention, cache, batch.wanted
     )
     states, cache, hit = result
+    if batch.wanted:
+        unfinished = jnp.full_like(hidden[: len(batch.tokens)], jnp.nan)
+        states = unfinished.at[batch.wanted.places].set(states, mode="drop")
     hit = shards.sum(hit, "data", "expert") if config.sparse_layers else None
     return jax.lax.dynamic_update_slice_in_dim(hidden, states, 0, axis=0), cache, hit
 

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -87,6 +87,16 @@ class BranchAttention(_CacheFree):
         return jnp.concatenate(joined, axis=1), pages
 
 
+class Selection(NamedTuple):
+    """Some of a pass's tokens, as a smaller batch."""
+
+    places: Int[Array, "rows"]  # Among the pass's tokens. Padding lies past their end.
+    layout: Layout
+
+    def take(self, array: Float[Array, "tokens ..."]) -> Float[Array, "rows ..."]:
+        return array.at[self.places].get(mode="fill", fill_value=0)
+
+
 @struct.dataclass
 class PagedAttention:
     """Writes every token's keys and values to its slot, then reads what each token may see.
@@ -98,6 +108,7 @@ class PagedAttention:
     layout: Layout
     slots: Int[Array, "tokens"]
     backend: Backend = struct.field(pytree_node=False)
+    readers: Selection | None = None  # If given, only these tokens read, and get a result.
 
     def __call__(
         self,
@@ -105,15 +116,15 @@ class PagedAttention:
         keys: Float[Array, "tokens kv_heads head_dim"],
         values: Float[Array, "tokens kv_heads head_dim"],
         pages: Pages | None,
-    ) -> tuple[Float[Array, "tokens kv_heads group head_dim"], Pages | None]:
+    ) -> tuple[Float[Array, "rows kv_heads group head_dim"], Pages | None]:
         assert pages is not None
-        pages = write_pages(pages, keys, values, self.slots)
-        return paged_attention(queries, pages, self.layout, backend=self.backend), pages
+        return self._read(queries, write_pages(pages, keys, values, self.slots))
 
     @property
-    def real(self) -> Bool[Array, "tokens"]:
+    def real(self) -> Bool[Array, "rows"]:
         """False for padding, which sees no key."""
-        return jnp.maximum(self.layout.prefix_end, self.layout.own_end) > 0
+        layout = (self.readers or self).layout
+        return jnp.maximum(layout.prefix_end, layout.own_end) > 0
 
     def fuses(self, heads: Float[Array, "tokens kv_heads group+2 head_dim"]) -> bool:
         return can_prepare(heads, self.backend)
@@ -125,11 +136,18 @@ class PagedAttention:
         epsilon: float,
         rotation: Float[Array, "2 tokens pairs"],
         pages: Pages | None,
-    ) -> tuple[Float[Array, "tokens kv_heads group head_dim"], Pages]:
+    ) -> tuple[Float[Array, "rows kv_heads group head_dim"], Pages]:
         """As a call, but from heads that have yet to be normed and rotated."""
         assert pages is not None
-        queries, pages = prepare_heads(heads, norms, epsilon, rotation, pages, self.slots)
-        return paged_attention(queries, pages, self.layout, backend=self.backend), pages
+        return self._read(*prepare_heads(heads, norms, epsilon, rotation, pages, self.slots))
+
+    def _read(
+        self, queries: Float[Array, "tokens kv_heads group head_dim"], pages: Pages
+    ) -> tuple[Float[Array, "rows kv_heads group head_dim"], Pages]:
+        layout = self.layout
+        if self.readers:
+            queries, layout = self.readers.take(queries), self.readers.layout
+        return paged_attention(queries, pages, layout, backend=self.backend), pages
 
 
 type Attention = DenseAttention | BranchAttention | PagedAttention

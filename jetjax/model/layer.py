@@ -95,6 +95,10 @@ class DecoderLayer(Module):
                 bias = self.weight("qkv_bias", *shape).astype(heads.dtype)
                 heads += jnp.broadcast_to(bias, heads.shape)
             attended, pages = self._attend(heads, rotation, attention, pages)
+            if isinstance(attention, PagedAttention) and attention.readers:
+                rows = attention.readers.take(rows)
+                backend = self.backend_for(Residual(rows), attention)
+                linear = functools.partial(linear, backend=backend)
             updates = linear("out", attended.reshape(len(rows), -1), rows.shape[1], split=True)
             x = self._add(rows, updates, backend, "tensor")
         with jax.named_scope("mlp"):
@@ -138,7 +142,7 @@ class DecoderLayer(Module):
         rotation: Rotation,
         attention: Attention,
         pages: Pages | None,
-    ) -> tuple[Float[Array, "*tokens kv_heads group head_dim"], Pages | None]:
+    ) -> tuple[Float[Array, "*readers kv_heads group head_dim"], Pages | None]:
         config, group, epsilon = self.config, self.config.group_size, self.config.rms_norm_eps
         names = ("query_norm", "key_norm") if config.family.qk_norm else ()
         norms = tuple(self.weight(name, config.head_dim) for name in names)

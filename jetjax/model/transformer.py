@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from jetjax.model.attention import Attention, DenseAttention, PagedAttention
+from jetjax.model.attention import Attention, DenseAttention, PagedAttention, Selection
 from jetjax.model.config import ModelConfig
 from jetjax.model.layer import DecoderLayer, Module, Residual, scores
 from jetjax.model.shards import Shards
@@ -39,7 +39,12 @@ class Transformer(Module):
         positions: Int[Array, "*tokens"],
         attention: Attention,
         cache: Sequence[Pages] | None = None,
+        wanted: Selection | None = None,
     ) -> Output:
+        """With `wanted`, the last layer ends at the cache write for all other tokens.
+
+        The hidden states are then those of the selection.
+        """
         config = self.config
         if self.is_initializing() and not config.tie_word_embeddings:
             self.weight("head", config.vocab_size, config.hidden_size)
@@ -51,6 +56,9 @@ class Transformer(Module):
         new_cache, hits, sparse_layers = [], [], config.sparse_layers
         for index in range(config.num_hidden_layers):
             name, kind = f"layer_{index}", (config, self.shards, index in sparse_layers)
+            if wanted and index == config.num_hidden_layers - 1:
+                assert isinstance(attention, PagedAttention)
+                attention = dataclasses.replace(attention, readers=wanted)
             inputs = (x, rotation, attention, None if cache is None else cache[index])
             if self.is_initializing():
                 x, pages, hit = DecoderLayer(*kind, name=name)(*inputs)
@@ -60,7 +68,7 @@ class Transformer(Module):
             new_cache.append(pages)
             hits.append(hit)
         hidden: Any = self.norm("final_norm", x, self.backend_for(x, attention))[1]
-        return Output(hidden.reshape(*tokens.shape, -1), new_cache, sum(hits))
+        return Output(hidden if wanted else hidden.reshape(*tokens.shape, -1), new_cache, sum(hits))
 
     def _embed(self, tokens: Int[Array, "*tokens"]) -> Hidden:
         table = self.weight("embedding", self.config.vocab_size, self.config.hidden_size)

@@ -9,7 +9,7 @@ import pytest
 
 from jetjax import ModelConfig
 from jetjax.bench.workloads import SDAR_4B
-from jetjax.model.attention import PagedAttention
+from jetjax.model.attention import PagedAttention, Selection
 from jetjax.model.float8 import float8_shapes
 from jetjax.model.transformer import Transformer, weight_shapes
 from pallas_kernels import rejection, triton_launch
@@ -84,8 +84,10 @@ def test_mosaic_grouped_matmul_lowers_for_cuda(tokens, shape):
     assert "mosaic_gpu" in lower_for_cuda(*experts_call("mosaic", tokens, shape, "bfloat16"))
 
 
-@pytest.mark.parametrize(("tokens", "quantize"), [(640, None), (16, "fp8")])
-def test_a_layer_of_sdar_4b_lowers_to_mosaic_kernels_alone(tokens, quantize):
+@pytest.mark.parametrize(
+    ("tokens", "last_rows", "quantize"), [(640, None, None), (16, None, "fp8"), (8192, 256, None)]
+)
+def test_a_layer_of_sdar_4b_lowers_to_mosaic_kernels_alone(tokens, last_rows, quantize):
     config = ModelConfig.from_dict(SDAR_4B | {"num_hidden_layers": 1})
     weights = jax.tree.map_with_path(
         lambda path, leaf: (
@@ -96,11 +98,13 @@ def test_a_layer_of_sdar_4b_lowers_to_mosaic_kernels_alone(tokens, quantize):
         (float8_shapes if quantize else weight_shapes)(config),
     )
 
+    def layout(ids):
+        return Layout(ids[None], jnp.stack([ids] * 4, 1), *[ids] * 3)
+
     def run(weights, ids, pages):
-        attention = PagedAttention(
-            Layout(ids[None], jnp.stack([ids] * 4, 1), *[ids] * 3), ids, "mosaic"
-        )
-        return Transformer(config).apply({"params": weights}, ids, ids, attention, [pages])
+        attention = PagedAttention(layout(ids), ids, "mosaic")
+        wanted = last_rows and Selection(ids[:last_rows], layout(ids[:last_rows]))
+        return Transformer(config).apply({"params": weights}, ids, ids, attention, [pages], wanted)
 
     arrays = [((tokens,), "int32"), ((4, 8, 2, 64, 128), "bfloat16")]
     text = lower_for_cuda(run, [weights, *(jax.ShapeDtypeStruct(*each) for each in arrays)])
