@@ -102,6 +102,12 @@ def test_a_draw_from_an_unfinished_token_fails(sdar, monkeypatch):
         small_engine(sdar, max_step_tokens=4096, **ROOM).generate(PROMPTS, config())
 
 
+def test_unfinished_tokens_do_not_set_off_a_search_for_nans(sdar, shapes):
+    with jax.debug_nans(True):
+        small_engine(sdar, max_step_tokens=4096, **ROOM).generate(PROMPTS[:8], config())
+    assert (4096, 128) in shapes
+
+
 def test_the_other_tokens_skip_the_last_layers_products(sdar):
     runner = small_engine(sdar, max_step_tokens=4096, **ROOM)._loop._runner
     batch = Plan([], {}, 0).pack(4096, runner._limits)

@@ -74,8 +74,8 @@ def model_pass(
 ) -> tuple[Float[Array, "capacity hidden"], list[Pages], Int[Array, ""] | None]:
     """Overwrites the start of `hidden`. Also counts the experts hit, over layers and replicas.
 
-    With `last_rows`, only that many tokens finish the last layer. The others' states are NaN, so
-    that a draw from one would fail, and not pass for a result.
+    With `last_rows`, only that many tokens finish the last layer. The others' states are infinite,
+    so that a draw from one would fail. NaN would do that too, but would set off `jax_debug_nans`.
     """
     num_pages, _, _, page_size, _ = cache[0].shape
     batch = lay_out(
@@ -91,7 +91,7 @@ def model_pass(
     )
     states, cache, hit = result
     if batch.wanted:
-        unfinished = jnp.full_like(hidden[: len(batch.tokens)], jnp.nan)
+        unfinished = jnp.full_like(hidden[: len(batch.tokens)], jnp.inf)
         states = unfinished.at[batch.wanted.places].set(states, mode="drop")
     hit = shards.sum(hit, "data", "expert") if config.sparse_layers else None
     return jax.lax.dynamic_update_slice_in_dim(hidden, states, 0, axis=0), cache, hit
