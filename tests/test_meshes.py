@@ -223,9 +223,10 @@ def test_the_sharded_step_with_the_pallas_kernels_lowers_for_cuda(monkeypatch):
 
     monkeypatch.setattr("pallas_kernels.attention.mosaic.has_long_spans", lambda *_: True)
     jax.clear_caches()  # They hold the pass with the other kernel.
-    program, (*arguments, _) = calls["small_pass"]
+    program, (*arguments, _backend, _last_rows) = calls["small_pass"]
     export = jax.export.export(program, platforms=["cuda"], disabled_checks=checks)
-    assert "attend_long_spans" in export(*arguments, "mosaic").mlir_module()
+    for last_rows in (None, 16):
+        assert "attend_long_spans" in export(*arguments, "mosaic", last_rows).mlir_module()
     jax.clear_caches()
 
 
