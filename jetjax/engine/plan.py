@@ -21,7 +21,7 @@ from jetjax.engine.request import Request
 from jetjax.engine.scheduler import Span
 from jetjax.engine.speculation.speculator import Sight, State
 from jetjax.model.attention import Selection
-from pallas_kernels.attention import Layout, cut_tiles
+from pallas_kernels.attention import Layout, cut_tiles, spread
 
 _FACTS = 7  # From `start` to `wanted`.
 
@@ -174,7 +174,7 @@ def lay_out(
     ended = masks_before[given_first + batch.length - batch.guessed] == masks_before[given_first]
     lengths = _lengths(batch, ended)
 
-    span, offset = _spread(lengths, len(batch.tokens))
+    span, offset = spread(lengths, len(batch.tokens))
     real = span < len(lengths)
     given = real & (offset < (batch.length - batch.guessed * ended)[span])
     tokens, sights = (array[given_first[span] + offset] for array in (known, batch.sights))
@@ -205,7 +205,7 @@ def _select(
 ) -> Selection:
     """The last `wanted` tokens of each span."""
     counts = jnp.minimum(wanted, lengths)
-    span, offset = _spread(counts, rows)
+    span, offset = spread(counts, rows)
     first, padding = lengths.cumsum() - counts, len(layout.prefix_end)
     places = jnp.where(span < len(counts), first[span] + offset, padding)
     prefix_end, own_start, own_end = (
@@ -214,15 +214,6 @@ def _select(
     )
     tiles = cut_tiles(counts, jnp.maximum(prefix_end, own_end), group_size)
     return Selection(places, Layout(layout.page_table, tiles, prefix_end, own_start, own_end))
-
-
-def _spread(
-    lengths: Int[Array, "spans"], size: int
-) -> tuple[Int[Array, "size"], Int[Array, "size"]]:
-    """Each place's span and its offset there. Padding gets the span after the last."""
-    index, ends = jnp.arange(size, dtype=jnp.int32), lengths.cumsum()
-    span = jnp.searchsorted(ends, index, "right", method="compare_all")
-    return span, index - (ends - lengths)[span]
 
 
 def _lengths(batch: SpanBatch, ended: Bool[Array, "spans"]) -> Int[Array, "spans"]:

@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from pallas_kernels.attention.layout import HEADS_AT_ONCE, Layout, cut_tiles
+from pallas_kernels.attention.layout import HEADS_AT_ONCE, Layout, cut_tiles, spread
 from pallas_kernels.backends import Backend, implementation
 
 __all__ = [
@@ -13,6 +13,7 @@ __all__ = [
     "cut_tiles",
     "paged_attention",
     "prepare_heads",
+    "spread",
     "write_pages",
 ]
 

@@ -30,6 +30,18 @@ def tokens_per_tile(group_size: int) -> int:
     return max(1, TILE_ROWS // group_size)
 
 
+def spread(
+    lengths: Int[Array, "spans"], size: int
+) -> tuple[Int[Array, "size"], Int[Array, "size"]]:
+    """Each place's span and its offset there.
+
+    Padding gets the span after the last, and its offsets go on from those of the last.
+    """
+    index, ends = jnp.arange(size, dtype=jnp.int32), lengths.cumsum()
+    span = jnp.searchsorted(ends, index, "right", method="compare_all")
+    return span, index - (ends - lengths)[span]
+
+
 def cut_tiles(
     span_lengths: Int[Array, "spans"], key_ends: Int[Array, "tokens"], group_size: int
 ) -> Int[Array, "tiles 4"]:
@@ -42,11 +54,8 @@ def cut_tiles(
     size, tokens, spans = tokens_per_tile(group_size), len(key_ends), len(span_lengths)
     lengths = jnp.append(span_lengths, tokens - span_lengths.sum())
     counts = (lengths + (size - 1)) // size
-    tile = jnp.arange(min(tokens, spans + 1 + tokens // size))
-    span = jnp.minimum(
-        jnp.searchsorted(counts.cumsum(), tile, "right", method="compare_all"), spans
-    )
-    skipped = (tile - (counts.cumsum() - counts)[span]) * size
+    span, tile = spread(counts, min(tokens, spans + 1 + tokens // size))
+    span, skipped = jnp.minimum(span, spans), tile * size
     first = (lengths.cumsum() - lengths)[span] + skipped
     count = jnp.clip(lengths[span] - skipped, 0, size)
     offsets = jnp.arange(size)[None]
