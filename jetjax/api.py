@@ -1,6 +1,5 @@
 """`generate` and `stream`: generation with no engine to look after."""
 
-import heapq
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -11,40 +10,23 @@ import jax
 from jetjax import checks
 from jetjax.config import EngineConfig
 from jetjax.engine import calls
-from jetjax.engine.ahead import ahead_for
-from jetjax.engine.cache import KVCache
+from jetjax.engine.core import EngineCore
+from jetjax.engine.engine import Engine
 from jetjax.engine.intake import Configs, Prompts, make_tasks, require_fit
-from jetjax.engine.limits import (
-    Limits,
-    default_max_sequences,
-    next_power_of_two,
-    placement_of,
-    resolve_limits,
-)
-from jetjax.engine.loop import Loop
+from jetjax.engine.programs.background import compiler_for
 from jetjax.engine.request import Task
-from jetjax.engine.runner import Runner
+from jetjax.engine.sizing import Demand, placement_of
 from jetjax.model.params import Params, check_weights
 from jetjax.outputs import Completion, Update
 
 
-class _Size(NamedTuple):
-    """What a call needs of each replica. Rounded well up, since each new size is compiled anew."""
-
-    sequences: int
-    length: int
-    pages: int
-
-
 class _Kept(NamedTuple):
-    model: Any  # The config, dtype and placement.
-    size: _Size
-    limits: Limits
-    cache: KVCache
+    model: Any  # The config, dtypes and placement.
+    demand: Demand
+    engine: Engine  # With its cache, and without weights.
 
 
-_SMALLEST = _Size(sequences=32, length=4096, pages=64)
-_kept: list[_Kept] = []  # The last call's cache, unless a call is using it.
+_kept: list[_Kept] = []  # The last call's engine, unless a call is using it.
 _lock = threading.RLock()
 
 
@@ -61,8 +43,8 @@ def generate(
     """
     if not (tasks := _tasks(params, prompts, cfg)):
         return []
-    with _lock, _loop_for(params, tasks) as loop:
-        return calls.generate(loop, tasks, progress)
+    with _lock, _core_for(params, tasks) as core:
+        return calls.generate(core, tasks, progress)
 
 
 def stream(
@@ -77,8 +59,8 @@ def stream(
 
     def updates() -> Iterator[Update]:
         if tasks:
-            with _loop_for(params, tasks) as loop:
-                yield from calls.stream(loop, tasks, every_step)
+            with _core_for(params, tasks) as core:
+                yield from calls.stream(core, tasks, every_step)
 
     return updates()
 
@@ -87,9 +69,9 @@ def release() -> None:
     """Frees the cache that `generate` keeps, and JAX's compiled programs."""
     with _lock:
         while _kept:
-            _kept.pop().cache.free()
+            _kept.pop().engine.close()
         jax.clear_caches()
-        ahead_for.cache_clear()
+        compiler_for.cache_clear()
 
 
 def _tasks(params: Params, prompts: Prompts, cfg: Configs) -> list[Task]:
@@ -98,41 +80,35 @@ def _tasks(params: Params, prompts: Prompts, cfg: Configs) -> list[Task]:
 
 
 @contextmanager
-def _loop_for(params: Params, tasks: Sequence[Task]) -> Iterator[Loop]:
-    """A new loop over the kept cache. It shares no prefix with earlier calls' weights."""
+def _core_for(params: Params, tasks: Sequence[Task]) -> Iterator[EngineCore]:
+    """Lends `params` to the kept engine, or to a new one if that is too small."""
     with _lock:
-        kept = _take_cache(params, tasks)
-    loop = None
+        kept = _take_engine(params, tasks)
+    core = kept.engine.core
     try:
-        require_fit(tasks, kept.limits.num_pages * kept.limits.page_size)
-        kept.cache.allocate()
-        loop = Loop(Runner(params, kept.limits, kept.cache), kept.limits)
-        yield loop
+        require_fit(tasks, core.config.cache_positions)
+        yield core
     except BaseException as error:
-        if not isinstance(error, GeneratorExit | ValueError):
-            kept.cache.free()  # The step may have failed on the device.
+        if not isinstance(error, GeneratorExit | ValueError):  # The device may have failed.
+            core.sleep(keep_weights=False)
         raise
     finally:
-        if loop is not None:
-            loop.close()
+        core.update_weights(None)
         _kept[:] = [kept]
 
 
-def _take_cache(params: Params, tasks: Sequence[Task]) -> _Kept:
-    placement = placement_of(params)
-    model, page_size = (params.config, params.dtype, placement), EngineConfig.page_size
-    pages = [-(-task.cache_slots // page_size) for task in tasks for _ in range(task.config.n)]
-    most = min(-(-len(pages) // placement.shards.data), default_max_sequences(placement.device))
-    needed = (most, max(pages) * page_size + 1, sum(heapq.nlargest(most, pages)))
-    size = _Size(*map(max, map(next_power_of_two, needed), _SMALLEST))
+def _take_engine(params: Params, tasks: Sequence[Task]) -> _Kept:
+    dtypes = [weight.dtype for weight in jax.tree.leaves(params)]
+    model, config = (params.config, dtypes, placement_of(params)), EngineConfig()
+    lengths = [task.cache_positions for task in tasks for _ in range(task.config.n)]
+    demand = Demand.of(params, config, lengths)
     if _kept:
         kept = _kept.pop()
         if kept.model == model:
-            size = _Size(*map(max, size, kept.size))
-            if size == kept.size and max(pages) <= kept.limits.num_pages:
+            demand, core = demand.covering(kept.demand), kept.engine.core
+            if demand == kept.demand and max(lengths) <= core.config.cache_positions:
+                core.update_weights(params.weights)
+                core.wake()
                 return kept
-        kept.cache.free()
-    max_length = min(size.length, params.config.max_position_embeddings)
-    config = EngineConfig(max_sequences=size.sequences, max_length=max_length)
-    limits = resolve_limits(params, config, size.pages)
-    return _Kept(model, size, limits, KVCache(params, limits))
+        kept.engine.close()
+    return _Kept(model, demand, Engine(params, config, demand=demand))

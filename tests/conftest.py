@@ -13,6 +13,7 @@ import jax
 import pytest
 
 import jetjax
+from jetjax.engine.features import grammar
 from tests.helpers import GOLDEN, golden_model
 
 jax.config.update("jax_num_cpu_devices", 8)  # For meshes.
@@ -46,3 +47,10 @@ def demo():
 @pytest.fixture(params=["sdar", "causal"])
 def either(request):
     return request.getfixturevalue(request.param)
+
+
+@pytest.fixture(params=["waiting", "overlapped"])
+def pace(request, monkeypatch):
+    """With a grammar, a CPU always waits for the host, and a GPU mostly goes on without it."""
+    threshold = 0 if request.param == "waiting" else 2
+    monkeypatch.setattr(grammar, "WORTH_WAITING", dict.fromkeys(grammar.WORTH_WAITING, threshold))

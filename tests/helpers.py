@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +14,7 @@ from jax.sharding import Mesh
 
 import jetjax
 from jetjax import Engine, EngineConfig, GenerationConfig
+from jetjax.engine.model_runner import ModelRunner
 from pallas_kernels.backends import Problem, choose_backend
 
 GOLDEN = Path(__file__).parent / "golden"
@@ -95,9 +97,32 @@ def small_engine(params, **limits):
     return Engine(params, EngineConfig(**{**defaults, **limits}))
 
 
-def scheduler_of(engine):
-    [scheduler] = engine._loop._replicas.schedulers
-    return scheduler
+def internals(engine):
+    """The only way from a test to an engine's private state."""
+    parts = engine.core._loop.parts
+    schedulers = parts.planner.replicas.schedulers
+    return SimpleNamespace(
+        **vars(parts), cache=parts.runner.cache, schedulers=schedulers, scheduler=schedulers[0]
+    )
+
+
+def record_programs(monkeypatch):
+    """A list that gets each program that an engine runs, with the shapes of its arguments."""
+    calls, run = [], ModelRunner.run
+
+    def shape_of(leaf):
+        if not isinstance(leaf, jax.Array):
+            return leaf
+        return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=leaf.sharding)
+
+    def spy(runner, program, *arguments):
+        count, jitted = len(program.takes), program.on(runner.config.placement)
+        shapes = (*jax.tree.map(shape_of, arguments[:count]), *arguments[count:])
+        calls.append(SimpleNamespace(name=program.function.__name__, jitted=jitted, args=shapes))
+        return run(runner, program, *arguments)
+
+    monkeypatch.setattr(ModelRunner, "run", spy)
+    return calls
 
 
 def with_fixed_logits(params, logits):
@@ -113,3 +138,25 @@ def logits_with(values, rest=-100.0):
     logits = np.full(VOCAB, rest, np.float32)
     logits[list(values)] = list(values.values())
     return logits
+
+
+def assert_follows(tokens, expected):
+    from scipy import stats  # It takes a second to import.
+
+    counts, expected = np.bincount(tokens, minlength=len(expected)), np.float64(expected)
+    assert not counts[expected == 0].any()
+    wanted = expected[expected > 0] / expected.sum() * len(tokens)
+    assert stats.chisquare(counts[expected > 0], wanted).pvalue > 1e-3
+
+
+GPU_MODEL = {
+    "model_type": "sdar",
+    "vocab_size": 10_000,
+    "hidden_size": 512,
+    "intermediate_size": 1024,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 2,
+    "head_dim": 128,
+    "initializer_range": 0.04,
+}

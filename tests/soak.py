@@ -19,16 +19,16 @@ import jetjax
 from jetjax import Grammar
 from jetjax.bench.compilations import watch_compilations
 from jetjax.decoding.samplers import BY_NAME, LowConfidenceDynamic
+from tests.engine.scenarios import oracle
 from tests.helpers import (
     EOS,
     GOLDEN,
     assert_idle,
     assert_same,
     golden_model,
-    scheduler_of,
+    internals,
     small_engine,
 )
-from tests.speculation.test_drafts import oracle
 
 PAGES, MOST_WAITING, SAMPLED = 14, 24, 0.1  # The eight that may run could fill 56 pages.
 
@@ -177,7 +177,7 @@ class Soak:
             del self.live[update.prompt_index]
 
     def check_pages(self):
-        scheduler = scheduler_of(self.engine)
+        scheduler = internals(self.engine).scheduler
         held = {page for request in scheduler.running for page in request.pages}
         assert len(held) + scheduler.pool.num_free == PAGES
 

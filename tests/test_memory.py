@@ -10,7 +10,7 @@ import jetjax
 from jetjax import memory
 from jetjax.cli import main
 from jetjax.compat import cards
-from jetjax.engine.runner import Runner
+from jetjax.engine.model_runner import ModelRunner
 from tests.helpers import GOLDEN, assert_idle, assert_same, config, ids, small_engine
 
 
@@ -24,7 +24,7 @@ def test_a_step_names_the_limits_and_the_engine_recovers(sdar, monkeypatch):
     expected = engine.generate([ids(9)], config())
     engine.submit(ids(9), config())
     with monkeypatch.context() as patch:
-        patch.setattr(Runner, "_launch", exhaust)
+        patch.setattr(ModelRunner, "forward", exhaust)
         advice = r"max_step_tokens \(now 128\) or max_sequences \(now 8\).*num_pages \(now 32\)"
         with pytest.raises(jetjax.OutOfMemoryError, match=advice) as caught:
             engine.step()
@@ -42,7 +42,7 @@ def test_a_step_names_the_limits_and_the_engine_recovers(sdar, monkeypatch):
 @pytest.mark.parametrize(
     ("place", "call", "advice"),
     [
-        ("jetjax.engine.cache.jnp.zeros", small_engine, "lower memory_fraction or num_pages"),
+        ("jetjax.engine.state.cache.jnp.zeros", small_engine, "lower memory_fraction or num_pages"),
         ("jetjax.model.tensors.put", lambda _: jetjax.load(GOLDEN / "sdar"), "16-bit dtype"),
         ("jetjax.model.transformer.dense_logits", lambda p: jetjax.logits(p, [[1]]), "fewer"),
         (
@@ -64,7 +64,7 @@ def test_a_cache_that_cannot_fit_is_refused_before_it_is_made(sdar):
 
 
 def test_the_command_says_it_in_one_line(monkeypatch, capsys):
-    monkeypatch.setattr(Runner, "_launch", exhaust)
+    monkeypatch.setattr(ModelRunner, "forward", exhaust)
     assert main(["generate", "--model", str(GOLDEN / "sdar"), "hi"]) == 1
     [line] = capsys.readouterr().err.splitlines()
     assert "With --engine, lower max_step_tokens" in line
@@ -74,7 +74,7 @@ def test_a_card_that_is_full_outside_jaxs_share(sdar, monkeypatch):
     def fail(*_):
         raise jax.errors.JaxRuntimeError("INTERNAL: Failed to initialize BLASLT support [jit_x]")
 
-    monkeypatch.setattr(Runner, "_launch", fail)
+    monkeypatch.setattr(ModelRunner, "forward", fail)
     with pytest.raises(jetjax.OutOfMemoryError, match="lower XLA_PYTHON_CLIENT_MEM_FRACTION"):
         small_engine(sdar).generate([ids(9)])
 
@@ -95,6 +95,6 @@ def test_other_errors_of_the_device_stay_as_they_are(sdar, monkeypatch):
     def fail(*_):
         raise jax.errors.JaxRuntimeError("INTERNAL: an illegal address")
 
-    monkeypatch.setattr(Runner, "_launch", fail)
+    monkeypatch.setattr(ModelRunner, "forward", fail)
     with pytest.raises(jax.errors.JaxRuntimeError, match=r"illegal address$"):
         small_engine(sdar).generate([ids(9)])

@@ -15,14 +15,13 @@ from jetjax.bench.compilations import watch_compilations
 from jetjax.bench.workloads import Workload
 from jetjax.config import EngineConfig
 from jetjax.decoding.block import Block, Positions
-from jetjax.engine.ahead import wait_until_quiet
-from jetjax.engine.cache import KVCache
-from jetjax.engine.inbox import Inbox
+from jetjax.engine.core import EngineCore
+from jetjax.engine.engine import Engine
 from jetjax.engine.intake import make_tasks
-from jetjax.engine.limits import Limits, resolve_limits
-from jetjax.engine.loop import Loop
+from jetjax.engine.outputs import Inbox
+from jetjax.engine.programs.background import wait_until_quiet
 from jetjax.engine.request import Task
-from jetjax.engine.runner import Runner
+from jetjax.engine.sizing import Demand
 from jetjax.model.files import Checkpoint
 from jetjax.model.params import Params
 from jetjax.model.tokenizer import load_tokenizer
@@ -90,20 +89,16 @@ def with_tokenizer(params: Params, source: str | None) -> Params:
     return dataclasses.replace(params, tokenizer=tokenizer, config=config)
 
 
-def _limits_for(params: Params, workload: Workload, backend: Any) -> Limits:
-    length = workload.prompt_tokens[1] + workload.new_tokens[1]
-    config = EngineConfig(max_sequences=workload.requests, max_length=length, backend=backend)
-    return resolve_limits(params, config, workload.requests * -(-length // config.page_size))
-
-
-def measure_grammars(params: Params, workload: Workload, backend: str, runs: int) -> Iterator[Cost]:
-    limits = _limits_for(params, workload, backend)
-    cache = KVCache(params, limits)
+def measure_grammars(params: Params, workload: Workload, backend: Any, runs: int) -> Iterator[Cost]:
+    longest = workload.prompt_tokens[1] + workload.new_tokens[1]
+    config = EngineConfig(max_sequences=workload.requests, max_length=longest, backend=backend)
+    engine = Engine(params, config, demand=Demand.of(params, config, [longest] * workload.requests))
 
     def run(number: int, **settings: Any) -> Steps:
         sample = dataclasses.replace(workload, settings=settings).sample
         tasks = make_tasks(params, *sample(number, params.config.vocab_size))
-        return _steady_steps(Loop(Runner(params, limits, cache), limits), tasks)
+        engine.update_params(params)  # No run may find its prompts in the prefix cache.
+        return _steady_steps(engine.core, tasks)
 
     for name, schema in SCHEMAS.items():
         length = params.config.resolve_block_length(None)
@@ -118,6 +113,7 @@ def measure_grammars(params: Params, workload: Workload, backend: str, runs: int
             for side in zip(*pairs, strict=True)
         )
         yield Cost(name, own._asdict(), free._asdict(), timed.count)
+    engine.close()
 
 
 def _chance_for(ends_per_step: float, block_length: int) -> float:
@@ -127,22 +123,24 @@ def _chance_for(ends_per_step: float, block_length: int) -> float:
     return float(np.interp(ends_per_step, 1 / steps_per_block, chances))
 
 
-def _steady_steps(loop: Loop, tasks: Sequence[Task]) -> Steps:
+def _steady_steps(core: EngineCore, tasks: Sequence[Task]) -> Steps:
     """From when the last request has a finished block, until the first one ends."""
     inbox = Inbox(streaming=False)
-    loop.add(tasks, inbox)
+    core.add(tasks, inbox)
     [last] = inbox.requests[tasks[-1].prompt_index]
     forced = last.num_generated
-    while last.num_generated == forced and loop.step(inbox):
+    while last.num_generated == forced and core.step(inbox):
         pass
-    before, new_before, start = loop.stats(), inbox.tokens, time.perf_counter()
+    before, new_before, start = core.stats(), core.generated(inbox), time.perf_counter()
     for _ in range(_MOST_STEPS):
-        if inbox.updates or not loop.step(inbox):
+        if inbox.updates or not core.step(inbox):
             break
-    seconds, after = time.perf_counter() - start, loop.stats()
+    seconds, after = time.perf_counter() - start, core.stats()
     if inbox.failures:
         raise inbox.failures[0].error
     if not (steps := after.forward_passes - before.forward_passes):
         raise ValueError("the requests are too short to time a step: lower --shrink")
     tokens = after.forward_tokens - before.forward_tokens
-    return Steps(seconds / steps, tokens / steps, (inbox.tokens - new_before) / steps)
+    new_tokens = core.generated(inbox) - new_before
+    core.abandon(inbox)
+    return Steps(seconds / steps, tokens / steps, new_tokens / steps)

@@ -2,7 +2,6 @@
 
 import statistics
 import time
-from dataclasses import replace
 from typing import NamedTuple
 
 from jetjax.bench.compilations import watch_compilations
@@ -10,15 +9,15 @@ from jetjax.bench.idle import Idleness
 from jetjax.bench.roofline import Ceilings, floor_seconds
 from jetjax.bench.workloads import Workload
 from jetjax.config import EngineConfig
-from jetjax.engine.ahead import wait_until_quiet
 from jetjax.engine.engine import Engine
 from jetjax.engine.intake import make_tasks
-from jetjax.engine.limits import placement_of, resolve_limits
+from jetjax.engine.programs.background import wait_until_quiet
+from jetjax.engine.sizing import Demand, placement_of
 from jetjax.model.params import Params
 
 HEADER = (
-    "workload            tok/s  ms/step  roofline  share  compile  recompiled  peak memory  working"
-    "   idle  backend"
+    "workload            tok/s  ms/step  host ms  roofline  share  compile  recompiled"
+    "  peak memory  working   idle  backend"
 )
 
 
@@ -39,6 +38,7 @@ class Result(NamedTuple):
     speculating_share: float | None  # Of the requests' passes, those that verified something.
     acceptance_rate: float | None
     idle_share: float | None = None  # Of the timed runs, in which the GPU ran no kernel.
+    host_seconds: float = 0.0  # The calling thread's CPU time in a step: the median.
 
     def row(self) -> str:
         peak, working = (
@@ -52,6 +52,7 @@ class Result(NamedTuple):
             notes += f", {self.acceptance_rate:.0%} accepted"
         return (
             f"{self.workload:<16}{self.tokens_per_second:>9,.0f}{self.step_seconds * 1e3:>9.2f}"
+            f"{self.host_seconds * 1e3:>9.2f}"
             f"{self.roofline_tokens_per_second:>10,.0f}{self.roofline_share:>7.0%}"
             f"{self.compile_seconds:>7.1f} s{self.compilations_while_timed:>12}{peak:>13}"
             f"{working:>9}{idle:>7}  {self.backend}{notes}"
@@ -75,11 +76,11 @@ def measure(
         max_length=workload.prompt_tokens[1] + workload.new_tokens[1],
         backend=backend,  # type: ignore[arg-type]
     )
-    slots = max(t.cache_slots for t in make_tasks(params, *workload.sample(0, model.vocab_size)))
-    affordable = resolve_limits(params, config, sequences * -(-slots // config.page_size))
-    speeds, step_times, idleness = [], [], Idleness()
+    tasks = make_tasks(params, *workload.sample(0, model.vocab_size))
+    demand = Demand.of(params, config, [task.cache_positions for task in tasks])
+    speeds, step_times, host_times, idleness = [], [], [], Idleness()
     earlier_peak = (device.memory_stats() or {}).get("peak_bytes_in_use")
-    with Engine(params, replace(config, num_pages=affordable.num_pages)) as engine:
+    with Engine(params, config, demand=demand) as engine:
         held = (device.memory_stats() or {}).get("bytes_in_use", 0)
         first_call, start = workload.sample(0, model.vocab_size), time.perf_counter()
         engine.generate(*first_call, progress=False)
@@ -89,12 +90,15 @@ def measure(
             for run in range(1, runs + 1):
                 prompts, configs = workload.sample(run, model.vocab_size)
                 with idleness.watch(device):
-                    before, start = engine.stats, time.perf_counter()
+                    before, start, busy = engine.stats, time.perf_counter(), time.thread_time()
                     completions = engine.generate(prompts, configs, progress=False)
-                    seconds, stats = time.perf_counter() - start, engine.stats
+                    seconds, busy = time.perf_counter() - start, time.thread_time() - busy
+                    stats = engine.stats
                 tokens = sum(len(completion.token_ids) for completion in completions)
                 speeds.append(tokens / seconds)
-                step_times.append(seconds / (stats.forward_passes - before.forward_passes))
+                passes = stats.forward_passes - before.forward_passes
+                step_times.append(seconds / passes)
+                host_times.append(busy / passes)
     speculating_share = acceptance_rate = None
     for method, acceptance in stats.acceptance.items():
         speculating = acceptance.passes - before.acceptance[method].passes
@@ -122,4 +126,5 @@ def measure(
         speculating_share=speculating_share,
         acceptance_rate=acceptance_rate,
         idle_share=idleness.share,
+        host_seconds=statistics.median(host_times),
     )

@@ -3,6 +3,7 @@
 import statistics
 import time
 from collections.abc import Callable, Sequence
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import jax
@@ -11,7 +12,6 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jetjax.decoding.policies import first_block_start, on_grid, policy_for
-from jetjax.engine.sequence import Sequence as Canvas
 from jetjax.model.config import ModelConfig
 from jetjax.model.transformer import count_weights
 from jetjax.outputs import Completion
@@ -97,7 +97,10 @@ def _work(model: ModelConfig, completion: Completion) -> _Work:
         return _Work(prompt, prompt**2 / 2, length * passes, 0, (taken * starts).sum(), rows)
 
     policy = policy_for(model.family, config.cache or "none")
-    canvas = Canvas(completion.prompt_token_ids, length, first + len(steps), policy)
+    end = first + len(steps)
+    canvas: Any = SimpleNamespace(
+        prompt_length=prompt, block_length=length, canvas_end=end, cached=0
+    )
     tokens = pairs = cached_tokens = 0
     for start, count in zip(starts.tolist(), taken.tolist(), strict=True):
         for step in range(count):

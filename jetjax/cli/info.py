@@ -13,7 +13,7 @@ import jax
 import jetjax
 from jetjax import devices, memory
 from jetjax.bench.workloads import WORKLOADS
-from jetjax.engine.limits import problem_of
+from jetjax.engine.sizing import problem_of
 from jetjax.model.loading import read_config
 from jetjax.model.params import DTYPES, resolve_dtype
 from jetjax.model.shards import WHOLE

@@ -21,7 +21,7 @@ from jetjax.decoding.exploration import EpsilonRandom, SequentialFirst
 from jetjax.decoding.noise import seed_for_prompt
 from jetjax.engine.engine import Engine
 from jetjax.engine.intake import list_prompts
-from jetjax.engine.limits import GPU_STEP_TOKENS
+from jetjax.engine.sizing import GPU_STEP_TOKENS
 from jetjax.model.loading import load
 from jetjax.model.params import Params
 from jetjax.outputs import Completion

@@ -2,7 +2,7 @@
 
 A sampler takes the `Block` of one sequence and returns a boolean array of the positions to reveal,
 or that array and the tokens to put there. The engine vmaps and jits it, changes masked positions
-only, and reveals the rest on the last step. Under a grammar, see `engine/constrained.py`.
+only, and reveals the rest on the last step. Under a grammar, see `engine/features/cursor.py`.
 """
 
 import dataclasses

@@ -32,17 +32,24 @@ def guess_order(branches: int, num_steps: int) -> tuple[Guess, ...]:
     return tuple(sorted(guesses, key=lambda guess: guess.depth + 1.5 * guess.runner_up)[:branches])
 
 
-def furthest(
+def reached_states(
     states: Int[Array, "states block_length"],
     results: Int[Array, "states block_length"],
     steps: Int[Array, "states"],
-) -> Int[Array, ""]:
-    """The last state that is reached from the first, by following each one's result."""
+    usable: Bool[Array, "states"],
+) -> tuple[Bool[Array, "states"], Bool[Array, "states"]]:
+    """The states that are reached from the first by following each one's result.
+
+    Also returns those that were tried: the `usable` ones that repeat no earlier one.
+    """
+    index = jnp.arange(len(steps))
+    same = (states[:, None] == states[None]).all(axis=2) & (steps[:, None] == steps[None])
+    tried = usable & (same.argmax(axis=1) == index)
     leads_to = (results[:, None] == states[None]).all(axis=2) & (steps[:, None] + 1 == steps[None])
-    following = jnp.where(leads_to.any(axis=1), leads_to.argmax(axis=1), jnp.arange(len(steps)))
+    reaches = leads_to & tried[None] | (index[:, None] == index[None])
     for _ in range((len(steps) - 1).bit_length()):
-        following = following[following]
-    return following[0]
+        reaches = (reaches[:, :, None] & reaches[None]).any(axis=1)
+    return reaches[0], tried
 
 
 def guess_states(

@@ -5,14 +5,12 @@ Nothing here has state, so batch order, chunking and preemption cannot change a 
 
 import hashlib
 
+import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Int, UInt32, UInt64
+from jaxtyping import Array, Int, UInt32
 
-type _Streams = UInt64[np.ndarray, "*#n"]
-
-# Arrays, since NumPy converts a scalar anew in every operation, and each step's host time counts.
-_SHIFTS = [np.array(shift, np.uint64) for shift in (30, 27, 31)]
-_MULTIPLIERS = [np.array(factor, np.uint64) for factor in (0xBF58476D1CE4E5B9, 0x94D049BB133111EB)]
+type Word = UInt32[Array, "*#n"]
+type Bits = tuple[Word, Word]  # 64 bits as a high and a low word, since JAX has no uint64.
 
 
 def seed_for_prompt(seed: int, prompt_index: int) -> int:
@@ -21,49 +19,61 @@ def seed_for_prompt(seed: int, prompt_index: int) -> int:
 
 
 def stream_for_sample(seed: int, sample_index: int) -> int:
+    """The 64 bits from which all of a sample's keys are derived."""
     return _hash("sample", seed, sample_index)
 
 
-def stream_for_verifying(stream: int) -> int:
+def stream_for_verifying(stream: Bits) -> Bits:
     """A verdict must not depend on the noise that drew the draft."""
-    return stream ^ 0x9E3779B97F4A7C15
+    return _xor(stream, _words(0x9E3779B97F4A7C15))
 
 
 def draw_keys(
-    streams: _Streams, positions: Int[np.ndarray, "*#n"], steps: Int[np.ndarray, "*#n"]
-) -> UInt32[np.ndarray, "*n 2"]:
+    stream: Bits, positions: Int[Array, "*#n"], steps: Int[Array, "*#n"]
+) -> UInt32[Array, "*n 2"]:
     """The keys that the remask kernel mixes with each token id."""
-    counter = positions.astype(np.uint64) << np.uint64(32) | steps.astype(np.uint64)
-    bits = _mix(streams ^ _mix(counter))
-    return bits.astype(">u8")[..., None].view(">u4").astype(np.uint32)  # The high word first.
+    high, low = jnp.broadcast_arrays(positions.astype(jnp.uint32), steps.astype(jnp.uint32))
+    return jnp.stack(_mix(_xor(stream, _mix((high, low)))), axis=-1)
 
 
 def sampler_keys(
-    streams: _Streams, starts: Int[np.ndarray, "*#n"], steps: Int[np.ndarray, "*#n"]
-) -> UInt32[np.ndarray, "*n 2"]:
+    stream: Bits, starts: Int[Array, "*#n"], steps: Int[Array, "*#n"]
+) -> UInt32[Array, "*n 2"]:
     """The keys that samplers get, independent of those of the draws."""
-    return draw_keys(~streams, starts, steps)
-
-
-def both_keys(
-    streams: UInt64[np.ndarray, "blocks"],
-    starts: Int[np.ndarray, "blocks"],
-    steps: Int[np.ndarray, "blocks"],
-    owner: Int[np.ndarray, "rows"],
-    positions: Int[np.ndarray, "rows"],
-) -> tuple[UInt32[np.ndarray, "rows 2"], UInt32[np.ndarray, "blocks 2"]]:
-    """`draw_keys` for the rows and `sampler_keys` for their blocks, in the time of one call."""
-    pairs = ((streams[owner], ~streams), (positions, starts), (steps[owner], steps))
-    keys = draw_keys(*map(np.concatenate, pairs))
-    return keys[: len(owner)], keys[len(owner) :]
+    return draw_keys((~stream[0], ~stream[1]), starts, steps)
 
 
 def _hash(*parts: str | int) -> int:
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest())
 
 
-def _mix(bits: UInt64[np.ndarray, "*n"]) -> UInt64[np.ndarray, "*n"]:
+def _mix(bits: Bits) -> Bits:
     """The finaliser of SplitMix64."""
-    bits = (bits ^ bits >> _SHIFTS[0]) * _MULTIPLIERS[0]
-    bits = (bits ^ bits >> _SHIFTS[1]) * _MULTIPLIERS[1]
-    return bits ^ bits >> _SHIFTS[2]
+    bits = _multiply(_xor_shifted(bits, 30), _words(0xBF58476D1CE4E5B9))
+    bits = _multiply(_xor_shifted(bits, 27), _words(0x94D049BB133111EB))
+    return _xor_shifted(bits, 31)
+
+
+def _words(number: int) -> Bits:
+    return np.uint32(number >> 32), np.uint32(number & 0xFFFFFFFF)  # type: ignore[return-value]
+
+
+def _xor(a: Bits, b: Bits) -> Bits:
+    return a[0] ^ b[0], a[1] ^ b[1]
+
+
+def _xor_shifted(bits: Bits, shift: int) -> Bits:
+    high, low = bits
+    return _xor(bits, (high >> shift, low >> shift | high << 32 - shift))
+
+
+def _multiply(a: Bits, b: Bits) -> Bits:
+    return _high_word_of_product(a[1], b[1]) + a[0] * b[1] + a[1] * b[0], a[1] * b[1]
+
+
+def _high_word_of_product(a: Word, b: Word) -> Word:
+    """From 16-bit halves, since `lax.mulhi` crashes the compiler under `shard_map` in jax 0.11."""
+    (a_high, a_low), (b_high, b_low) = ((word >> 16, word & 0xFFFF) for word in (a, b))
+    middle = a_high * b_low + (a_low * b_low >> 16)
+    carried = a_low * b_high + (middle & 0xFFFF)
+    return a_high * b_high + (middle >> 16) + (carried >> 16)

@@ -12,10 +12,12 @@ from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from jetjax.decoding.block import Block, Opaque, Positions, Sampler, Tokens, ask
 from jetjax.decoding.samplers import BY_NAME, time_share
+from jetjax.jax_settings import own_settings
 from pallas_kernels.remask import Draw
 
 CONFIDENCES = ("unfiltered", "filtered", "untempered")
 _LEAF_DTYPES = {"b": np.bool_, "i": np.int32, "u": np.uint32}  # Any other becomes float32.
+_KEEPS_AN_ARRAY = "it keeps an array from one call for the next, which jit does not allow"
 
 
 class SplitSampler(NamedTuple):
@@ -33,7 +35,7 @@ class SplitSampler(NamedTuple):
 
 
 class BlockState(NamedTuple):
-    """What the host knows of a block before the draw."""
+    """A block before the draw."""
 
     tokens: Int[Array, "*blocks block_length"]
     row: Int[Array, "*blocks block_length"]  # Each masked position's row in the draw; else -1.
@@ -97,7 +99,7 @@ def reveal(
 
 
 def split_sampler(sampler: Sampler | str, block_length: int, vocab_size: int) -> SplitSampler:
-    """Also traces it once, so that a broken sampler fails before it can stop a shared batch."""
+    """Also traces it, so that a broken sampler fails before it can stop a shared batch."""
     if isinstance(sampler, str):
         sampler = BY_NAME[sampler]
     leaves, structure = jax.tree.flatten(sampler)
@@ -124,18 +126,25 @@ def _trace(kind: Any, block_length: int, vocab_size: int) -> tuple[Any, bool, bo
         sampler = structure.unflatten([jnp.zeros(*leaf) for leaf in leaves])
         return reveal(sampler, state, Draw(*(jnp.zeros(1, dtype) for dtype in dtypes)), logits)
 
+    shape = jax.ShapeDtypeStruct((block_length, vocab_size), jnp.float32)
     try:
-        traced = jax.make_jaxpr(run)(jax.ShapeDtypeStruct((block_length, vocab_size), jnp.float32))
+        # Twice, as an engine will: a sampler that keeps an array fails only on meeting it again.
+        with own_settings():
+            _, traced = (jax.make_jaxpr(functools.partial(run))(shape) for _ in range(2))
+        if any(isinstance(constant, jax.core.Tracer) for constant in traced.consts):
+            raise TypeError(_KEEPS_AN_ARRAY)
     except Exception as error:
-        raise ValueError(f"the sampler cannot be used: {_explain(error)}") from error
+        raise unusable_sampler(error) from error
     [logits] = traced.jaxpr.invars
     reads = any(operand is logits for operation in traced.eqns for operand in operation.invars)
     return kind, reads, len(traced.out_avals) == 2
 
 
-def _explain(error: Exception) -> str:
+def unusable_sampler(error: Any, prefix: str = "") -> ValueError:
     """The cause in a line or three. JAX's own account runs to twenty, and points at the engine."""
     message = str(error).partition("\n")[0]
+    if isinstance(error, jax.errors.UnexpectedTracerError):
+        message = _KEEPS_AN_ARRAY
     lines = [f"{type(error).__name__}: {message}"]
     own = [
         (frame, line)
@@ -148,4 +157,6 @@ def _explain(error: Exception) -> str:
         lines.append(f"A block has {', '.join(field.name for field in dataclasses.fields(Block))}.")
     elif "Tracer" in f"{type(error).__name__}{message}":
         lines.append("It runs under jit: use jnp for NumPy, jnp.where for if, highest for a slice.")
-    return "\n".join(lines)
+    explained = ValueError(f"{prefix}the sampler cannot be used: " + "\n".join(lines))
+    explained.__cause__ = error
+    return explained

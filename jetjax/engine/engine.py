@@ -9,29 +9,34 @@ from typing import Self
 from jetjax import checks
 from jetjax.config import EngineConfig, GenerationConfig
 from jetjax.engine import calls
-from jetjax.engine.cache import KVCache
-from jetjax.engine.inbox import Inbox
+from jetjax.engine.core import CLOSED, EngineCore
+from jetjax.engine.features.grammar import Grammars
+from jetjax.engine.features.speculation.drafting import Drafting
+from jetjax.engine.features.speculation.lookahead import LookingAhead
+from jetjax.engine.features.speculation.self_verify import SelfVerifying
 from jetjax.engine.intake import Configs, Prompt, Prompts, make_tasks, require_fit
-from jetjax.engine.limits import resolve_limits
-from jetjax.engine.loop import CLOSED, Loop
+from jetjax.engine.outputs import Inbox
 from jetjax.engine.request import Task
-from jetjax.engine.runner import Runner
+from jetjax.engine.sizing import Demand, resolve
 from jetjax.model.params import DTYPES, Params, check_weights, require_concrete
 from jetjax.outputs import Completion, EngineStats, Update
+
+_FEATURES = (Grammars, Drafting, LookingAhead, SelfVerifying)
 
 
 class Engine:
     """Calls from several threads are batched together. It shares the buffers of `params`."""
 
-    def __init__(self, params: Params, config: EngineConfig | None = None) -> None:
+    def __init__(
+        self, params: Params, config: EngineConfig | None = None, *, demand: Demand | None = None
+    ) -> None:
+        """With `demand`, what `config` leaves open is sized for known work, as `generate` does."""
         self.config = EngineConfig() if config is None else config
         if not isinstance(self.config, EngineConfig):
             raise ValueError(f"config must be an EngineConfig, not {config!r:.80}")
         check_weights(params)
         self._model: Params | None = dataclasses.replace(params, weights={})  # `sleep` frees them.
-        self._limits = resolve_limits(params, self.config)
-        self._cache = KVCache(params, self._limits)
-        self._loop = Loop(Runner(params, self._limits, self._cache), self._limits)
+        self.core = EngineCore(params, resolve(params, self.config, demand), _FEATURES)
         self._submitted = Inbox(streaming=True)
         self._ids = itertools.count()
 
@@ -46,19 +51,19 @@ class Engine:
         """As `jetjax.generate`. At most `max_active` of the prompts are under way at once."""
         if max_active is not None:
             max_active = checks.whole_number("max_active", max_active, 1, sys.maxsize)
-        return calls.generate(self._loop, self._tasks(prompts, cfg), progress, max_active)
+        return calls.generate(self.core, self._tasks(prompts, cfg), progress, max_active)
 
     def stream(
         self, prompts: Prompts, cfg: Configs = None, *, every_step: bool = False
     ) -> Iterator[Update]:
         """As `jetjax.stream`."""
         every_step = checks.flag("every_step", every_step)
-        return calls.stream(self._loop, self._tasks(prompts, cfg), every_step)
+        return calls.stream(self.core, self._tasks(prompts, cfg), every_step)
 
     def submit(self, prompt: Prompt, cfg: GenerationConfig | None = None) -> int:
         """Queues one prompt for `step`. Returns its id, the `prompt_index` of its updates."""
         [task] = self._tasks([prompt], cfg if cfg is None else [cfg], next(self._ids))
-        self._loop.add([task], self._submitted)
+        self.core.add([task], self._submitted)
         return task.prompt_index
 
     def step(self) -> list[Update]:
@@ -68,7 +73,7 @@ class Engine:
         """
         self._require_open()
         inbox = self._submitted
-        self._loop.step(inbox)
+        self.core.step(inbox)
         if inbox.failures:
             raise inbox.failures.popleft().error
         return inbox.take()
@@ -78,7 +83,7 @@ class Engine:
 
         False if it has already ended.
         """
-        return self._loop.abort(self._submitted, request_id)
+        return self.core.abort(self._submitted, checks.whole_number("request_id", request_id, 0))
 
     def update_params(self, params: Params) -> None:
         """Takes new weights for the same model, in any float dtype and with any sharding.
@@ -90,7 +95,7 @@ class Engine:
         check_weights(params, (*DTYPES, "float64"))
         require_concrete(params, "update_params")
         _require_same_model(params, model)
-        self._loop.update_weights(params.weights)
+        self.core.update_weights(params.weights)
 
     def sleep(self, *, keep_weights: bool = True) -> None:
         """Frees the cache, and moves the weights to host memory or drops them.
@@ -98,34 +103,32 @@ class Engine:
         Their device memory is freed once the caller lets go of `params` too.
         Submitted prompts wait for `wake`.
         """
-        self._loop.sleep(checks.flag("keep_weights", keep_weights))
+        self.core.sleep(checks.flag("keep_weights", keep_weights))
 
     def wake(self, params: Params | None = None) -> None:
         """Restores the cache and the weights, or takes `params` in their place."""
         if params is not None:
             self.update_params(params)
-        self._loop.wake()
+        self.core.wake()
 
     @property
     def has_work(self) -> bool:
         """Whether `step` has anything left to run or to return."""
-        return self._loop.is_pending(self._submitted)
+        return self.core.is_pending(self._submitted)
 
     @property
     def max_length(self) -> int:
         """The most tokens of a prompt and its completion, by the config and by the cache's size."""
-        limits = self._limits
-        return min(limits.max_length, limits.num_pages * limits.page_size)
+        return min(self.core.config.max_length, self.core.config.cache_positions)
 
     @property
     def stats(self) -> EngineStats:
-        return self._loop.stats()
+        return self.core.stats()
 
     def close(self) -> None:
         """Frees the cache and lets go of the weights."""
         self._model = None
-        self._loop.close()
-        self._cache.free()
+        self.core.close()
 
     def __enter__(self) -> Self:
         return self
@@ -134,10 +137,10 @@ class Engine:
         self.close()
 
     def _tasks(self, prompts: Prompts, cfg: Configs, first_index: int = 0) -> list[Task]:
-        limits = self._limits
-        arguments = (self._require_open(), prompts, cfg, limits.max_length, first_index)
-        tasks = make_tasks(*arguments, across_hosts=limits.placement.spans_hosts)
-        require_fit(tasks, limits.num_pages * limits.page_size)
+        config = self.core.config
+        arguments = (self._require_open(), prompts, cfg, config.max_length, first_index)
+        tasks = make_tasks(*arguments, across_hosts=config.placement.spans_hosts)
+        require_fit(tasks, config.cache_positions)
         return tasks
 
     def _require_open(self) -> Params:

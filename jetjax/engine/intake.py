@@ -75,14 +75,14 @@ def make_tasks(
     return tasks
 
 
-def require_fit(tasks: Sequence[Task], cache_slots: int) -> None:
+def require_fit(tasks: Sequence[Task], cache_positions: int) -> None:
     """Refuses what could not finish even with the whole cache to itself."""
-    task = max(tasks, key=lambda task: task.cache_slots, default=None)
-    if task is not None and task.cache_slots > cache_slots:
+    task = max(tasks, key=lambda task: task.cache_positions, default=None)
+    if task is not None and task.cache_positions > cache_positions:
         raise ValueError(
             f"prompt {task.prompt_index} can never fit: its {len(task.prompt)} tokens and "
-            f"{task.max_tokens} new ones need {task.cache_slots} places in the cache, which has "
-            f"{cache_slots}. Lower max_tokens, or raise num_pages or memory_fraction"
+            f"{task.max_tokens} new ones need {task.cache_positions} places in the cache, which "
+            f"has {cache_positions}. Lower max_tokens, or raise num_pages or memory_fraction"
         )
 
 
@@ -120,7 +120,7 @@ def _template(params: Params, config: Any) -> Task:
         mask_id=None if model.causal else model.mask_token_id,
         tokenizer=tokenizer,
         policy=policy_for(model.family, config.cache),
-        speculation=config.speculation,
+        needed_side=2 * config.block_length * isinstance(config.speculation, SelfVerify),
         grammar=_compiled_grammar(params, config),
     )
 
@@ -163,9 +163,8 @@ def warn_past_trained_context(params: Params, tasks: Sequence[Task]) -> None:
 def _fingerprint(task: Task) -> Any:
     """Without a sampler's or a drafter's code, whose address differs between processes."""
     leaves = [leaf.tolist() for leaf in task.sampler.leaves]
-    method = (
-        task.speculation.num_tokens if isinstance(task.speculation, Drafter) else task.speculation
-    )
+    method: Any = task.config.speculation
+    method = method.num_tokens if isinstance(method, Drafter) else method
     grammar = getattr(task.config.grammar, "source", None)  # Its repr is cut short.
     stable = {"sampler": leaves, "speculation": method, "grammar": grammar}
     return task.prompt, vars(task.config) | stable

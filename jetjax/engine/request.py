@@ -1,21 +1,24 @@
-"""One sample of one prompt, from its first block to its `Completion`."""
+"""One sample of one prompt: its settings, where it ends, and its `Completion`."""
 
-from collections.abc import Iterable
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
 
 from jetjax.config import GenerationConfig
-from jetjax.decoding.policies import Policy, Window, first_block_start
+from jetjax.decoding.noise import stream_for_sample
+from jetjax.decoding.policies import Policy, first_block_start
 from jetjax.decoding.reveal import SplitSampler
-from jetjax.decoding.speculation import Method, SelfVerify
 from jetjax.decoding.text import TextStream
-from jetjax.engine.facts import facts_of
-from jetjax.engine.sequence import Sequence
+from jetjax.engine.scheduling.sequence import Sequence
+from jetjax.engine.state.fields import MASKED, STOPS, Fields
 from jetjax.model.tokenizer import Tokenizer
 from jetjax.outputs import Completion, FinishReason, Update
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # Importing llguidance takes time, and most calls need none of it.
     from jetjax.decoding.grammar.compiled import Compiled
-    from jetjax.engine.speculation.speculator import Speculator
+
+_STOP_FIELDS = Fields._fields[STOPS]
 
 
 class Task(NamedTuple):
@@ -33,7 +36,7 @@ class Task(NamedTuple):
     mask_id: int | None  # None for a causal model.
     tokenizer: Tokenizer | None
     policy: Policy
-    speculation: Method | None = None
+    needed_side: int = 0  # Positions after its block that its speculation cannot do without.
     grammar: "Compiled | None" = None
 
     @property
@@ -44,121 +47,120 @@ class Task(NamedTuple):
         return end + (first - end) % self.block_length
 
     @property
-    def cache_slots(self) -> int:
+    def cache_positions(self) -> int:
         """The most positions that it will have in the cache."""
-        needed_side = 2 * self.block_length * isinstance(self.speculation, SelfVerify)
-        return self.canvas_end - (self.mask_id is None) + needed_side
+        return self.canvas_end - (self.mask_id is None) + self.needed_side
 
 
 class Ending(NamedTuple):
     reason: FinishReason
     kept: int
     by_stop_token: bool = False
+    text_end: int | None = None  # Where a stop string begins.
 
 
 class Request(Sequence):
-    """A block becomes final by one assignment, to `block_start` or to `ending`.
+    """Tokens become final by one assignment, to `block_start` or to `ending`.
 
     All other state can be rebuilt from the final tokens, which is how `rewind` survives Ctrl-C.
     """
 
-    masked: list[int]  # Its open positions, kept apart from the ids: a prompt may hold the mask id.
-    _steps_before: int
-
-    def __init__(self, task: Task, sample_index: int, stream: int, *, streaming: bool) -> None:
+    def __init__(
+        self, task: Task, sample_index: int, *, streaming: bool = False, every_step: bool = False
+    ) -> None:
         super().__init__(task.prompt, task.block_length, task.canvas_end, task.policy)
-        self.task = task
-        self.facts = facts_of(task)
-        self.sample_index = sample_index
-        self.stream = stream  # Of noise.
-        self.streaming = streaming
+        self.task, self.sample_index, self.needed_side = task, sample_index, task.needed_side
+        self.streaming, self.every_step = streaming, every_step
         self.ending: Ending | None = None
-        self.speculator: Speculator | None = None
-        self.speculates = task.speculation is not None
-        # One entry for each position after the prompt.
-        self._logprobs: list[float] = []
-        self._entropies: list[float] = []
-        self._steps: list[int] = []
-        self.counted = 0  # Of its tokens, those that the caller's progress includes.
+        self.features: dict[Any, Any] = {}  # Those that it uses, each with its state for it.
+        self._stop_ids = task.stop_ids
+        self._decode: Callable[[list[int]], str] | None = None  # In place of the tokenizer.
         self._reported = (0, 0, False)  # Tokens, characters, and the end.
-        self.rewind()
+        self._restart_search()
+
+    def settings(self) -> Fields:
+        task, config = self.task, self.task.config
+        assert config.seed is not None
+        with np.errstate(over="ignore"):
+            floats = np.array([config.temperature, config.top_p, config.repetition_penalty], "f4")
+        temperature, top_p, penalty = floats.view(np.int32)
+        stream = stream_for_sample(config.seed, self.sample_index)
+        high, low = np.array(divmod(stream, 2**32), np.uint32).view(np.int32)
+        earliest_stop = self.prompt_length + min(config.min_tokens, self.canvas_end)
+        own = {
+            "num_steps": task.num_steps,
+            "mask_id": task.mask_id or 0,
+            "causal": task.mask_id is None,
+            "constrained": task.grammar is not None,
+            "confidence": task.confidence,
+            "temperature": temperature,
+            "top_k": config.top_k,
+            "top_p": top_p,
+            "repetition_penalty": penalty,
+            "stream_high": high,
+            "stream_low": low,
+            "earliest_stop": earliest_stop if config.min_tokens else 0,
+        }
+        stops = dict(zip(_STOP_FIELDS, sorted(self._stop_ids), strict=False))
+        return super().settings()._replace(**own, **stops)
+
+    @property
+    def watched(self) -> bool:
+        """Whether the host must look at each block as it ends. If not, the device finds the end."""
+        stops = self.task.config.stop or len(self._stop_ids) > len(_STOP_FIELDS)
+        return self.streaming or bool(stops)
 
     @property
     def num_generated(self) -> int:
         """Tokens that are final."""
         if self.ending:
             return self.ending.kept
-        return max(self.block_start - len(self.task.prompt), 0)
+        return max(self.block_start - self.prompt_length, 0) if self.started else 0
 
-    @property
-    def block(self) -> list[int]:
-        return self.tokens[self.block_start :]
+    def final_ids(self) -> list[int]:
+        """Those of the finished blocks, after the prompt."""
+        return self.ids[self.prompt_length : self.block_start].tolist() if self.started else []
 
-    @property
-    def untouched(self) -> bool:
-        """Whether its block is as it was opened."""
-        return self.step == 0
-
-    @property
-    def upcoming(self) -> Window | None:
-        """While a draw is under way, nobody knows yet whether it ends the block.
-
-        On a grid, the next block's window holds this one's, so the device can choose between them.
-        Elsewhere this guesses that only a last step ends it, and a wrong guess voids the span.
-        """
-        if not self.drawing:
-            return self.window
-        following, last = self.block_start + self.block_length, self.on_last_step
-        if following < self.canvas_end and (last or self.policy.on_grid):
-            return self.policy.window(self, following, 0)
-        return None if last else self.policy.window(self, self.block_start, self.step + 1)
-
-    @property
-    def on_last_step(self) -> bool:
-        return self.step + 1 >= self.task.num_steps
-
-    def propose(self, most: int) -> int:
-        return self.speculator.propose(most) if self.speculator else 0
+    def hand_over_stops(self, decode: Callable[[list[int]], str]) -> None:
+        """For a feature that sets `ending` itself, and has its own way from ids to text."""
+        self._stop_ids, self._decode, self._text = frozenset(), decode, None
 
     def rewind(self) -> None:
-        """Goes back to the start of the current block. The noise is fixed, so nothing is lost."""
+        """Goes back to the start of the open block. The noise is fixed, so nothing is lost."""
+        self._restart_search()
+        if not self.started:
+            return
+        self.leave_slot()
+        self.cached = 0
         self.forget_cache()
-        self.drawing = False  # True from the start of a draw until its result is applied.
-        if self.speculator:
-            self.speculator.reset()
         if self.ending:
             return
-        self._seen: bytearray | None = None
-        self._text = self._text_stream()
-        self._open_block()
+        start, tokens = self.block_start, self.storage.tokens
+        first = max(start, self.prompt_length)
+        tokens[first:] = (MASKED, 0, 0, 0, False)
+        self.step, self.masks = 0, start + self.block_length - first
+        self.steps = tokens["step"][:first].max()
 
-    def reveal(self, rows: list[list[float]]) -> bool:
-        """Applies a step's result, and says whether that finished the block.
-
-        Each masked position has a row: its token or ~token, log-probability and entropy.
-        """
-        self.drawing = False
-        self.step += 1
-        still_masked = []
-        for position, (token, logprob, entropy) in zip(self.masked, rows, strict=True):
-            if token < 0:
-                still_masked.append(position)
-            else:
-                self._fill(position, int(token), logprob, entropy)
-        self.masked = still_masked
-        if not still_masked:
-            self._close_block()
-        return not still_masked
+    def find_ending(self) -> None:
+        """Searches the newly final tokens for a stop id, a stop string or the limit."""
+        if self.ending or not self.started:
+            return
+        task, first = self.task, self.prompt_length
+        final = min(self.num_generated, task.max_tokens)
+        fresh = self.ids[first + self._searched : first + final].tolist()
+        for kept, token in enumerate(fresh, self._searched + 1):
+            if token in self._stop_ids:
+                self.ending = Ending("stop", kept, by_stop_token=True)
+            elif self._text and self._text.push(token, may_stop=kept >= task.config.min_tokens):
+                self.ending = Ending("stop", kept, text_end=self._text.stop_index)
+            elif kept == task.max_tokens:
+                self.ending = Ending("length", kept)
+            if self.ending:
+                return
+        self._searched = final
 
     def abort(self) -> None:
         self.ending = self.ending or Ending("abort", self.num_generated)
-
-    def seen_tokens(self, vocab_size: int) -> bytearray:
-        """A bit for each id in the prompt or revealed since, for the repetition penalty."""
-        if self._seen is None:
-            self._seen, masked = bytearray(-(-vocab_size // 8)), set(self.masked)
-            set_bits(self._seen, (t for p, t in enumerate(self.tokens) if p not in masked))
-        return self._seen
 
     def report(self, updates: dict[object, Update]) -> None:
         """Adds what is new since the last report. If cut short, it can safely be called again."""
@@ -167,105 +169,69 @@ class Request(Sequence):
             return
         completion = self._completion() if self.ending else None
         text = completion.text if completion else self._safe_text()
-        start = len(self.task.prompt)
         updates[self, tokens] = Update(
             prompt_index=self.task.prompt_index,
             sample_index=self.sample_index,
             text=text[characters:],
-            token_ids=self.tokens[start + tokens : start + self.num_generated],
+            token_ids=self.ids[self.prompt_length :][tokens : self.num_generated].tolist(),
             completion=completion,
         )
         self._reported = (self.num_generated, len(text), completion is not None)
 
-    def report_block(self, updates: dict[object, Update]) -> None:
-        """Adds the state of the unfinished block."""
-        first, masked = len(self.task.prompt) + self.num_generated, set(self.masked)
-        updates[self, first, self.step] = Update(
-            prompt_index=self.task.prompt_index,
-            sample_index=self.sample_index,
-            text="",
-            token_ids=[],
-            block=[None if p in masked else t for p, t in enumerate(self.tokens[first:], first)],
-        )
+    def report_steps(self, updates: dict[object, Update], start: int, steps_before: int) -> None:
+        """Adds the unfinished states that the block at `start` has had since `steps_before`."""
+        block = self.storage.tokens[max(start, self.prompt_length) : start + self.block_length]
+        for step in range(steps_before + 1, self.steps + 1):
+            state = [
+                token if token >= 0 and at <= step else None
+                for token, _, _, at, _ in block.tolist()
+            ]
+            if None in state and not self.ending:
+                updates[self, start, step] = Update(
+                    prompt_index=self.task.prompt_index,
+                    sample_index=self.sample_index,
+                    text="",
+                    token_ids=[],
+                    block=state,
+                )
 
-    def _fill(self, position: int, token: int, logprob: float, entropy: float) -> None:
-        index = position - self.prompt_length
-        self.tokens[position] = token
-        self._logprobs[index], self._entropies[index] = logprob, entropy
-        self._steps[index] = self._steps_before + self.step
-        if self._seen is not None:
-            set_bits(self._seen, [token])
-
-    def _open_block(self) -> None:
-        generated = self.num_generated
-        first = self.prompt_length + generated
-        self.step = 0
-        self.masked = list(range(first, self.block_start + self.block_length))
-        zeros = [0] * len(self.masked)
-        self.tokens[first:] = [self.task.mask_id or 0] * len(zeros)
-        last_block = self._steps[max(generated - self.block_length, 0) : generated]
-        self._steps_before = max(last_block) if last_block else 0
-        self._logprobs[generated:] = self._entropies[generated:] = self._steps[generated:] = zeros
-
-    def _close_block(self) -> None:
-        task = self.task
-        for index in range(self.num_generated, min(len(self._steps), task.max_tokens)):
-            token, kept = self.tokens[self.prompt_length + index], index + 1
-            if token in task.stop_ids:
-                self.ending = Ending("stop", kept, by_stop_token=True)
-            elif self._text and self._text.push(token, may_stop=kept >= task.config.min_tokens):
-                self.ending = Ending("stop", kept)
-            elif kept == task.max_tokens:
-                self.ending = Ending("length", kept)
-            if self.ending:
-                return
-        self.block_start += self.block_length
-        self._open_block()
-
-    def _text_stream(self) -> TextStream | None:
-        """Over the final tokens, if a stream or a stop string needs the text as it grows."""
-        if self.task.tokenizer is None or not (self.streaming or self.task.config.stop):
-            return None
-        stream = TextStream(self.task.tokenizer, self.task.config.stop)
-        for token in self.tokens[self.prompt_length : self.block_start]:
-            stream.push(token, may_stop=False)
-        return stream
-
-    def _text_of(self, token_ids: list[int]) -> str:
-        assert self.task.tokenizer is not None
-        return self.task.tokenizer.text(token_ids)
+    def _restart_search(self) -> None:
+        task, self._searched = self.task, 0
+        self._text: TextStream | None = None
+        if task.tokenizer is not None and not self._decode and (self.streaming or task.config.stop):
+            self._text = TextStream(task.tokenizer, task.config.stop)
 
     def _safe_text(self) -> str:
+        if self._decode:
+            return self._decode(self.final_ids())
         return self._text.safe_text() if self._text else ""
 
     def _completion(self) -> Completion:
         assert self.ending
-        task, (reason, kept, by_stop_token) = self.task, self.ending
-        generated = self.tokens[len(task.prompt) :]
-        cut = slice(kept, kept if reason == "abort" else None)  # Its last block still has masks.
-        text, token_texts, steps = "", [], self._steps_before + self.step
+        task, (reason, kept, by_stop_token, text_end) = self.task, self.ending
+        end = self.prompt_length + kept
+        tokens, cut = (
+            self.storage.tokens[self.prompt_length : end],
+            self.storage.tokens[end : self.block_start],
+        )
+        ids, text, token_texts = tokens["id"].tolist(), "", []
         if task.tokenizer is not None:
-            text = self._text_of(generated[: kept - by_stop_token])
-            token_texts = task.tokenizer.token_texts(generated[:kept])
+            text = (self._decode or task.tokenizer.text)(ids[: kept - by_stop_token])
+            token_texts = task.tokenizer.token_texts(ids)
         return Completion(
             prompt_index=task.prompt_index,
             sample_index=self.sample_index,
-            text=text[: self._text.stop_index] if self._text else text,
+            text=text[:text_end],
             finish_reason=reason,
-            forward_passes=self.speculator.passes if self.speculator else steps,
+            forward_passes=self.passes if task.config.speculation else self.steps,
             prompt_token_ids=list(task.prompt),
-            token_ids=generated[:kept],
-            logprobs=self._logprobs[:kept],
-            entropies=self._entropies[:kept],
-            steps=self._steps[:kept],
-            cut_token_ids=generated[cut],
-            cut_steps=self._steps[cut],
+            token_ids=ids,
+            logprobs=tokens["logprob"].tolist(),
+            entropies=tokens["entropy"].tolist(),
+            steps=tokens["step"].tolist(),
+            cut_token_ids=cut["id"].tolist(),
+            cut_steps=cut["step"].tolist(),
             config=task.config,
             token_texts=token_texts,
-            forced=[False] * kept,
+            forced=tokens["forced"].astype(bool).tolist(),
         )
-
-
-def set_bits(bits: bytearray, indices: Iterable[int]) -> None:
-    for index in indices:
-        bits[index >> 3] |= 1 << (index & 7)

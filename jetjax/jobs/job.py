@@ -5,19 +5,16 @@ import logging
 import re
 import secrets
 from collections.abc import Callable, Iterator
-from contextlib import closing
 from typing import Any
 
 from jetjax.config import EngineConfig, GenerationConfig
 from jetjax.decoding.noise import seed_for_prompt
 from jetjax.engine import calls
-from jetjax.engine.cache import KVCache
-from jetjax.engine.inbox import Failure
+from jetjax.engine.engine import Engine
 from jetjax.engine.intake import make_tasks, require_fit, warn_past_trained_context
-from jetjax.engine.limits import Limits, limits_for_work
-from jetjax.engine.loop import Loop
+from jetjax.engine.outputs import Failure
 from jetjax.engine.request import Task
-from jetjax.engine.runner import Runner
+from jetjax.engine.sizing import Demand
 from jetjax.jobs.fingerprint import fingerprint
 from jetjax.jobs.output import FORMAT_VERSION, Output, Stamp
 from jetjax.jobs.prompts import Entry, PromptFile
@@ -49,10 +46,15 @@ class Job:
         if before == sum(self.prompts.samples):
             output.repair()
             return 0
-        limits = self._check_and_size(params, stamp.seed)
-        output.repair()
-        with closing(Loop(Runner(params, limits, KVCache(params, limits)), limits)) as loop:
-            self._generate(loop, params, limits, stamp)
+        entry, longest = self._check(params, stamp.seed)
+        lengths = [longest.cache_positions] * sum(self.prompts.samples)
+        with Engine(params, self.engine, demand=Demand.of(params, self.engine, lengths)) as engine:
+            try:
+                require_fit([longest], engine.core.config.cache_positions)
+            except ValueError as error:
+                raise ValueError(self._blame(entry, error)) from None
+            output.repair()
+            self._generate(engine, params, stamp)
         return output.count - before
 
     def _require_same_settings(self, dtype: str | None = None) -> None:
@@ -97,23 +99,16 @@ class Job:
         own = always or mentions or entry.settings
         return f"{self.prompts.name} line {entry.line}: {message}" if own else message
 
-    def _check_and_size(self, params: Params, seed: int) -> Limits:
-        """Finds what only the model can object to, now and not hours into the job."""
+    def _check(self, params: Params, seed: int) -> tuple[Entry, Task]:
+        """Finds what only the model can object to, now and not hours in. Returns the longest."""
         total = len(self.prompts.samples)
         bar = progress_bar(None, iterable=self.prompts, total=total, desc="Checking", leave=False)
         pairs = ((entry, self._task(params, entry, seed)) for entry in bar)
-        entry, longest = max(pairs, key=lambda pair: pair[1].cache_slots)
+        entry, longest = max(pairs, key=lambda pair: pair[1].cache_positions)
         warn_past_trained_context(params, [longest])
-        limits = limits_for_work(
-            params, self.engine, sum(self.prompts.samples), longest.cache_slots
-        )
-        try:
-            require_fit([longest], limits.num_pages * limits.page_size)
-        except ValueError as error:
-            raise ValueError(self._blame(entry, error)) from None
-        return limits
+        return entry, longest
 
-    def _generate(self, loop: Loop, params: Params, limits: Limits, stamp: Stamp) -> None:
+    def _generate(self, engine: Engine, params: Params, stamp: Stamp) -> None:
         output, total = self.output, sum(self.prompts.samples)
         under_way: dict[int, tuple[Entry, int]] = {}  # With how many samples are yet to end.
 
@@ -124,10 +119,10 @@ class Job:
                     yield self._task(params, entry, stamp.seed)
 
         # Twice what can run, so that the scheduler never finds its queue empty.
-        window = 2 * limits.replicas * limits.max_sequences
+        window = 2 * engine.core.config.num_slots
         failed: set[int] = set()  # Since the last success.
         with progress_bar(None, desc="Generating", total=total, initial=output.count) as bar:
-            for result in calls.as_completed(loop, tasks(), window):
+            for result in calls.as_completed(engine.core, tasks(), window):
                 entry, left = under_way.pop(index := result.prompt_index)
                 if left > 1:
                     under_way[index] = (entry, left - 1)

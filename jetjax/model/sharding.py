@@ -33,7 +33,7 @@ _LOGICAL_AXES = {  # What is not listed is copied to every device, as norms and 
     "hidden": ("tokens", "hidden_size"),
     "logits": ("rows", "vocab_size"),
     "allowed": ("masks", "vocab_size"),
-    "cut": ("rows",),
+    "rows": ("rows",),
 }
 _TENSOR = ("tensor", "kv_copy")  # See `Placement.on`.
 _MESH_AXES = {

@@ -9,7 +9,7 @@ from flax import struct
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from jetjax.decoding.policies import CACHES, first_block_start, on_grid
-from jetjax.engine.limits import next_power_of_two
+from jetjax.engine.programs.buckets import next_power_of_two
 from jetjax.outputs import Completion, list_completions
 
 NEVER = 2**31 - 1  # The step of what no step reveals.

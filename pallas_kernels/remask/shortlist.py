@@ -4,8 +4,9 @@ The k highest logits all lie in the k groups with the highest maxima, so only th
 """
 
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from pallas_kernels.remask.chunk import LOWEST
 from pallas_kernels.remask.types import Allowed, Logits, RowSettings, VocabAxes
@@ -14,10 +15,9 @@ SHORTLIST = 64
 _GROUPS = (128, 8)  # Each round sorts about a thousand maxima.
 
 
-def suits_shortlist(settings: RowSettings) -> bool:
+def suits_shortlist(top_k: Int[np.ndarray, "rows"], top_p: Float[np.ndarray, "rows"]) -> bool:
     """On the host: whether every row that has a filter has a top-k of at most `SHORTLIST`."""
-    unlimited = (settings.top_k == 0) & (settings.top_p < 1)
-    return not (unlimited | (settings.top_k > SHORTLIST)).any()
+    return not ((top_k == 0) & (top_p < 1) | (top_k > SHORTLIST)).any()
 
 
 def shortlist_cut(

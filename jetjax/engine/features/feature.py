@@ -1,0 +1,63 @@
+"""`Feature`: the hooks through which something joins a step without the loop knowing of it."""
+
+import dataclasses
+from typing import Any
+
+from jetjax.engine.model_runner import ModelRunner
+from jetjax.engine.outputs import OutputProcessor
+from jetjax.engine.request import Request
+from jetjax.engine.sampling_runner import SamplingRunner, Step
+from jetjax.engine.scheduling.planner import Plan, Planner
+from jetjax.engine.state.mirror import Report, SlotMask
+from jetjax.outputs import Acceptance
+
+
+@dataclasses.dataclass
+class Parts:
+    """What the loop and its features work with."""
+
+    planner: Planner
+    outputs: OutputProcessor
+    runner: ModelRunner
+    sampler: SamplingRunner
+
+
+class Feature:
+    """Each hook does nothing unless it is overridden. They are listed in the order of a step.
+
+    A step calls them only while a running request uses the feature.
+    """
+
+    def __init__(self, parts: Parts) -> None:
+        self.parts = parts
+
+    def attach(self, request: Request) -> Any:
+        """Its state for a request that is new or has been rewound. None if it does not apply."""
+
+    def before_pass(self, plan: Plan) -> None:
+        """May lend side tokens."""
+
+    def before_draw(self, step: Step) -> None:
+        """May write allowed tokens, and end requests."""
+
+    def advance(self, step: Step) -> None:
+        """May advance slots by programs of its own. The others take an ordinary step."""
+
+    def read(self, report: Report) -> Report:
+        """May apply some of a report to its requests itself. Returns the rest."""
+        return report
+
+    def reset_estimates(self) -> None:
+        """Forgets what earlier calls taught it, so that a repeated call meets the same buckets."""
+
+    def acceptance(self) -> dict[str, Acceptance]:
+        """Its part of `EngineStats.acceptance`."""
+        return {}
+
+    @property
+    def slots(self) -> SlotMask:
+        """Those whose requests use it."""
+        return self.parts.planner.mirror.uses[self]
+
+    def requests(self, among: SlotMask) -> list[Request]:
+        return self.parts.planner.mirror.requests[among & self.slots].tolist()

@@ -1,0 +1,148 @@
+"""Holds the model and its state on the device, and launches programs without waiting for them."""
+
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import Array, Int32, UInt32
+
+from jetjax import memory
+from jetjax.engine.programs.background import Call, compiler_for
+from jetjax.engine.programs.buckets import DRAW_ROWS
+from jetjax.engine.programs.program import Program
+from jetjax.engine.request import Task
+from jetjax.engine.sizing import ResolvedConfig
+from jetjax.engine.state.cache import KVCache
+from jetjax.engine.state.mirror import Edits
+from jetjax.engine.state.slots import DeviceState, Rows
+from jetjax.engine.state.weights import EngineWeights
+from jetjax.engine.step import draw, edit, forward
+from jetjax.model.params import Params
+from jetjax.model.sharding import put
+from jetjax.model.transformer import head_weight
+
+_EDITS_AT_ONCE = 2048
+_KEPT_UPLOADS = 64
+
+
+class ModelRunner:
+    def __init__(self, params: Params, config: ResolvedConfig) -> None:
+        self.model, self.config, placement = params.config, config, config.placement
+        self.weights, self.cache = EngineWeights(params, placement), KVCache(params, config)
+        shapes = (params.config, params.dtype, params.quantize, config)
+        self.compiler = compiler_for(placement.device, *shapes)
+        self._uploads: dict[Any, Array] = {}
+        self.weights.on_device()
+        self.cache.allocate()
+
+    @functools.cached_property
+    def state(self) -> DeviceState:
+        return DeviceState(self.model, self.weights.dtype, self.config)
+
+    def allocate(self) -> None:
+        """Puts the weights and the cache on the device, or raises if they do not fit."""
+        jax.block_until_ready(self.cache.layers)  # A pass under way still holds the old weights.
+        needed = self.weights.bytes_to_place() + (0 if self.cache.layers else self.cache.num_bytes)
+        advice = "Free other arrays, or make the engine with a lower memory_fraction"
+        device = self.config.placement.device
+        memory.require_room("the engine's weights and cache", needed, device, advice)
+        self.weights.on_device()
+        self.cache.allocate()
+
+    def free(self) -> None:
+        """Frees all but the weights. A step that was cut short may have left any of it donated."""
+        self.cache.free()
+        self._uploads = {}
+        vars(self).pop("state", None)
+
+    def run(self, program: Program, *arguments: Any) -> Any:
+        return program.on(self.config.placement)(*arguments)
+
+    def upload(self, array: np.ndarray, sharding: str = "") -> Array:
+        """A small array on the device. Most steps repeat a recent one, and then send nothing."""
+        key = (array.tobytes(), array.shape, array.dtype, sharding)
+        if (kept := self._uploads.pop(key, None)) is None:
+            kept = put(array, self.config.placement.sharding(sharding))
+            if len(self._uploads) >= _KEPT_UPLOADS:
+                del self._uploads[next(iter(self._uploads))]
+        self._uploads[key] = kept
+        return kept
+
+    def edit(self, edits: Edits) -> None:
+        state = self.state
+        for first in range(0, edits.shape[1], _EDITS_AT_ONCE):
+            part, padded = (
+                edits[:, first:][:, :_EDITS_AT_ONCE],
+                np.full((4, _EDITS_AT_ONCE), -1, "i4"),
+            )
+            padded[:, : part.shape[1]] = part
+            state.slots, state.page_table = self.run(
+                edit.edit, state.slots, state.page_table, padded
+            )
+
+    def write_allowed(self, rows: Sequence[int], bits: UInt32[np.ndarray, "padded words"]) -> None:
+        padded = np.full(len(bits), -1, np.int32)
+        padded[: len(rows)] = rows
+        self.state.allowed = self.run(edit.write_allowed, self.state.allowed, padded, bits)
+
+    def forward(self, size: int, last_rows: int | None) -> Int32[Array, ""] | None:
+        """Starts a pass. Returns its count of experts hit, if the model has any."""
+        self.compiler.wait_for(("forward", size, last_rows))
+        state = self.state
+        *buffers, experts_hit = self.run(*self._forward_call(size, last_rows))
+        self.cache.layers, state.hidden, state.rows, state.slot_rows = buffers
+        if experts_hit is not None:
+            experts_hit.copy_to_host_async()
+        return experts_hit
+
+    def compile_ahead(self, tasks: Sequence[Task]) -> None:
+        """Starts on the sizes that the steps of `tasks` will take after their prompts."""
+        config, compiler = self.config, self.compiler
+        samples = (task for task in tasks for _ in range(task.config.n))
+        running = list(itertools.islice(samples, config.max_sequences))
+        if not config.compiles_ahead or not all(task.policy.on_grid for task in running):
+            return
+        rows = sum(task.block_length for task in running)
+        # A pass also commits the blocks that have just ended: all of them, if they began together.
+        together = sum(len(task.prompt) for task in running) + rows <= config.max_step_tokens
+        tokens = rows if self.model.causal else 2 * rows if together else rows * 3 // 2
+        passes = config.buckets.up_to(min(tokens, config.max_step_tokens))
+        draws = config.buckets.up_to(min(rows, DRAW_ROWS))
+        for size, drawn in itertools.zip_longest(passes, draws):
+            if drawn and compiler.is_new(key := ("draw", drawn)):
+                compiler.compile(key, *map(self._jitted, self._draw_calls(drawn)))
+            if size and compiler.is_new(shape := ("forward", size, None)):
+                compiler.compile(shape, self._jitted(self._forward_call(size, None)))
+
+    def _jitted(self, call: Call) -> Call:
+        return (call[0].on(self.config.placement), *call[1:])
+
+    def _forward_call(self, size: int, last_rows: int | None) -> Call:
+        config, state = self.config, self.state
+        return (
+            forward.forward if size <= config.buckets.free_tokens else forward.large_forward,
+            *(self.weights.on_device(), self.cache.layers, state.hidden, state.rows),
+            *(state.slot_rows, state.slots, state.page_table),
+            *(self.model, config.backend, size, last_rows),
+        )
+
+    def _draw_calls(self, size: int) -> list[Call]:
+        """The slow programs of a draw from `size` rows, with shapes for what does not exist yet."""
+        state, backend, top_p_first = self.state, self.config.backend, self.model.family.top_p_first
+
+        def shape(name: str, dtype: str, *more: int) -> jax.ShapeDtypeStruct:
+            sharding = self.config.placement.sharding(name)
+            return jax.ShapeDtypeStruct((size, *more), dtype, sharding=sharding)
+
+        logits = shape("logits", "float32", self.model.vocab_size)
+        inputs = (logits, state.allowed, shape("rows", "int32", len(Rows._fields)))
+        weight = head_weight(self.weights.on_device())
+        return [
+            (draw.head, weight, state.hidden, state.rows, shape("rows", "int32")),
+            (draw.draw, state.draws, *inputs, shape("rows", "float32"), backend),
+            (draw.search_threshold, *inputs, backend, top_p_first),
+            (draw.shortlist_threshold, *inputs, top_p_first),
+        ]

@@ -1,0 +1,1 @@
+"""How the functions of a step are compiled: for which sizes, and when."""

@@ -1,0 +1,34 @@
+"""The sizes that programs are compiled for."""
+
+import dataclasses
+
+DRAW_ROWS = 512  # Rows of logits that exist at once in a replica.
+
+
+@dataclasses.dataclass(frozen=True)
+class Buckets:
+    smallest: int
+    free_tokens: int  # A pass over this many tokens takes about as long as a pass over one.
+    tiny_model: bool  # Padding costs it nothing.
+
+    def size(self, count: int) -> int:
+        """The bucket that serves `count` tokens or rows."""
+        if self.smallest >= 32 and count <= 512:  # Padding is cheaper than compiling.
+            return next(size for size in (32, 128, 512) if size >= max(count, self.smallest))
+        if self.smallest < count <= 64 < self.free_tokens:
+            return 64
+        if count <= 256:
+            return max(next_power_of_two(count), self.smallest)
+        grain = 128 if count <= 1024 else next_power_of_two(count) // 4
+        return count + -count % grain
+
+    def up_to(self, most: int) -> list[int]:
+        """All buckets up to the one that serves `most`, from the largest down."""
+        sizes = [0]
+        while sizes[-1] < most:
+            sizes.append(self.size(sizes[-1] + 1))
+        return sizes[:0:-1]
+
+
+def next_power_of_two(count: int) -> int:
+    return 1 << (count - 1).bit_length()

@@ -1,0 +1,88 @@
+"""Keeps programs on disk, so that a new process on a GPU starts in seconds.
+
+JAX's own cache spares the compiler, but lowers every Mosaic kernel to find its key: seconds of
+Python for each size of pass. So lowered programs are kept too, under a key made from their jaxpr.
+"""
+
+import contextlib
+import functools
+import hashlib
+import os
+import re
+import secrets
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+import pallas_kernels
+
+_MOST_BYTES = 4 << 30
+_MOSAIC = [jax.export.DisabledSafetyCheck.custom_call("mosaic_gpu_v2")]
+
+
+def turn_on() -> None:
+    """Gives JAX's compilation cache a folder, unless the user has chosen one or turned it off."""
+    config: Any = jax.config
+    if config.jax_compilation_cache_dir is not None or not config.jax_enable_compilation_cache:
+        return
+    with contextlib.suppress(OSError, RuntimeError):  # The latter without a home folder.
+        folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "jetjax"
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if os.access(folder, os.W_OK):
+            if config.jax_compilation_cache_max_size == -1:
+                config.update("jax_compilation_cache_max_size", _MOST_BYTES)
+            if config.jax_persistent_cache_min_compile_time_secs == 1:
+                config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+            config.update("jax_compilation_cache_dir", str(folder))
+
+
+def lowered_once(function: Callable[..., Any], platform: str, *arguments: Any) -> Any:
+    """`function(*arguments)`, under `jit` on one device. It must return plain containers."""
+    config: Any = jax.config
+    folder = config.jax_enable_compilation_cache and config.jax_compilation_cache_dir
+    if not folder or "://" in folder:
+        return function(*arguments)
+    leaves, structure = jax.tree.flatten(arguments)
+    shapes = [jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in leaves]
+    flat = jax.jit(lambda *arrays: function(*jax.tree.unflatten(structure, arrays)))
+    path = Path(folder) / "lowered" / _key(flat.trace(*shapes).jaxpr, platform)
+    if (exported := _read(path)) is None:
+        exported = jax.export.export(flat, platforms=[platform], disabled_checks=_MOSAIC)(*shapes)
+        _write(path, bytes(exported.serialize()))
+    return exported.call(*leaves)
+
+
+def _key(jaxpr: Any, platform: str) -> str:
+    text = re.sub(r" at 0x[0-9a-f]+", "", f"{platform} {_versions()} {jaxpr}")
+    constants = (np.asarray(constant).tobytes() for constant in jaxpr.consts)
+    return hashlib.sha256(b"".join([text.encode(), *constants])).hexdigest()
+
+
+@functools.cache
+def _versions() -> str:
+    """With the source itself, since a printed jaxpr leaves out a few details."""
+    folders = (Path(__file__).parents[2], Path(pallas_kernels.__file__).parent)
+    files = (file for folder in folders for file in sorted(folder.rglob("*.py")))
+    source = hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
+    return f"{source} {jax.__version__} {jax.lib.__version__}"
+
+
+def _read(path: Path) -> jax.export.Exported | None:
+    """None for a file that is missing or damaged."""
+    try:
+        data = path.read_bytes()
+    except OSError:
+        return None
+    sound = data[:32] == hashlib.sha256(data[32:]).digest()
+    return jax.export.deserialize(bytearray(data[32:])) if sound else None
+
+
+def _write(path: Path, data: bytes) -> None:
+    with contextlib.suppress(OSError):  # A full disk only costs the next start its speed.
+        path.parent.mkdir(parents=True, exist_ok=True)
+        unfinished = path.with_suffix(f".{secrets.token_hex(4)}")
+        unfinished.write_bytes(hashlib.sha256(data).digest() + data)
+        unfinished.replace(path)

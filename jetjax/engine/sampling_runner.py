@@ -1,0 +1,282 @@
+"""Launches the programs that turn a pass's hidden states into tokens in the slots."""
+
+import contextlib
+import dataclasses
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jaxtyping import Bool, Int
+
+from jetjax.engine.model_runner import ModelRunner
+from jetjax.engine.programs.buckets import DRAW_ROWS
+from jetjax.engine.programs.program import Program
+from jetjax.engine.request import Request
+from jetjax.engine.scheduling.planner import Batch
+from jetjax.engine.state.fields import MASKED, as_float
+from jetjax.engine.state.groups import Group, Groups
+from jetjax.engine.state.mirror import Mirror, Report, SlotList, SlotMask
+from jetjax.engine.state.slots import RowTable, ban_row
+from jetjax.engine.step import draw
+from jetjax.engine.step.advance import PackedReport, advance
+from jetjax.engine.step.sample import MemberTable, Sampling, sample, sample_with_logits
+from jetjax.model.transformer import head_weight
+from pallas_kernels.remask import Logits, suits_shortlist
+
+FEWEST_MASKS = 32  # Rows of allowed tokens that are written at once.
+
+type Places = tuple[Int[np.ndarray, "places"], Bool[np.ndarray, "places"]]  # And which are real.
+
+
+class SamplerError(Exception):
+    """A group's sampler failed in the middle of a step. Its cause is the sampler's own error."""
+
+    def __init__(self, requests: Iterable[Request]) -> None:
+        self.requests = set(requests)
+
+
+class Scored(NamedTuple):
+    """Some rows of a pass, ready to be drawn from."""
+
+    logits: Logits
+    rows: RowTable
+    threshold: draw.Threshold
+
+
+class PendingReport(NamedTuple):
+    """A report that the device may still be working on."""
+
+    slots: SlotList
+    requests: Iterable[Request]
+    packed: PackedReport
+    real: Bool[np.ndarray, "members"]
+
+    def read(self) -> Report:
+        with _blaming(self.requests, launching=False):
+            return Report.unpack(self.slots, np.asarray(self.packed)[self.real])
+
+
+@dataclasses.dataclass
+class Step:
+    """The draw from one pass, up to its reports."""
+
+    mirror: Mirror
+    batch: Batch
+    reports: list[PendingReport] = dataclasses.field(default_factory=list)
+    scored: Scored | None = None  # Each replica's first rows, until every slot has advanced.
+    read_first: bool = False  # A feature sets this if the next pass must wait for the reports.
+
+    @property
+    def drawing(self) -> SlotMask:
+        """The slots that draw, less those whose part of the pass is void."""
+        return (self.batch.spans.rows > 0) & (self.mirror.epoch == self.batch.epoch)
+
+
+class SamplingRunner:
+    def __init__(self, runner: ModelRunner) -> None:
+        self._runner, self._config = runner, runner.config
+        self.eager = False  # Whether samplers run without jit, as the user has asked for.
+        self._compiled: set[int] = set()  # Sizes of draw.
+        self.reset()
+
+    def reset(self) -> None:
+        """Forgets the groups, and so frees their numbers on the device."""
+        self.groups = Groups(self._config)
+
+    def admit(self, mirror: Mirror) -> None:
+        """Gives the requests that have just got a slot their group and their banned ids."""
+        admitted, mirror.admitted = mirror.admitted, []
+        admitted = [request for request in admitted if request.slot is not None]
+        for request in admitted:
+            self.groups.join(request, mirror.occupied)
+        banning = (request for request in admitted if request.task.config.min_tokens)
+        for lot in itertools.batched(banning, FEWEST_MASKS):
+            flags = np.ones((FEWEST_MASKS, 32 * self._mask_words), bool)
+            for row, request in zip(flags, lot, strict=False):
+                row[list(request.task.stop_ids)] = False
+            bits = np.packbits(flags, axis=1, bitorder="little").view(np.uint32)
+            self._runner.write_allowed([ban_row(request.slot) for request in lot], bits)
+
+    def draw(self, step: Step) -> None:
+        """Draws a token for every row, at most `DRAW_ROWS` of each replica at a time."""
+        runner, state, config = self._runner, self._runner.state, self._config
+        most = step.batch.most_rows
+        # Backwards, so that the logits which are left in the end are the first.
+        for first in reversed(range(0, most, DRAW_ROWS)):
+            size = config.buckets.size(min(most - first, DRAW_ROWS))
+            step.scored = None  # Before the next logits are made.
+            step.scored = self.score(step, np.tile(np.arange(first, first + size), config.replicas))
+            logits, rows, threshold = step.scored
+            arguments = (state.draws, logits, state.allowed, rows, threshold, config.backend)
+            state.draws = runner.run(draw.draw, *arguments)
+            del logits, arguments
+
+    def score(self, step: Step, index: Int[np.ndarray, "rows"]) -> Scored:
+        """The logits of each replica's rows at `index`, with their top-k and top-p thresholds."""
+        runner, slots, drawing = self._runner, step.mirror.fields, step.drawing
+        # A size's first draw runs the optional programs too, to no effect, so that turning on a
+        # filter, a penalty or a ban later compiles nothing.
+        if first := len(index) not in self._compiled:
+            runner.compiler.wait_for(("draw", len(index)))
+            runner.write_allowed([], np.zeros((FEWEST_MASKS, self._mask_words), np.uint32))
+        logits, rows = self._logits(step, index, penalise=first)
+        top_k, top_p = slots.top_k[drawing], as_float(slots.top_p)[drawing]
+        threshold = runner.upload(np.full(len(index), -np.inf, np.float32), "rows")
+        if first or top_k.any() or (top_p < 1).any():
+            inputs, top_p_first = (
+                (logits, runner.state.allowed, rows),
+                runner.model.family.top_p_first,
+            )
+            short = suits_shortlist(top_k, top_p)
+            if first or short:
+                threshold = runner.run(draw.shortlist_threshold, *inputs, top_p_first)
+            if first or not short:
+                found = runner.run(
+                    draw.search_threshold, *inputs, self._config.backend, top_p_first
+                )
+                threshold = threshold if short else found
+        self._compiled.add(len(index))
+        return Scored(logits, rows, threshold)
+
+    def advance(self, step: Step) -> None:
+        """Takes an ordinary step in each drawing slot that no feature has advanced."""
+        slots = step.drawing
+        for report in step.reports:
+            slots[report.slots] = False
+        for group, members in self.groups.split(slots):
+            sampling = self.sampling(group)
+            if group.needs_logits:
+                self.sample(step, group, members, np.zeros_like(members))
+                marked = sampling._replace(structure=None)
+                self.report(step, advance, group, members, None, marked)
+            else:
+                self.report(step, advance, group, members, group.leaves, sampling)
+        step.scored = None
+
+    def sample(self, step: Step, group: Group, slots: SlotList, branches: SlotList) -> None:
+        """Runs the group's sampler on these blocks, and leaves its marks in the draws."""
+        state, config, length = self._runner.state, self._config, group.block_length
+
+        def run(program: Program, places: Places, *more: Any) -> None:
+            table = self._members(slots, places, branches)
+            arguments = (state.draws, state.slots, state.slot_rows, table, group.leaves, *more)
+            state.draws = self._run_sampler(
+                step.mirror.requests[slots], program, *arguments, self.sampling(group)
+            )
+
+        if not group.needs_logits:
+            most = (
+                config.most_blocks(length) + config.replicas * config.speculation_tokens // length
+            )
+            run(sample, self._padded(len(slots), most))
+            return
+        # The head runs again, in whole blocks: keeping the draw's logits would take gigabytes.
+        rows, bucket = _rows_of(step, slots, branches, length), config.buckets.size
+        at_once = max(DRAW_ROWS // length, 1)
+        for index, real in self.by_replica(slots, at_once, lambda n: bucket(n * length) // length):
+            own = rows[index].reshape(config.replicas, -1)
+            own = np.pad(
+                own, ((0, 0), (0, bucket(own.shape[1]) - own.shape[1])), constant_values=-1
+            )
+            logits, table = self._logits(step, own.ravel())
+            run(sample_with_logits, (index, real), logits, state.allowed, table)
+            del logits
+
+    def report(
+        self,
+        step: Step,
+        program: Program,
+        group: Group,
+        slots: SlotList,
+        *more: Any,
+        places: Places | None = None,
+    ) -> None:
+        """Advances `slots` by a program that takes what `advance` takes, and then `more`."""
+        state = self._runner.state
+        places = places or self._padded(len(slots), self._config.most_blocks(group.block_length))
+        table, requests = self._members(slots, places), step.mirror.requests[slots]
+        arguments = (state.slots, state.draws, state.slot_rows, table, *more)
+        state.slots, packed = self._run_sampler(requests, program, *arguments)
+        packed.copy_to_host_async()
+        step.reports.append(PendingReport(slots, requests, packed, places[1]))
+
+    def sampling(self, group: Group) -> Sampling:
+        return Sampling(group.structure, group.block_length, self._runner.model.vocab_size)
+
+    def _members(
+        self, slots: SlotList, places: Places, branches: SlotList | None = None
+    ) -> MemberTable:
+        index, real = places
+        table = np.zeros((len(index), 3), np.int32)
+        table[:, 0], table[:, 1] = slots[index], real
+        table[:, 2] = 0 if branches is None else branches[index]
+        return self._runner.upload(table)
+
+    def by_replica(
+        self, slots: SlotList, most: int, padded: Callable[[int], int]
+    ) -> Iterator[Places]:
+        """Places in the sorted `slots`: up to `most` of each replica at a time, padded alike."""
+        config = self._config
+        counts = np.bincount(slots // config.slots_per_replica, minlength=config.replicas)[:, None]
+        for done in range(0, counts.max(), most):
+            offsets = np.arange(done, done + padded(min(int(counts.max()) - done, most)))
+            end, first = np.minimum(counts, done + most), counts.cumsum(axis=0) - counts
+            yield (np.minimum(offsets, end - 1) + first).ravel(), (offsets < end).ravel()
+
+    @property
+    def _mask_words(self) -> int:
+        return -(-self._runner.model.vocab_size // 32)
+
+    def _padded(self, count: int, size: int) -> Places:
+        index = np.arange(count if self.eager else size)
+        return np.minimum(index, count - 1), index < count
+
+    def _logits(
+        self, step: Step, index: Int[np.ndarray, "rows"], *, penalise: bool = False
+    ) -> tuple[Logits, RowTable]:
+        runner, state = self._runner, self._runner.state
+        weight, sent = (
+            head_weight(runner.weights.on_device()),
+            runner.upload(index.astype(np.int32), "rows"),
+        )
+        logits, rows = runner.run(draw.head, weight, state.hidden, state.rows, sent)
+        if penalise or (as_float(step.mirror.fields.repetition_penalty)[step.drawing] != 1).any():
+            logits = runner.run(draw.penalise, logits, rows, state.slots)
+        return logits, rows
+
+    def _run_sampler(self, requests: Iterable[Request], program: Program, *arguments: Any) -> Any:
+        with (
+            _blaming(requests, launching=True),
+            jax.disable_jit(self.eager and program.runs_sampler),
+        ):
+            return self._runner.run(program, *arguments)
+
+
+def _rows_of(
+    step: Step, slots: SlotList, branches: SlotList, length: int
+) -> Int[np.ndarray, "blocks block_length"]:
+    """The row of each position of these blocks within its replica, or -1 where it has none."""
+    mirror, index = step.mirror, np.arange(length)
+    first = step.batch.spans.first_row[slots, None]
+    masked = (
+        mirror.tokens["id"][slots[:, None], mirror.fields.block_start[slots, None] + index]
+        == MASKED
+    )
+    in_branch = first + mirror.fields.masks[slots, None] + (branches[:, None] - 1) * length + index
+    return np.where(
+        branches[:, None] > 0, in_branch, np.where(masked, first + masked.cumsum(axis=1) - 1, -1)
+    )
+
+
+@contextlib.contextmanager
+def _blaming(requests: Iterable[Request], *, launching: bool) -> Iterator[None]:
+    """Tells a sampler's error from the device's. It comes from tracing, or from a callback."""
+    try:
+        yield
+    except Exception as error:
+        of_device = isinstance(error, jax.errors.JaxRuntimeError) or "RESOURCE_EX" in str(error)
+        if (launching and not of_device) or "callback" in str(error).lower():
+            raise SamplerError(requests) from error
+        raise

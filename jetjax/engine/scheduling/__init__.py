@@ -1,0 +1,1 @@
+"""Who runs in each pass, and in which pages. Plain Python and NumPy."""

@@ -1,0 +1,118 @@
+"""What the scheduler knows of a request: its tokens, its progress and its pages."""
+
+import functools
+import hashlib
+from typing import Any, NamedTuple
+
+import numpy as np
+from jaxtyping import Int32, Shaped
+
+from jetjax.decoding.policies import Policy, Window, first_block_start
+from jetjax.engine.state.fields import MASKED, TOKEN, Fields
+
+
+class Storage(NamedTuple):
+    """A sequence's own arrays, or while it runs, views of its slot in the mirror."""
+
+    fields: Int32[np.ndarray, "fields"]
+    tokens: Shaped[np.ndarray, "canvas"]  # A `TOKEN` for each position.
+
+
+def _field(name: str) -> Any:
+    """An attribute that reads and writes one of the sequence's `Fields`."""
+    index = Fields._fields.index(name)
+    return property(
+        lambda self: self.storage.fields.item(index),
+        lambda self, value: self.storage.fields.__setitem__(index, value),
+    )
+
+
+class Sequence:
+    """Tokens before `block_start` are final. The block that follows is being denoised."""
+
+    block_start, cached, masks = _field("block_start"), _field("cached"), _field("masks")
+    step, steps, passes = _field("step"), _field("steps"), _field("passes")
+    side, verifying, steady = _field("side"), _field("verifying"), _field("steady")
+
+    def __init__(
+        self, prompt: list[int], block_length: int, canvas_end: int, policy: Policy
+    ) -> None:
+        self.prompt, self.prompt_length = prompt, len(prompt)
+        self.block_length, self.canvas_end, self.policy = block_length, canvas_end, policy
+        self.needed_side = 0  # Positions after its block that it must have pages for.
+        self.replica = 0
+        self.slot: Any = None  # Its index among all replicas' slots, while it runs.
+        self.pages: list[int] = []
+        self.published = 0  # Pages that have been offered for sharing.
+        self._page_keys: list[bytes] = []
+
+    @functools.cached_property
+    def storage(self) -> Storage:
+        """Made at first use, so that a long queue takes little memory."""
+        tokens = np.zeros(self.canvas_end, TOKEN)
+        tokens["id"][: self.prompt_length], tokens["id"][self.prompt_length :] = self.prompt, MASKED
+        start = first_block_start(self.prompt_length, self.block_length, grid=self.policy.on_grid)
+        masks = start + self.block_length - self.prompt_length
+        fields = self.settings()._replace(block_start=start, masks=masks)
+        return Storage(np.array(fields, np.int32), tokens)
+
+    @property
+    def started(self) -> bool:
+        return "storage" in vars(self)
+
+    def settings(self) -> Fields:
+        return Fields(
+            prompt_length=self.prompt_length,
+            block_length=self.block_length,
+            canvas_end=self.canvas_end,
+            needed_side=self.needed_side,
+            on_grid=self.policy.on_grid,
+            time_schedule=self.policy.time_schedule,
+            first_alone=self.policy.first_alone,
+        )
+
+    @property
+    def ids(self) -> Int32[np.ndarray, "canvas"]:
+        return self.storage.tokens["id"]
+
+    def leave_slot(self) -> None:
+        """Takes its arrays out of the mirror. Its side tokens stay behind, and are lost."""
+        self.storage = Storage(*(array.copy() for array in self.storage))
+        self.slot = None
+        self.passes -= self.verifying  # The pass that drew the draft has to be repeated.
+        self.side = self.verifying = self.steady = 0
+
+    def forget_cache(self) -> None:
+        if self.pages:
+            self.cached = 0
+        self.pages, self.published = [], 0
+
+    @property
+    def window(self) -> Window:
+        """What its next pass runs. Forced tokens count as a step, as the caches go."""
+        opened = self.block_start + self.block_length - max(self.block_start, self.prompt_length)
+        return self.policy.window(self, self.block_start, self.step or int(self.masks < opened))
+
+    def window_after_draw(self, *, ends_block: bool) -> Window | None:
+        """What runs after a draw that has yet to be read. None if that finishes the sequence."""
+        if not ends_block:
+            return self.policy.window(self, self.block_start, self.step + 1)
+        following = self.block_start + self.block_length
+        return self.policy.window(self, following, 0) if following < self.canvas_end else None
+
+    def pages_within(self, final_tokens: int, page_size: int) -> int:
+        """How many pages depend on the first `final_tokens` tokens alone."""
+        if not self.policy.exact:
+            return 0
+        return (final_tokens - final_tokens % self.block_length) // page_size
+
+    def page_key(self, index: int, page_size: int) -> bytes:
+        """Covers the block length and every token through the last block that touches the page."""
+        keys = self._page_keys
+        while len(keys) <= index:
+            start = len(keys) * page_size
+            end = start + page_size + -(start + page_size) % self.block_length
+            parent = keys[-1] if keys else self.block_length.to_bytes(16)
+            content = parent + self.ids[start:end].tobytes()
+            keys.append(hashlib.blake2b(content, digest_size=16).digest())
+        return keys[index]

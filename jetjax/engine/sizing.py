@@ -1,0 +1,237 @@
+"""How large an engine is: its `EngineConfig`, made definite for a model and for the work."""
+
+import dataclasses
+import heapq
+import logging
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jetjax import hosts, memory
+from jetjax.config import EngineConfig
+from jetjax.engine.programs.buckets import DRAW_ROWS, Buckets, next_power_of_two
+from jetjax.model.config import MAX_BLOCK_LENGTH, ModelConfig
+from jetjax.model.layer import SMALL_PASS
+from jetjax.model.params import Params, require_concrete
+from jetjax.model.sharding import Placement
+from jetjax.model.shards import Shards
+from jetjax.model.transformer import count_weights
+from pallas_kernels.backends import Backend, Problem, choose_backend
+
+GPU_STEP_TOKENS = 8192
+_LONG_PASS = 4096  # Tokens. In a shorter one, a smaller last layer is not worth compiling.
+_CPU_CACHE_BYTES = 2 << 30  # The default, since a CPU's memory is shared with everything else.
+_DEFAULT_MEMORY_FRACTION = 0.9
+_DEFAULT_CANVAS = 8192  # Under full attention a step needs room for the longest sequence, whole.
+
+logger = logging.getLogger("jetjax")
+
+
+class Demand(NamedTuple):
+    """What known work needs of each replica. Rounded well up, since each size is compiled anew."""
+
+    sequences: int = 32  # The defaults are the least.
+    length: int = 4096
+    pages: int = 64
+
+    @classmethod
+    def of(cls, params: Params, config: EngineConfig, lengths: Sequence[int]) -> "Demand":
+        """For samples that each take one of `lengths` positions in the cache."""
+        placement, pages = placement_of(params), [-(-n // config.page_size) for n in lengths]
+        most = config.max_sequences or _default_max_sequences(placement.device)
+        sequences = min(-(-len(lengths) // placement.shards.data), most)
+        needed = (sequences, max(lengths) + 1, sum(heapq.nlargest(sequences, pages)))
+        return cls(*map(next_power_of_two, needed)).covering(cls())
+
+    def covering(self, other: "Demand") -> "Demand":
+        return Demand(*map(max, self, other))
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ResolvedConfig:
+    """Sequences, tokens and pages are counted for each replica."""
+
+    max_sequences: int
+    max_length: int
+    max_step_tokens: int
+    page_size: int
+    num_pages: int
+    prefix_cache: bool
+    backend: Backend
+    backend_reason: str
+    buckets: Buckets
+    speculation_tokens: int  # Drafts and guesses fill a pass up to this size.
+    longest_span: int  # That cannot be split between passes.
+    usual_block_length: int
+    placement: Placement
+
+    @property
+    def replicas(self) -> int:
+        return self.placement.shards.data
+
+    @property
+    def slots_per_replica(self) -> int:
+        """Every running sequence needs a token of each pass, so no more than those can run."""
+        return min(self.max_sequences, self.max_step_tokens)
+
+    @property
+    def num_slots(self) -> int:
+        return self.replicas * self.slots_per_replica
+
+    @property
+    def cache_positions(self) -> int:
+        return self.num_pages * self.page_size
+
+    @property
+    def slot_length(self) -> int:
+        """Tokens of the longest sequence, whose last block may run past `max_length`."""
+        # Only a long context is cut to what the cache holds, so that small engines share shapes.
+        held = max(self.cache_positions + 1, _DEFAULT_CANVAS)
+        return min(self.max_length + MAX_BLOCK_LENGTH, held)
+
+    @property
+    def table_width(self) -> int:
+        """Pages of the longest sequence."""
+        return min(-(-self.slot_length // self.page_size), self.num_pages)
+
+    @property
+    def masked_slots(self) -> int:
+        """Those that the table of allowed tokens has rows for. Most engines share this shape."""
+        return max(self.num_slots, _default_max_sequences(self.placement.device))
+
+    @property
+    def step_capacity(self) -> int:
+        """The padded size of the largest pass, in whole draws."""
+        largest = self.buckets.size(max(self.max_step_tokens, self.longest_span))
+        return largest + -largest % DRAW_ROWS
+
+    @property
+    def compiles_ahead(self) -> bool:
+        """Whether compiling is slow here, and the host has cores to spare for it."""
+        on_gpu, alone = self.placement.device.platform == "gpu", not self.placement.spans_hosts
+        return on_gpu and alone and self.replicas == 1 and self.buckets.smallest < 32
+
+    @property
+    def memory_advice(self) -> str:
+        return (
+            f"In an EngineConfig, lower max_step_tokens (now {self.max_step_tokens:,}) or "
+            f"max_sequences (now {self.max_sequences:,}), or shrink the cache with memory_fraction "
+            f"or num_pages (now {self.num_pages:,})"
+        )
+
+    def last_rows(self, size: int, logit_rows: int) -> int | None:
+        """How many of a pass's tokens finish the last layer, or None for all.
+
+        It is a usual block for each sequence, so that most passes of one size share a program.
+        """
+        rows = self.buckets.size(self.max_sequences * self.usual_block_length)
+        return rows if logit_rows <= rows and size >= max(_LONG_PASS, 4 * rows) else None
+
+    def most_blocks(self, block_length: int) -> int:
+        """How many sequences with such blocks can draw in one pass, over all replicas."""
+        return self.replicas * min(self.slots_per_replica, self.step_capacity // block_length)
+
+
+def _default_max_sequences(device: Any) -> int:
+    return 64 if device.platform == "cpu" else 256
+
+
+def placement_of(params: Params) -> Placement:
+    require_concrete(params, "generation")
+    placement = Placement.of(params.weights, params.config)
+    if placement.shards.expert > 1 and not params.config.sparse_layers:
+        raise ValueError(
+            f"the mesh does not fit the model: expert={placement.shards.expert} has 0 experts to "
+            "divide, so its devices would all do the same work. Use tensor or data"
+        )
+    return placement
+
+
+def resolve(params: Params, config: EngineConfig, demand: Demand | None) -> ResolvedConfig:
+    """What `config` leaves open is fitted to `demand`, or without one to the model and device."""
+    model, placement = params.config, placement_of(params)
+    device, context = placement.device, model.max_position_embeddings
+    sequences, length = _default_max_sequences(device), context
+    if demand:
+        sequences, length = min(demand.sequences, sequences), min(demand.length, context)
+    elif model.full_attention:
+        length = min(context, _DEFAULT_CANVAS)
+    if (max_length := config.max_length or length) > context:
+        raise ValueError(
+            f"max_length ({max_length}) exceeds the model's max_position_embeddings ({context})"
+        )
+    problem = problem_of(model, params.dtype, placement.shards, config.page_size)
+    backend, reason = choose_backend(config.backend, device, problem)
+    on_cpu = device.platform == "cpu"
+    slow = backend == "xla" and config.backend == "auto" and not on_cpu
+    logger.log(logging.WARNING if slow else logging.INFO, "%s backend: %s", backend, reason)
+
+    # Padding costs a tiny model nothing, and every bucket costs a compilation.
+    smallest = min(max(next_power_of_two(2**26 // count_weights(model) + 1), 8), 128)
+    if not on_cpu:  # A pass over these takes no longer than one over fewer.
+        smallest = max(smallest, 16)
+    tiny = smallest >= 32
+    if model.experts:  # They skip the padding, and take long to compile.
+        smallest = max(smallest, 32)
+    max_step_tokens = config.max_step_tokens or (512 if on_cpu else GPU_STEP_TOKENS)
+    speculation_tokens = config.speculation_tokens or (512 if tiny else 64 if on_cpu else 256)
+    resolved = ResolvedConfig(
+        max_sequences=config.max_sequences or sequences,
+        max_length=max_length,
+        max_step_tokens=max_step_tokens,
+        page_size=config.page_size,
+        num_pages=config.num_pages or 2**31,
+        prefix_cache=config.prefix_cache,
+        backend=backend,
+        backend_reason=reason,
+        buckets=Buckets(smallest, free_tokens=smallest if on_cpu else SMALL_PASS, tiny_model=tiny),
+        speculation_tokens=min(speculation_tokens, max_step_tokens, DRAW_ROWS),
+        longest_span=MAX_BLOCK_LENGTH + (max_length if model.full_attention else 0),
+        usual_block_length=model.block_length or 1,
+        placement=placement,
+    )
+    num_pages = _count_pages(params, config, resolved, demand.pages if demand else None)
+    if placement.spans_hosts:
+        num_pages = min(hosts.gather(num_pages))
+    return dataclasses.replace(resolved, num_pages=num_pages)
+
+
+def problem_of(model: ModelConfig, dtype: np.dtype, shards: Shards, page_size: int) -> Problem:
+    expert_shape: tuple[int, ...] = ()
+    if model.experts:
+        expert_shape = (model.experts.moe_intermediate_size // shards.tensor, model.hidden_size)
+    group_size = model.group_size // shards.kv_copy
+    return Problem(dtype, model.head_dim, group_size, page_size, expert_shape)
+
+
+def _count_pages(
+    params: Params, config: EngineConfig, resolved: ResolvedConfig, wanted_pages: int | None
+) -> int:
+    device, shards = resolved.placement.device, resolved.placement.shards
+    values = params.config.cache_values_per_token * shards.kv_copy // shards.tensor
+    page_bytes = config.page_size * values * params.dtype.itemsize
+    working = _working_bytes(params, resolved)
+    if config.num_pages is not None:
+        what, needed = f"a cache of {config.num_pages:,} pages", config.num_pages * page_bytes
+        memory.require_room(what, needed + working, device, "Lower num_pages or max_step_tokens")
+        return config.num_pages
+    advice = "Lower max_step_tokens, or free memory with jetjax.release()"
+    memory.require_room("a step and a page of cache", working + page_bytes, device, advice)
+    room = memory.free_bytes(device) - working
+    if config.memory_fraction is not None or device.platform != "cpu":
+        room = int(room * (config.memory_fraction or _DEFAULT_MEMORY_FRACTION))
+    else:
+        room = room // 2 if wanted_pages else min(room // 2, _CPU_CACHE_BYTES)
+    useful = wanted_pages or resolved.slots_per_replica * resolved.table_width
+    return max(min(useful, room // page_bytes), 1)
+
+
+def _working_bytes(params: Params, resolved: ResolvedConfig) -> int:
+    """A generous bound on a step's activations and logits, the slots and their allowed tokens."""
+    model = params.config
+    per_token = model.activations_per_token * params.dtype.itemsize
+    slots = (
+        4 * resolved.num_slots * resolved.slot_length + 2 * resolved.masked_slots * model.vocab_size
+    )
+    return resolved.step_capacity * per_token + 3 * DRAW_ROWS * model.vocab_size * 4 + slots

@@ -1,1 +1,0 @@
-"""Speculation: what each method adds to a request's pass, and makes of its draw."""

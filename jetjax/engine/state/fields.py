@@ -1,0 +1,96 @@
+"""What a slot knows of its sequence, in the one layout that the host and the device share."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from jaxtyping import Int32
+
+type Column = Int32[Any, "*slots"]  # A NumPy array on the host, and a JAX array on the device.
+
+MASKED = -1  # In place of a token. It is no id, since a prompt may hold the mask id itself.
+ANY_BLOCK = -1
+# What the host keeps for each position. A step's report has the first four.
+TOKEN = np.dtype(
+    [("id", "i4"), ("logprob", "f4"), ("entropy", "f4"), ("step", "i4"), ("forced", "i4")]
+)
+
+
+class Fields(NamedTuple):
+    """The rows of one `[fields, slots]` array. Floats are kept as their bits, flags as 0 or 1."""
+
+    # Progress, which `advance` writes and reports.
+    block_start: Column = 0  # Tokens before this are final.
+    step: Column = 0  # Steps taken in the open block.
+    steps: Column = 0  # Steps taken in all blocks.
+    passes: Column = 0  # That drew tokens for it.
+    masks: Column = 0  # Left in the open block.
+    cached: Column = 0  # Positions whose keys and values are final, at least for this block.
+    side: Column = 0  # Side tokens that are ready for the next pass. See `Slots`.
+    verifying: Column = 0  # Whether those check a draft, so that the pass cannot do without them.
+    done: Column = 0  # Whether it has met a stop id or its last block's end.
+
+    # Settings, which never change.
+    prompt_length: Column = 0
+    block_length: Column = 0
+    canvas_end: Column = 0  # Where its last block ends.
+    num_steps: Column = 0
+    mask_id: Column = 0
+    causal: Column = 0
+    on_grid: Column = 0  # These three are the `Policy`'s.
+    time_schedule: Column = 0
+    first_alone: Column = 0
+    constrained: Column = 0  # It fills from the left, with a mask of its own for the next token.
+    needed_side: Column = 0  # The most side tokens that it cannot do without.
+    confidence: Column = 0  # An index into CONFIDENCES.
+    temperature: Column = 0
+    top_k: Column = 0
+    top_p: Column = 0
+    repetition_penalty: Column = 0
+    stream_high: Column = 0  # Its stream of noise.
+    stream_low: Column = 0
+    earliest_stop: Column = 0  # The first position at which `min_tokens` allows a stop id.
+    stop_0: Column = MASKED  # If it has more stop ids than these, the host looks for them.
+    stop_1: Column = MASKED
+    stop_2: Column = MASKED
+    stop_3: Column = MASKED
+
+    # The plan, which the host writes before a pass.
+    capacity: Column = 0  # Positions that its pages hold.
+    steady: Column = 0  # Whether it runs its open block in every pass, with no grant.
+    side_room: Column = 0  # Optional side tokens that it may run.
+    # A grant: the `Window` of one pass, or a chunk of it. There is none if `end` is 0.
+    start: Column = 0
+    end: Column = 0
+    horizon: Column = 0  # This one stays in force for a steady slot.
+    masks_from: Column = 0
+    draws: Column = 0
+    for_block: Column = 0  # It lapses unless this is `block_start` or ANY_BLOCK.
+
+    @property
+    def block_end(self) -> Column:
+        return self.block_start + self.block_length
+
+    @property
+    def stream(self) -> tuple[Any, Any]:
+        return self.stream_high.view(np.uint32), self.stream_low.view(np.uint32)
+
+    @property
+    def untouched(self) -> Column:
+        """Whether the open block holds no more than the prompt's end."""
+        in_prompt = (self.prompt_length - self.block_start).clip(0)
+        return self.masks + in_prompt == self.block_length
+
+    @property
+    def on_last_step(self) -> Column:
+        """Whether the next step is sure to end the block, as far as its settings say."""
+        free = self.constrained == 0
+        return (free & (self.step + 1 >= self.num_steps)) | (~free & (self.masks == 1))
+
+
+PROGRESS = slice(Fields._fields.index("prompt_length"))
+STOPS = slice(Fields._fields.index("stop_0"), Fields._fields.index("capacity"))
+PLAN = slice(STOPS.stop, None)
+
+
+def as_float(bits: Column) -> Any:
+    return bits.view(np.float32)

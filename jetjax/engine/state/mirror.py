@@ -1,0 +1,150 @@
+"""The host's copy of the slots. Results are cut from it, and the device's slots follow it."""
+
+import enum
+from collections import defaultdict
+from typing import Any, NamedTuple
+
+import numpy as np
+from jaxtyping import Bool, Int, Int32
+
+from jetjax.engine.request import Request
+from jetjax.engine.scheduling.sequence import Storage
+from jetjax.engine.sizing import ResolvedConfig
+from jetjax.engine.state.fields import PLAN, PROGRESS, TOKEN, Fields
+
+type SlotMask = Bool[np.ndarray, "slots"]
+type SlotList = Int[np.ndarray, "members"]
+type Edits = Int32[np.ndarray, "4 edits"]  # Each is a table, a slot, a column and a value.
+
+
+class Table(enum.IntEnum):
+    FIELDS, PAGES, TOKENS, SIDE_TOKENS = range(4)
+
+
+class Report(NamedTuple):
+    """What `advance` did to some slots. Tokens are listed from where each one's block started."""
+
+    slots: SlotList
+    progress: Int32[np.ndarray, "members progress"]
+    # The id, log-probability, entropy and step of each. The step is 0 unless it was just revealed.
+    tokens: Int32[np.ndarray, "members width 4"]
+    proposed: Int32[np.ndarray, "members"]  # Drafts or guesses that the pass checked.
+    accepted: Int32[np.ndarray, "members"]
+
+    @classmethod
+    def unpack(cls, slots: SlotList, packed: Int32[np.ndarray, "members words"]) -> "Report":
+        counts = PROGRESS.stop
+        tokens = packed[:, counts + 2 :].copy().reshape(len(slots), -1, 4)
+        return cls(slots, packed[:, PROGRESS], tokens, packed[:, counts], packed[:, counts + 1])
+
+    def select(self, kept: Bool[np.ndarray, "members"]) -> "Report":
+        return self if kept.all() else Report(*(part[kept] for part in self))
+
+
+class Mirror:
+    """A running request keeps its fields and tokens here, so reports reach it by array operations.
+
+    The device is one pass ahead. So when the host changes a slot's progress, it raises the slot's
+    *epoch*, which voids its part of the pass in flight.
+    """
+
+    def __init__(self, config: ResolvedConfig) -> None:
+        self._per_replica, self._page_size = config.slots_per_replica, config.page_size
+        count = config.num_slots
+        self.table = np.zeros((len(Fields._fields), count), np.int32)
+        self.fields = Fields(*self.table)
+        self.on_device = self.table.copy()  # What the edits and reports so far have left there.
+        self._is_new = True  # The device may still hold the slots of an earlier mirror.
+        self.tokens = np.zeros((count, config.slot_length), TOKEN)
+        self.requests: Any = np.full(count, None)
+        self.occupied: SlotMask = np.zeros(count, bool)
+        self.watched: SlotMask = np.zeros(count, bool)  # The host looks at each finished block.
+        self.every_step: SlotMask = np.zeros(count, bool)
+        self.epoch = np.zeros(count, np.int64)
+        self.uses: dict[Any, SlotMask] = defaultdict(lambda: np.zeros(count, bool))  # By feature.
+        self.admitted: list[Request] = []  # Since the last edit.
+        self._rewritten: SlotMask = np.zeros(count, bool)
+        self._runs: dict[tuple[Table, int], tuple[int, Any]] = {}  # A first column, and values.
+
+    def admit(self, request: Request) -> None:
+        """Moves the request into a free slot of its replica."""
+        first = request.replica * self._per_replica
+        slot = first + int(self.occupied[first : first + self._per_replica].argmin())
+        fields, tokens = self.table[:, slot], self.tokens[slot, : request.canvas_end]
+        fields[:], tokens[:] = request.storage
+        fields[PLAN] = 0
+        request.storage, request.slot = Storage(fields, tokens), slot
+        self.requests[slot], self.occupied[slot] = request, True
+        self.watched[slot], self.every_step[slot] = request.watched, request.every_step
+        for feature in request.features:
+            self.uses[feature][slot] = True
+        self.admitted.append(request)
+        self.rewrite(request, 0)
+
+    def release(self, request: Request) -> None:
+        """Frees the request's slot, if it has one. It keeps its tokens and its block's state."""
+        if (slot := request.slot) is None:
+            return
+        request.leave_slot()
+        self.table[:, slot] = 0
+        self.requests[slot], self.occupied[slot] = None, False
+        self.watched[slot] = self.every_step[slot] = False
+        for feature in request.features:
+            self.uses[feature][slot] = False
+        self.epoch[slot] += 1
+        self._rewritten[slot] = True
+
+    def rewrite(self, request: Request, first_changed: int) -> None:
+        """Records that the host has changed the request's progress, and its tokens from there."""
+        slot = request.slot
+        self.epoch[slot] += 1
+        self._rewritten[slot] = True
+        self.fields.steady[slot] = False
+        ids = request.ids[first_changed : request.block_start + request.block_length]
+        self._runs[Table.TOKENS, slot] = (first_changed, ids.copy())
+
+    def note_pages(self, request: Request) -> None:
+        """Records the pages that the request has gained."""
+        slot = request.slot
+        known = int(self.on_device[_CAPACITY, slot]) // self._page_size
+        known *= not self._rewritten[slot]
+        self._runs[Table.PAGES, slot] = (known, request.pages[known:])
+        self.fields.capacity[slot] = len(request.pages) * self._page_size
+
+    def write_side_tokens(self, slot: int, ids: list[int]) -> None:
+        self._runs[Table.SIDE_TOKENS, slot] = (0, ids)
+
+    def take_edits(self) -> Edits:
+        """The writes that bring the device's slots up to date."""
+        changed = self.table != self.on_device
+        changed[PROGRESS] = self._rewritten  # Otherwise the device is ahead of the host.
+        changed |= self._is_new
+        self._is_new = False
+        field, slot = changed.nonzero()
+        self.on_device[field, slot] = values = self.table[field, slot]
+        parts = [np.stack([np.full_like(slot, Table.FIELDS), slot, field, values])]
+        for (table, own), (first, run) in self._runs.items():
+            parts.append(part := np.empty((4, len(run)), np.int32))
+            part[0], part[1], part[2], part[3] = table, own, np.arange(first, first + len(run)), run
+        self._rewritten[:] = False
+        self._runs = {}
+        return np.concatenate(parts, axis=1, dtype=np.int32)
+
+    def note_device(self, report: Report) -> None:
+        """Records what the device has done, whether or not the host goes on to apply it."""
+        self.on_device[PROGRESS, report.slots] = report.progress.T
+
+    def apply(self, report: Report) -> None:
+        member, offset = report.tokens[..., 3].nonzero()
+        slot = report.slots[member]
+        words = self.tokens.view(np.int32).reshape(*self.tokens.shape, -1)
+        words[slot, self.fields.block_start[slot] + offset, :4] = report.tokens[member, offset]
+        # Last, and in one call that Ctrl-C cannot split: this is what makes a block final.
+        self.table[PROGRESS, report.slots] = report.progress.T
+
+    def features(self) -> list[Any]:
+        """Those that a running request uses."""
+        return [feature for feature, slots in self.uses.items() if slots.any()]
+
+
+_CAPACITY = Fields._fields.index("capacity")

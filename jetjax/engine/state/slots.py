@@ -1,0 +1,104 @@
+"""The running sequences on the device, and the buffers that a step's programs hand on."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from jaxtyping import Array, Float, Int32
+
+from jetjax.engine.programs.buckets import DRAW_ROWS
+from jetjax.engine.sizing import ResolvedConfig
+from jetjax.engine.state.fields import Column, Fields, as_float
+from jetjax.model.config import ModelConfig
+from jetjax.model.sharding import put
+from pallas_kernels.remask import Allowed, Draw, RowSettings
+
+_MOST_BRANCHES = 32
+
+type Hidden = Float[Array, "capacity hidden"]
+type Draws = Float[Array, "fields rows"]  # A `Draw` for each row. Float32 holds token ids exactly.
+type RowTable = Int32[Array, "rows columns"]  # The columns of `Rows`.
+type SlotRows = Int32[Array, "2 slots"]  # Each slot's first row in a pass, and its side tokens.
+
+
+class Slots(NamedTuple):
+    """Every device holds all slots, so that each host can read a step's whole report.
+
+    Speculation runs *side tokens* in the cache positions after a block. They are never counted as
+    cached, so what belongs there overwrites them. A causal model's go on from its next token.
+    Elsewhere they are *branches*: other states of the open block, one after another.
+    """
+
+    fields: Int32[Array, "fields slots"]
+    tokens: Int32[Array, "slots length"]  # Valid up to the end of the open block.
+    side_tokens: Int32[Array, "slots side"]
+    branch_steps: Int32[Array, "slots branches"]  # The step at which each branch would be reached.
+
+    def of(self, slot: Int32[Array, "*n"]) -> Fields:
+        return Fields(*self.fields[:, slot])
+
+
+class Rows(NamedTuple):
+    """A pass's rows of logits: each drawing slot's masks, then its side tokens.
+
+    The defaults are those of padding.
+    """
+
+    row: Column = -1  # Its own place in the draws.
+    source: Column = 0  # The token whose hidden state gives the logits.
+    slot: Column = 0
+    position: Column = 0
+    temperature: Column = 0
+    top_k: Column = 0
+    top_p: Column = np.float32(1).view(np.int32)
+    mask: Column = -1  # Its row of allowed tokens.
+    key_high: Column = 0
+    key_low: Column = 0
+    seen_from: Column = 0  # The side tokens that count for its repetition penalty.
+    seen_to: Column = 0
+
+    @staticmethod
+    def settings(table: RowTable) -> RowSettings:
+        rows, key = Rows(*table.T), Rows._fields.index("key_high")
+        temperature, top_p = as_float(rows.temperature), as_float(rows.top_p)
+        keys = table[:, key : key + 2].view(np.uint32)
+        return RowSettings(temperature, rows.top_k, top_p, rows.mask, keys)
+
+
+def ban_row(slot: Any) -> Any:
+    """The row of allowed tokens that leaves out a slot's stop ids. Row 0 serves all others."""
+    return 1 + 2 * slot
+
+
+def frontier_row(slot: Any) -> Any:
+    """The row of allowed tokens for a constrained slot's first mask."""
+    return 2 + 2 * slot
+
+
+class DeviceState:
+    """Programs donate these and put their results in their place, so none of them ever moves.
+
+    A buffer that moved would make XLA update the pass's CUDA graph, which takes milliseconds.
+    """
+
+    def __init__(self, model: ModelConfig, dtype: np.dtype, config: ResolvedConfig) -> None:
+        def zeros(*shape: int, dtype: Any = np.int32, name: str = "") -> Any:
+            return put(np.zeros(shape, dtype), config.placement.sharding(name))
+
+        count, rows = config.num_slots, config.replicas * config.step_capacity
+        self.slots = Slots(
+            fields=zeros(len(Fields._fields), count),
+            tokens=zeros(count, config.slot_length),
+            side_tokens=zeros(count, DRAW_ROWS),
+            branch_steps=zeros(count, _MOST_BRANCHES),
+        )
+        self.page_table: Int32[Array, "slots width"] = zeros(count, config.table_width)
+        self.hidden: Hidden = zeros(rows, model.hidden_size, dtype=dtype, name="hidden")
+        self.rows: RowTable = zeros(rows, len(Rows._fields), name="rows")
+        self.slot_rows: SlotRows = zeros(2, count)
+        self.draws: Draws = zeros(len(Draw._fields), rows, dtype=np.float32)
+
+        allowed = np.zeros((ban_row(config.masked_slots), model.vocab_size), np.int8)
+        allowed[0, : model.tokenizer_length] = 1
+        if not model.causal:
+            allowed[0, model.mask_token_id] = 0
+        self.allowed: Allowed = put(allowed, config.placement.sharding("allowed"))

@@ -1,0 +1,105 @@
+"""An engine's weights: on its devices, in host memory, or dropped."""
+
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Sharding
+
+from jetjax.engine.state.vectors import join_vectors
+from jetjax.model.float8 import is_float8, round_to_float8
+from jetjax.model.params import Params, is_deleted
+from jetjax.model.sharding import Placement, bytes_on_a_device, put, weight_names
+from jetjax.model.transformer import Weights
+
+
+class EngineWeights:
+    """Weights move one at a time, in place.
+
+    So no move needs room for the model twice, and one that is cut short can be taken up again.
+    """
+
+    def __init__(self, params: Params, placement: Placement) -> None:
+        weights, self._config = params.weights, params.config
+        self._leaves, self._structure = jax.tree.flatten(weights)
+        shardings = map(placement.sharding, jax.tree.leaves(weight_names(weights)))
+        # What the programs are compiled for.
+        self._targets = list(zip((leaf.dtype for leaf in self._leaves), shardings, strict=True))
+        self._placed: Weights | None = None
+        self.dtype, self._placement = params.dtype, placement
+        self._float8 = is_float8(weights)
+
+    @property
+    def dropped(self) -> bool:
+        return not self._leaves
+
+    def conform(self, weights: Weights) -> Weights:
+        """New weights, rounded to float8 if the engine's are."""
+        if is_float8(weights) and not self._float8:
+            raise ValueError("the new params have quantize='fp8', and the engine's do not")
+        if self._float8 and not is_float8(weights):
+            weights = jax.tree.map(lambda leaf: leaf, weights)  # The caller's tree stays as it is.
+            round_to_float8(weights, self.dtype, self._placement)
+        return weights
+
+    def replace(self, weights: Weights | None) -> None:
+        self._placed = None
+        self._leaves = jax.tree.leaves(weights)
+
+    def copy_numpy_leaves(self) -> None:
+        """For weights that stay on the host, where the caller may go on to change them."""
+        self._leaves = [a.copy() if isinstance(a, np.ndarray) else a for a in self._leaves]
+
+    def require_alive(self) -> None:
+        if any(map(is_deleted, self._leaves[:1])):
+            raise ValueError(
+                "the engine shares the buffers of params, and they have been donated or deleted: "
+                "pass the new params to update_params"
+            )
+
+    def bytes_to_place(self) -> int:
+        """On one device."""
+        pairs = zip(self._leaves, self._targets, strict=True)
+        return sum(bytes_on_a_device(a.shape, *to) for a, to in pairs if not _is_shared(a, *to))
+
+    def on_device(self) -> Weights:
+        """The weights as `join_vectors` gives them. Those already in place are not copied."""
+        if self._placed is None:
+            for index, (dtype, sharding) in enumerate(self._targets):
+                leaf = self._leaves[index]
+                if leaf.dtype != dtype or getattr(leaf, "weak_type", False):
+                    leaf = _readable(leaf, sharding).astype(dtype)
+                elif isinstance(leaf, np.ndarray) and self._placement.device.platform == "cpu":
+                    leaf = leaf.copy()  # JAX would share the memory, which the caller may change.
+                self._leaves[index] = put(leaf, sharding)
+            weights = jax.tree.unflatten(self._structure, self._leaves)
+            joined = join_vectors(weights, self._config, self._placement.shards)
+            self._placed = jax.block_until_ready(joined)
+        return self._placed
+
+    def move_to_host(self) -> None:
+        self._placed = None
+        for leaf in self._leaves:
+            if isinstance(leaf, jax.Array) and leaf.is_fully_addressable:
+                leaf.copy_to_host_async()
+        for index, leaf in enumerate(self._leaves):
+            if getattr(leaf, "is_fully_addressable", True):
+                self._leaves[index] = np.asarray(leaf)
+            else:  # Each process keeps its own shards.
+                on_host = leaf.sharding.with_memory_kind("pinned_host")
+                self._leaves[index] = jax.device_put(leaf, on_host).block_until_ready()
+
+
+def _readable(leaf: Any, sharding: Sharding) -> Any:
+    """A trainer may keep its weights in pinned host memory, where JAX cannot convert them."""
+    if isinstance(leaf, jax.Array) and leaf.sharding.memory_kind != sharding.memory_kind:
+        return jax.device_put(leaf, sharding)
+    return leaf
+
+
+def _is_shared(leaf: Any, dtype: np.dtype, sharding: Sharding) -> bool:
+    return (
+        isinstance(leaf, jax.Array)
+        and leaf.dtype == dtype
+        and leaf.sharding.is_equivalent_to(sharding, leaf.ndim)
+    )

@@ -1,0 +1,1 @@
+"""The programs of a step, as pure functions: `edit`, `forward`, `draw` and `advance`."""

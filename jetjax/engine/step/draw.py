@@ -1,0 +1,105 @@
+"""From hidden states to a token and its figures for each row: the head, the filters and the draw.
+
+They are compiled apart, so that a filter or a penalty costs only the steps that use it.
+"""
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int32
+
+from jetjax.decoding import logprobs
+from jetjax.engine.programs.program import CUBLAS, NO_GRAPH, program
+from jetjax.engine.state.fields import as_float
+from jetjax.engine.state.slots import Draws, Hidden, Rows, RowTable, Slots
+from jetjax.model import transformer
+from jetjax.model.shards import Shards
+from pallas_kernels import remask
+from pallas_kernels.backends import Backend
+from pallas_kernels.remask import Allowed, Draw, Logits
+
+type Threshold = Float[Array, "rows"]  # The lowest logit that top-k and top-p keep.
+
+TOKEN, LOGPROB, ENTROPY = map(Draw._fields.index, ("token", "logprob", "entropy"))
+
+
+@program("head", "hidden", "rows", "rows", gives=("logits", "rows"), options=CUBLAS | NO_GRAPH)
+def head(
+    _: Shards,
+    weight: Float[Array, "vocab hidden"],
+    hidden: Hidden,
+    table: RowTable,
+    index: Int32[Array, "rows"],
+) -> tuple[Logits, RowTable]:
+    """The logits of the rows at `index`, and those rows. -1 gives padding."""
+    table = jnp.where(index[:, None] < 0, np.array(Rows(), np.int32)[None], table[index])
+    rows = Rows(*table.T)
+    return transformer.head(weight, jnp.where(rows.row[:, None] < 0, 0, hidden[rows.source])), table
+
+
+@program("logits", "rows", "", gives="logits", donate=(0,))
+def penalise(shards: Shards, logits: Logits, table: RowTable, slots: Slots) -> Logits:
+    """The repetition penalty, over each slot's tokens and the side tokens that a row follows."""
+    rows, width = Rows(*table.T), logits.shape[1]
+
+    def seen(ids: Int32[Array, "lists n"], start: Array | int, end: Array) -> Array:
+        index = jnp.arange(ids.shape[1])[None]
+        column = ids - shards.index("tensor") * width
+        column = jnp.where((index >= start) & (index < end) & (column >= 0), column, width)
+        flags = jnp.zeros((len(ids), width), bool)
+        return flags.at[jnp.arange(len(ids))[:, None], column].set(True, mode="drop")
+
+    all_slots = slots.of(jnp.arange(len(slots.tokens)))
+    in_slot = seen(slots.tokens, 0, all_slots.block_end[:, None])[rows.slot]
+    in_side = seen(slots.side_tokens[rows.slot], rows.seen_from[:, None], rows.seen_to[:, None])
+    strength = jnp.where(rows.row < 0, 1, as_float(all_slots.repetition_penalty)[rows.slot])
+    return logprobs.penalise(logits, in_slot | in_side, strength)
+
+
+@program("logits", "allowed", "rows", gives="rows", options={})
+def search_threshold(
+    shards: Shards,
+    logits: Logits,
+    allowed: Allowed,
+    table: RowTable,
+    backend: Backend,
+    top_p_first: bool,
+) -> Threshold:
+    """For any top-k and top-p. The host runs its loop, and so waits for it."""
+    settings, axes = Rows.settings(table), shards.axes("tensor")
+    return remask.find_cut(
+        logits, allowed, settings, backend=backend, axes=axes, top_p_first=top_p_first
+    )
+
+
+@program("logits", "allowed", "rows", gives="rows")
+def shortlist_threshold(
+    shards: Shards, logits: Logits, allowed: Allowed, table: RowTable, top_p_first: bool
+) -> Threshold:
+    """For a small top-k."""
+    settings, axes = Rows.settings(table), shards.axes("tensor")
+    return remask.shortlist_cut(logits, allowed, settings, axes=axes, top_p_first=top_p_first)
+
+
+@program("", "logits", "allowed", "rows", "rows", donate=(0,))
+def draw(
+    shards: Shards,
+    draws: Draws,
+    logits: Logits,
+    allowed: Allowed,
+    table: RowTable,
+    threshold: Threshold,
+    backend: Backend,
+) -> Draws:
+    """Every device ends up with the draws of all replicas."""
+    settings, axes = Rows.settings(table), shards.axes("tensor")
+    drawn = remask.draw(logits, allowed, settings, threshold, backend=backend, axes=axes)
+    values = jnp.stack([field.astype(jnp.float32) for field in drawn])
+    row = shards.gather(Rows(*table.T).row, "data")
+    return set_rows(draws, slice(None), row, shards.gather(values, "data", axis=1))
+
+
+def set_rows(
+    draws: Draws, field: int | slice, row: Int32[Array, "*rows"], values: Float[Array, "..."]
+) -> Draws:
+    """Where `row` is -1, nothing is set."""
+    return draws.at[field, row].set(values, mode="drop", wrap_negative_indices=False)

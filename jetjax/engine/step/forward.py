@@ -1,0 +1,82 @@
+"""The model's pass over whatever the slots want to run."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Int32
+
+from jetjax.engine.programs.program import CUBLAS, program
+from jetjax.engine.scheduling.spans import Spans, spans_of
+from jetjax.engine.state.fields import MASKED, Fields
+from jetjax.engine.state.slots import Hidden, RowTable, SlotRows, Slots
+from jetjax.engine.state.vectors import part_vectors
+from jetjax.engine.step import layout
+from jetjax.model import transformer
+from jetjax.model.attention import PagedAttention
+from jetjax.model.config import ModelConfig
+from jetjax.model.shards import Shards
+from pallas_kernels.attention import Layout, Pages, cut_tiles
+from pallas_kernels.backends import Backend
+
+_BUFFERS = ("cache", "hidden", "rows", "")
+
+
+@program("weights", *_BUFFERS, "", "", gives=(*_BUFFERS, ""), donate=(1, 2, 3, 4), options={})
+def forward(
+    shards: Shards,
+    weights: transformer.Weights,
+    cache: list[Pages],
+    hidden: Hidden,
+    rows: RowTable,
+    slot_rows: SlotRows,
+    slots: Slots,
+    page_table: Int32[Array, "slots width"],
+    config: ModelConfig,
+    backend: Backend,
+    size: int,
+    last_rows: int | None,
+) -> tuple[list[Pages], Hidden, RowTable, SlotRows, Int32[Array, ""] | None]:
+    """Runs `size` tokens in each replica. Also counts the experts hit, over layers and replicas.
+
+    With `last_rows`, only the tokens of that many rows finish the last layer. The others' states
+    are infinite, so that a draw from one would fail. NaN would set off `jax_debug_nans`.
+    """
+    num_pages, _, _, page_size, _ = cache[0].shape
+    capacity, replica = len(rows), shards.index("data")
+    group_size = config.group_size // shards.kv_copy
+
+    with jax.named_scope("layout"):
+        fields = slots.fields.reshape(len(slots.fields), shards.data, -1)
+        all_spans = spans_of(Fields(*fields), size)
+        first_row = all_spans.first_row + capacity * jnp.arange(shards.data)[:, None]
+        slot_rows = jnp.stack([first_row.ravel(), all_spans.side.ravel()])
+        spans = Spans(*(array[replica] for array in all_spans))
+        tokens = layout.spread_tokens(slots, spans, replica * len(spans.length), size)
+
+        ids = layout.token_ids(slots, tokens)
+        ids = jnp.where(tokens.real & (ids != MASKED), ids, config.mask_token_id or 0)
+        stored, prefix_end, own_start, own_end = layout.visible_keys(tokens)
+        page = jnp.where(tokens.real, page_table[tokens.slot, stored // page_size], num_pages)
+        tiles = cut_tiles(spans.length, jnp.maximum(prefix_end, own_end), group_size)
+        keys = Layout(shards.own(page_table, "data"), tiles, prefix_end, own_start, own_end)
+        shift = int(config.family.shifted)
+        rows = layout.logit_rows(slots, tokens, shift, replica * capacity, capacity)
+        wanted = None
+        if last_rows:
+            wanted = layout.select_rows(keys, rows, spans.rows, last_rows, group_size)
+
+    attention = PagedAttention(keys, page * page_size + stored % page_size, backend)
+    variables = {"params": part_vectors(weights, config, shards)}
+    result: Any = transformer.Transformer(config, shards).apply(
+        variables, ids, tokens.position, attention, cache, wanted
+    )
+    states, cache, hit = result
+    if wanted:
+        states = jnp.full_like(hidden[:size], jnp.inf).at[wanted.places].set(states, mode="drop")
+    hit = shards.sum(hit, "data", "expert") if config.sparse_layers else None
+    return cache, hidden.at[:size].set(states), rows, slot_rows, hit
+
+
+large_forward = dataclasses.replace(forward, options=CUBLAS)

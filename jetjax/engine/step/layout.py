@@ -1,0 +1,133 @@
+"""Lays a pass out from the slots: a flat batch of tokens, what each sees, and which give logits."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Int32
+
+from jetjax.decoding import noise
+from jetjax.engine.scheduling.spans import Spans
+from jetjax.engine.state.fields import MASKED, Fields
+from jetjax.engine.state.slots import Rows, RowTable, Slots, ban_row, frontier_row
+from jetjax.model.attention import Selection
+from pallas_kernels.attention import Layout, cut_tiles, spread
+
+type ByToken = Int32[Array, "tokens"]
+
+# While a slot is `verifying`, its first branch is the drafted block, read from left to right.
+# Its second is masks, each of which sees the draft up to its own position.
+DRAFT_BRANCH, TARGET_BRANCH = 1, 2
+
+
+class Tokens(NamedTuple):
+    """Where each token of a replica's pass comes from."""
+
+    real: Bool[Array, "tokens"]  # False for padding.
+    slot: ByToken
+    own: Fields  # Its slot's.
+    span: Spans
+    place: ByToken  # Its position, counting side tokens as if they went on from the span.
+    side_index: ByToken  # Negative if it is no side token.
+    branch: ByToken  # From 1, or 0 if it is in none.
+    position: ByToken
+
+
+def spread_tokens(
+    slots: Slots, spans: Spans, first_slot: Int32[Array, ""] | int, size: int
+) -> Tokens:
+    index, offset = spread(spans.length, size)
+    real, index = index < len(spans.length), jnp.minimum(index, len(spans.length) - 1)
+    own, span = slots.of(first_slot + index), Spans(*jnp.stack(spans)[:, index])
+    place = jnp.where(real, span.start + offset, 0)
+    side_index, length = jnp.where(real, place - span.end, -1), jnp.maximum(own.block_length, 1)
+    branch = jnp.where((side_index >= 0) & (own.causal == 0), 1 + side_index // length, 0)
+    position = place - branch * length
+    return Tokens(real, first_slot + index, own, span, place, side_index, branch, position)
+
+
+def token_ids(slots: Slots, tokens: Tokens) -> ByToken:
+    """With MASKED for each mask."""
+    own = tokens.own
+    known_end = jnp.where((own.end > 0) & (own.masks_from > 0), own.masks_from, own.block_end)
+    ids = jnp.where(tokens.place < known_end, slots.tokens[tokens.slot, tokens.place], MASKED)
+    return jnp.where(tokens.side_index >= 0, slots.side_tokens[tokens.slot, tokens.side_index], ids)
+
+
+def visible_keys(tokens: Tokens) -> tuple[ByToken, ByToken, ByToken, ByToken]:
+    """Each token's position in the cache, and its `prefix_end`, `own_start` and `own_end`."""
+    own, branch, position = tokens.own, tokens.branch, tokens.position
+    # Most tokens see to the end of their block, or to the horizon.
+    grid = jnp.maximum(own.block_length * own.on_grid, 1)
+    prefix_end = jnp.maximum((position // grid + 1) * grid, own.horizon) * tokens.real
+
+    # A draft takes the block's place in the cache, so that a prefix can end inside it.
+    verifying = tokens.real & (own.verifying != 0) & (position >= own.block_start)
+    stored_as = jnp.where(verifying & (branch <= DRAFT_BRANCH), DRAFT_BRANCH - branch, branch)
+    stored = position + stored_as * own.block_length
+    draft, target = (verifying & (branch == each) for each in (DRAFT_BRANCH, TARGET_BRANCH))
+
+    # A branch sees what comes before the block, and itself.
+    apart = verifying | (branch > 0)
+    first = own.block_start + stored_as * own.block_length
+    prefix_end = jnp.where(target, position, jnp.where(apart, own.block_start, prefix_end))
+    own_start = jnp.where(target, stored, first) * apart
+    own_end = jnp.where(draft | target, stored + 1, first + own.block_length) * apart
+    return stored, prefix_end, own_start, own_end
+
+
+def logit_rows(
+    slots: Slots, tokens: Tokens, shift: int, first_row: Int32[Array, ""] | int, capacity: int
+) -> RowTable:
+    """A row for each token that predicts a mask of an open block, and for each side token."""
+    own, side_index, branch = tokens.own, tokens.side_index, tokens.branch
+    position, is_side = tokens.position + shift, side_index >= 0
+    in_block = (position >= own.block_start) & (position < own.block_end)
+    opens = in_block & ~is_side & (slots.tokens[tokens.slot, position] == MASKED)
+    has_row = tokens.real & (tokens.span.rows > 0) & (opens | is_side)
+    row = has_row.cumsum(dtype=jnp.int32) - 1
+    # A branch's filled positions keep their place in the table, and are left as padding.
+    wanted = has_row & ((branch == 0) | (slots.side_tokens[tokens.slot, side_index] == MASKED))
+
+    target = (own.verifying != 0) & (branch == TARGET_BRANCH)
+    step = jnp.where(branch > 0, slots.branch_steps[tokens.slot, branch - 1], own.step)
+    high, low = (
+        jnp.where(target, *pair)
+        for pair in zip(noise.stream_for_verifying(own.stream), own.stream, strict=True)
+    )
+    keys = noise.draw_keys((high, low), position, step).view(jnp.int32)
+
+    mask = jnp.where(position < own.earliest_stop, ban_row(tokens.slot), 0)
+    at_frontier = (own.constrained != 0) & (row == tokens.span.first_row)
+    seen_from = jnp.maximum(branch - 1, 0) * own.block_length * ~target
+    seen_to = jnp.where(branch > 0, seen_from + own.block_length, side_index + 1)
+    rows = Rows(
+        row=first_row + row,
+        source=jnp.arange(len(row)),
+        slot=tokens.slot,
+        position=position,
+        temperature=own.temperature,
+        top_k=own.top_k,
+        top_p=own.top_p,
+        mask=jnp.where(at_frontier, frontier_row(tokens.slot), mask),
+        key_high=keys[:, 0],
+        key_low=keys[:, 1],
+        seen_from=seen_from,
+        seen_to=jnp.where(target, position - own.block_start, seen_to),
+    )
+    padding = jnp.tile(np.array(Rows(), np.int32)[None], (capacity, 1))
+    return padding.at[jnp.where(wanted, row, capacity)].set(jnp.stack(rows, axis=1), mode="drop")
+
+
+def select_rows(
+    layout: Layout, table: RowTable, counts: Int32[Array, "slots"], size: int, group_size: int
+) -> Selection:
+    """The tokens of the first `size` rows, as a smaller batch."""
+    rows = Rows(*table[:size].T)
+    places = jnp.where(rows.row >= 0, rows.source, len(layout.prefix_end))
+    prefix_end, own_start, own_end = jax.tree.map(
+        lambda bound: bound.at[places].get(mode="fill", fill_value=0), layout[2:]
+    )
+    tiles = cut_tiles(counts, jnp.maximum(prefix_end, own_end), group_size)
+    return Selection(places, Layout(layout.page_table, tiles, prefix_end, own_start, own_end))

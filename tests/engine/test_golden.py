@@ -1,0 +1,78 @@
+"""Against what the models' own PyTorch code computes: see golden/README.md."""
+
+import json
+
+import numpy as np
+import pytest
+
+import jetjax
+from jetjax import Engine, EngineConfig, GenerationConfig
+from tests.engine.golden_cases import CASES, assert_matches, config_of, prompt_of
+from tests.helpers import GOLDEN, golden_model, internals, small_engine, smollm2
+
+
+@pytest.mark.parametrize("sample", range(3))
+@pytest.mark.parametrize("family", CASES)
+def test_logits(family, sample):
+    data = np.load(GOLDEN / family / "logits.npz")
+    block_length = int(data[f"block_length_{sample}"]) if "sdar" in family else None
+    tokens = data[f"input_ids_{sample}"][None]
+    got = jetjax.logits(golden_model(family), tokens, block_length=block_length)
+    np.testing.assert_allclose(got[0], data[f"logits_{sample}"], atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("family", "case"),
+    [pytest.param(f, case, id=f"{f}-{case['name']}") for f in CASES for case in CASES[f]],
+)
+def test_alone(family, case):
+    [completion] = small_engine(golden_model(family)).generate([prompt_of(case)], config_of(case))
+    assert_matches(completion, case)
+
+
+@pytest.mark.parametrize("cramped", [False, True])
+@pytest.mark.parametrize("family", CASES)
+def test_batched(family, cramped):
+    params, cases = golden_model(family), CASES[family]
+    arguments = ([*map(prompt_of, cases)], [*map(config_of, cases)])
+    if cramped:
+        longest = max(len(case["prompt_ids"] + case["completion_ids"]) for case in cases)
+        limits = {"num_pages": longest // 6 + 4, "max_step_tokens": 40, "max_sequences": 9}
+        with Engine(params, EngineConfig(page_size=6, **limits)) as engine:
+            completions = engine.generate(*arguments)
+            assert engine.stats.preemptions > 0 or family == "dream"  # Its canvases never grow.
+    else:
+        completions = jetjax.generate(params, *arguments)
+    for completion, case in zip(completions, cases, strict=True):
+        assert_matches(completion, case)
+
+
+@pytest.mark.parametrize("every", [3, 5])
+@pytest.mark.parametrize("family", CASES)
+def test_preempted_again_and_again(family, every):
+    engine, cases, done = small_engine(golden_model(family)), CASES[family], {}
+    for case in cases:
+        engine.submit(prompt_of(case), config_of(case))
+    scheduler, hit = internals(engine).scheduler, set()
+    while engine.has_work:
+        done |= {u.prompt_index: u.completion for u in engine.step() if u.completion}
+        for request in reversed(list(scheduler.running)):
+            progress = (request, request.block_start, request.step)
+            if (request.block_start + request.step) % every == 0 and progress not in hit:
+                hit.add(progress)
+                scheduler.preempt(request)
+    assert len({request for request, _, step in hit if step}) > len(cases) / 2
+    for index, case in enumerate(cases):
+        assert_matches(done[index], case)
+
+
+@pytest.mark.slow
+@pytest.mark.hub
+def test_smollm2_by_hub_id():
+    params, cases = smollm2(), json.loads((GOLDEN / "smollm2.json").read_text())["cases"]
+    configs = [GenerationConfig(max_tokens=case["max_tokens"], temperature=0) for case in cases]
+    completions = jetjax.generate(params, [case["messages"] for case in cases], configs)
+    for completion, case in zip(completions, cases, strict=True):
+        assert completion.prompt_token_ids == case["prompt_ids"]
+        assert completion.token_ids == case["completion_ids"]
+        assert completion.text == case["text"]

@@ -1,0 +1,99 @@
+"""Inputs and plain references that the tests of several kernels share."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from pallas_kernels.attention import Layout, cut_tiles
+from pallas_kernels.grouped_matmul import grouped_matmul, sort_into_tiles
+from pallas_kernels.rejection import Drafts, Target
+from pallas_kernels.remask import RowSettings
+from pallas_kernels.remask.chunk import CHUNK
+from tests.conftest import ON_GPU
+
+VOCAB = 151_936 if ON_GPU else CHUNK + 904  # Both end in a partial chunk.
+
+
+def make_settings(rows, temperature=1.0, top_k=0, top_p=1.0, mask=0, seed=0):
+    def column(value, dtype):
+        return jnp.asarray(np.broadcast_to(value, rows), dtype)
+
+    keys = np.random.default_rng(seed).integers(0, 2**32, (rows, 2), np.uint32)
+    return RowSettings(
+        column(temperature, jnp.float32),
+        column(top_k, jnp.int32),
+        column(top_p, jnp.float32),
+        column(mask, jnp.int32),
+        jnp.asarray(keys),
+    )
+
+
+def softmax(logits):
+    weights = np.exp(logits - logits.max())
+    return weights / weights.sum()
+
+
+def kept_by_sorting(logits, allowed, temperature, top_k, top_p):
+    ranked = np.sort(logits[allowed])[::-1]
+    if 0 < top_k < len(ranked):
+        ranked = ranked[ranked >= ranked[top_k - 1]]
+    if top_p < 1:
+        ranked = ranked[: np.searchsorted(softmax(ranked / temperature).cumsum(), top_p) + 1]
+    return allowed & (logits >= ranked[-1])
+
+
+def distribution(target, row, allowed):
+    logits = np.float64(target.logits[row])
+    temperature, top_k, top_p, mask, _ = (np.asarray(field)[row] for field in target.settings)
+    if not temperature:
+        return np.arange(len(logits)) == np.where(allowed[mask], logits, -np.inf).argmax()
+    kept = kept_by_sorting(logits, allowed[mask], temperature, top_k, top_p)
+    return softmax(np.where(kept, logits / temperature, -np.inf))
+
+
+def mixed_batch(lengths, vocab, dtype="float32"):
+    """Requests that are greedy, sampled and filtered, with drafts close to their targets."""
+    rng, requests = np.random.default_rng(0), np.arange(len(lengths))
+    allowed = rng.random((2, vocab)) > 0.2
+    owners = np.append(np.repeat(requests, lengths), 0)  # And a row of padding.
+
+    def target(owner, seed):
+        logits = np.asarray(jnp.asarray(rng.normal(0, 5, (len(owner), vocab)), dtype))
+        choices = ([0.7, 0, 1, 1.3], [0, 0, 5], [1, 1, 0.9, 1, 0.5], [0, 1])
+        columns = [np.take(values, owner, mode="wrap") for values in choices]
+        return Target(logits, make_settings(len(owner), *columns, seed=seed))
+
+    verified, bonus = target(owners, 1), target(requests, 2)
+    wanted = np.stack([distribution(verified, row, allowed) for row in range(len(owners))])
+    probabilities = 0.6 * wanted + 0.4 * softmax(rng.normal(0, 5, vocab))
+    probabilities[owners == np.argmax(lengths)] = wanted[owners == np.argmax(lengths)]
+    tokens = np.int32([rng.choice(vocab, p=row) for row in probabilities])
+    offsets = np.cumsum([0, *lengths], dtype=np.int32)
+    return Drafts(tokens, offsets, np.float32(probabilities)), verified, bonus, allowed
+
+
+def block_causal(start, end, block_length):
+    """Each token's (prefix_end, own_start, own_end) for the positions from start to end."""
+    return [((p // block_length + 1) * block_length, 0, 0) for p in range(start, end)]
+
+
+def make_case(spans, *, dtype, kv_heads=1, group=4, head_dim=64, page_size=64, padding=3):
+    rng = np.random.default_rng(0)
+    bounds = np.array([token for span in spans for token in span] + [(0, 0, 0)] * padding, np.int32)
+    key_ends = np.maximum(bounds[:, 0], bounds[:, 2])
+    width = -(-key_ends.max() // page_size)
+    table = rng.permutation(len(spans) * width).reshape(len(spans), width).astype(np.int32)
+    tiles = jax.jit(cut_tiles, static_argnums=2)(np.array([*map(len, spans)]), key_ends, group)
+    queries = 2 * rng.standard_normal((len(bounds), kv_heads, group, head_dim))
+    pages = rng.standard_normal((table.size, kv_heads, 2, page_size, head_dim))
+    layout = Layout(*map(jnp.asarray, (table, tiles, *bounds.T)))
+    return jnp.asarray(queries, dtype), jnp.asarray(pages, dtype), layout
+
+
+MIXED = [block_causal(196, 200, 4), block_causal(0, 36, 4), block_causal(60, 68, 4)]
+
+
+def products(backend, tokens, weights, groups):
+    tiling = sort_into_tiles(groups, len(weights), backend=backend)
+    out = grouped_matmul(tokens[tiling.source], weights, tiling.tiles, backend=backend)
+    return out.at[tiling.place].get(mode="fill", fill_value=0)
