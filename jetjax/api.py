@@ -13,7 +13,7 @@ from jetjax.config import EngineConfig
 from jetjax.engine import calls
 from jetjax.engine.ahead import ahead_for
 from jetjax.engine.cache import KVCache
-from jetjax.engine.intake import Configs, Prompts, make_tasks, require_fit
+from jetjax.engine.intake import Configs, make_tasks, require_fit
 from jetjax.engine.limits import (
     Limits,
     default_max_sequences,
@@ -26,6 +26,7 @@ from jetjax.engine.request import Task
 from jetjax.engine.runner import Runner
 from jetjax.model.params import Params, check_weights
 from jetjax.outputs import Completion, Update
+from jetjax.text.prompts import Prompts
 
 
 class _Size(NamedTuple):

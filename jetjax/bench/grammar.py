@@ -25,7 +25,7 @@ from jetjax.engine.request import Task
 from jetjax.engine.runner import Runner
 from jetjax.model.files import Checkpoint
 from jetjax.model.params import Params
-from jetjax.model.tokenizer import load_tokenizer
+from jetjax.model.tokenizer import load_tokenizer, with_token_range
 
 HEADER = "schema            ms/step   free  ratio  tokens/pass   free  new/step   free  recompiled"
 SDAR_TOKENIZER = "JetLM/SDAR-4B-Chat"
@@ -86,7 +86,7 @@ def with_tokenizer(params: Params, source: str | None) -> Params:
         return params
     if (tokenizer := load_tokenizer(Checkpoint(source or SDAR_TOKENIZER).folder)) is None:
         raise ValueError(f"{source} has no tokenizer")
-    config = dataclasses.replace(params.config, tokenizer_length=len(tokenizer))
+    config = with_token_range(params.config, tokenizer)
     return dataclasses.replace(params, tokenizer=tokenizer, config=config)
 
 

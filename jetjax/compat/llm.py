@@ -20,11 +20,11 @@ from jetjax.config import EngineConfig, GenerationConfig
 from jetjax.decoding.exploration import EpsilonRandom, SequentialFirst
 from jetjax.decoding.noise import seed_for_prompt
 from jetjax.engine.engine import Engine
-from jetjax.engine.intake import list_prompts
 from jetjax.engine.limits import GPU_STEP_TOKENS
 from jetjax.model.loading import load
 from jetjax.model.params import Params
 from jetjax.outputs import Completion
+from jetjax.text.prompts import list_prompts
 
 type Settings = SamplingParams | Sequence[SamplingParams]
 # A request's id, and its token ids, trajectory, log-probabilities and entropies.

@@ -1,48 +1,74 @@
 """Text as tokens arrive: whole characters only, and cut at a stop string."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
-from jetjax.model.tokenizer import BROKEN, Tokenizer
+from jetjax.model.tokenizer import Tokenizer
+from jetjax.text.codec import utf8_decoder
 
 
 class TextStream:
+    """The work for each token does not depend on how many came before."""
+
     def __init__(self, tokenizer: Tokenizer, stop_strings: Sequence[str]) -> None:
-        self._tokenizer = tokenizer
-        self._stops = stop_strings
-        self._longest_stop = max(map(len, stop_strings), default=0)
-        self._settled = ""  # Text that no later token can change.
-        # Tokens decode differently at the start of a text, so the last settled ones go in front.
-        self._context: list[int] = []
-        self._context_length = 0
-        self._pending: list[int] = []
-        self._searched = 0
+        self._codec = codec = tokenizer.codec
+        self._decoder = utf8_decoder()
+        self._pieces: list[str] = []
+        self._length = 0
+        # The text has no special tokens, so a stop string that names one needs a search of its own.
+        special = [s for s in stop_strings if any(name in s for name in codec.special_ids)]
+        self._in_text = _StopSearch(stop_strings)
+        self._with_special_tokens = _StopSearch(special)
         self.stop_index: int | None = None  # Where in the text the stop string begins.
 
     def push(self, token: int, *, may_stop: bool) -> bool:
         """Adds a token, and says whether it completes a stop string."""
-        self._pending.append(token)
-        fresh = self._tokenizer.text(self._context + self._pending)[self._context_length :]
-        if self._stops:
-            text = self._settled + fresh.rstrip(BROKEN)
-            starts = [text.find(s, max(self._searched - len(s) + 1, 0)) for s in self._stops]
-            self._searched = len(text)
-            if may_stop and max(starts) >= 0:
-                self.stop_index = min(start for start in starts if start >= 0)
-                return True
-        if self._settles(token, fresh):
-            self._settled += fresh
-            self._context, self._pending = self._pending, []
-            self._context_length = len(self._tokenizer.text(self._context))
+        if (name := self._codec.special_names.get(token)) is not None:
+            starts = self._with_special_tokens.feed(name, [self._length] * len(name))
+        else:
+            fresh = self._decoder.decode(self._codec.piece(token))
+            places = range(self._length, self._length + len(fresh))
+            self._pieces.append(fresh)
+            self._length += len(fresh)
+            starts = self._in_text.feed(fresh, places)
+            starts += self._with_special_tokens.feed(fresh, places)
+        if may_stop and starts:
+            self.stop_index = min(starts)
+            return True
         return False
 
     def safe_text(self) -> str:
         """The text so far, less an ending that may yet grow into a stop string."""
-        for length in range(min(self._longest_stop - 1, len(self._settled)), 0, -1):
-            if any(stop.startswith(self._settled[-length:]) for stop in self._stops):
-                return self._settled[:-length]
-        return self._settled
+        self._pieces = ["".join(self._pieces)]
+        starts = self._in_text.unfinished() + self._with_special_tokens.unfinished()
+        return self._pieces[0][: min(starts, default=None)]
 
-    def _settles(self, token: int, fresh: str) -> bool:
-        if not fresh or fresh.endswith(BROKEN) or self._tokenizer.is_raw_byte(token):
-            return False
-        return token not in self._tokenizer.special_ids.values()  # Skipped, so it ends no run.
+
+class _StopSearch:
+    """Looks for stop strings at the end of a growing string, and keeps only that end.
+
+    Each character comes with its place, an index into the stream's text. Results are such places.
+    """
+
+    def __init__(self, stops: Sequence[str]) -> None:
+        self._stops = stops
+        self._longest = max(map(len, stops), default=0)
+        self._tail = ""
+        self._places: list[int] = []
+
+    def feed(self, fresh: str, places: Iterable[int]) -> list[int]:
+        """Appends `fresh`, and returns where the stop strings that it completes begin."""
+        if not self._stops:
+            return []
+        old, tail, known = len(self._tail), self._tail + fresh, [*self._places, *places]
+        self._tail, self._places = tail[-self._longest :], known[-self._longest :]
+        starts = (tail.find(stop, max(old - len(stop) + 1, 0)) for stop in self._stops)
+        return [known[start] for start in starts if start >= 0]
+
+    def unfinished(self) -> list[int]:
+        """Where each ending begins that is the start of a stop string."""
+        endings = ((place, self._tail[index:]) for index, place in enumerate(self._places))
+        return [
+            place
+            for place, ending in endings
+            if any(stop.startswith(ending) and stop != ending for stop in self._stops)
+        ]

@@ -17,7 +17,7 @@ NO_BANS: Bans = (frozenset(),)
 class AllowedTable:
     """A row for each set of banned ids, then a row for each request with a grammar.
 
-    All ban the mask id and ids past the tokenizer. Masks are written in place. The table grows
+    All ban the mask id and ids that no token has. Masks are written in place. The table grows
     seldom and never shrinks, since every program of the draw is compiled for its shape.
     """
 
@@ -32,9 +32,7 @@ class AllowedTable:
                 self._ban_rows *= 4
             config, rows = self._config, self._ban_rows + self._mask_rows
             table = np.zeros((rows, config.vocab_size), np.int8)
-            table[: len(bans), : config.tokenizer_length] = 1
-            if not config.causal:
-                table[:, config.mask_token_id] = 0
+            table[: len(bans)] = config.drawable_ids()
             for row, banned in enumerate(bans):
                 table[row, list(banned)] = 0
             self._table = (bans, put(table, self._limits.placement.sharding("allowed")))

@@ -110,17 +110,14 @@ class ConstrainedRequest(Request):
         elif full:
             self.ending = Ending("length", index + 1)
         elif not self.masked:
+            if self._text:
+                for final in self.tokens[max(self.block_start, self.prompt_length) :]:
+                    self._text.push(final, may_stop=False)
             self.block_start += self.block_length
             self._open_block()
 
-    def _text_stream(self) -> None:
-        """Its text comes from the grammar's vocabulary, and it has no stop strings."""
-
     def _text_of(self, token_ids: list[int]) -> str:
         return self.grammar.vocabulary.text(token_ids)
-
-    def _safe_text(self) -> str:
-        return self._text_of(self.tokens[self.prompt_length : self.block_start])
 
     def _completion(self) -> Completion:
         """Nothing is cut off: the rest of its last block was still masked."""

@@ -11,13 +11,14 @@ from jetjax.config import EngineConfig, GenerationConfig
 from jetjax.engine import calls
 from jetjax.engine.cache import KVCache
 from jetjax.engine.inbox import Inbox
-from jetjax.engine.intake import Configs, Prompt, Prompts, make_tasks, require_fit
+from jetjax.engine.intake import Configs, make_tasks, require_fit
 from jetjax.engine.limits import resolve_limits
 from jetjax.engine.loop import CLOSED, Loop
 from jetjax.engine.request import Task
 from jetjax.engine.runner import Runner
 from jetjax.model.params import DTYPES, Params, check_weights, require_concrete
 from jetjax.outputs import Completion, EngineStats, Update
+from jetjax.text.prompts import Prompt, Prompts
 
 
 class Engine:

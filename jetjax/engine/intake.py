@@ -1,15 +1,10 @@
 """From what users pass in to checked tasks. Every mistake is found here, before any work."""
 
 import dataclasses
-import json
 import logging
-import re
 import secrets
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
-
-import numpy as np
-from jaxtyping import ArrayLike, Int
 
 from jetjax import hosts
 from jetjax.config import GenerationConfig
@@ -18,13 +13,12 @@ from jetjax.decoding.policies import policy_for
 from jetjax.decoding.reveal import CONFIDENCES, split_sampler
 from jetjax.decoding.speculation import Drafter, SelfVerify
 from jetjax.engine.request import Task
-from jetjax.model.params import Params, check_token_ids
+from jetjax.model.params import Params
+from jetjax.text.prompts import Prompts, list_prompts, prompt_token_ids
 
 if TYPE_CHECKING:
     from jetjax.decoding.grammar.compiled import Compiled
 
-type Prompt = str | Sequence[int] | Int[ArrayLike, "length"] | Sequence[Mapping[str, Any]]
-type Prompts = Prompt | Iterable[Prompt]
 type Configs = GenerationConfig | Sequence[GenerationConfig] | None
 
 logger = logging.getLogger("jetjax")
@@ -57,7 +51,7 @@ def make_tasks(
         if id(config) not in templates:
             templates[id(config)] = _template(params, config)
         template, name = templates[id(config)], f"prompt {first_index + place}"
-        ids = _token_ids(params, prompt, name)
+        ids = prompt_token_ids(params, prompt, name)
         if len(ids) >= max_length:
             raise ValueError(
                 f"{name} is too long: it has {len(ids)} tokens, and max_length, "
@@ -169,76 +163,3 @@ def _fingerprint(task: Task) -> Any:
     grammar = getattr(task.config.grammar, "source", None)  # Its repr is cut short.
     stable = {"sampler": leaves, "speculation": method, "grammar": grammar}
     return task.prompt, vars(task.config) | stable
-
-
-def list_prompts(prompts: Any) -> list[Any]:
-    """A bare string, list of ids or conversation is one prompt."""
-    if isinstance(prompts, str):
-        return [prompts]
-    if hasattr(prompts, "shape"):
-        prompts = np.asarray(prompts).tolist()
-    if isinstance(prompts, Mapping | bytes | set) or not isinstance(prompts, Iterable):
-        raise ValueError(f"prompts must be a prompt or a list of them, not {prompts!r:.80}")
-    listed = list(prompts)
-    bare = all(isinstance(item, int | np.integer | Mapping) for item in listed)
-    return [listed] if listed and bare else listed
-
-
-def _token_ids(params: Params, prompt: Any, name: str) -> list[int]:
-    if isinstance(prompt, str | list | tuple) and not prompt:
-        raise ValueError(f"{name} is empty")
-    is_chat = isinstance(prompt, list | tuple) and isinstance(prompt[0], Mapping)
-    if is_chat or isinstance(prompt, str):
-        prompt = _tokenise(params, prompt, name)
-    try:
-        ids = np.asarray(prompt)
-    except ValueError:  # Ragged.
-        ids = np.asarray(None)
-    if not ids.size:
-        raise ValueError(f"{name} is empty")
-    if ids.ndim != 1 or ids.dtype.kind not in "iu":
-        raise ValueError(
-            f"{name} must be a string, token ids or a list of chat messages, not {prompt!r:.80}"
-        )
-    check_token_ids(name, ids, params.config)
-    return ids.tolist()
-
-
-def _tokenise(params: Params, prompt: Any, name: str) -> list[int]:
-    if (tokenizer := params.tokenizer) is None:
-        raise ValueError(f"{name} is text, and this model has no tokenizer: pass token ids")
-    if not isinstance(prompt, str):
-        if tokenizer.chat_template is None:
-            raise ValueError(f"{name} is a chat, and this model has no chat template")
-        prompt = check_messages(name, prompt)
-    try:
-        return (
-            tokenizer.prompt_ids(prompt) if isinstance(prompt, str) else tokenizer.chat_ids(prompt)
-        )
-    except Exception as error:  # A chat template may raise anything.
-        stray = re.search("[\ud800-\udfff]", json.dumps(prompt, ensure_ascii=False, default=str))
-        cause = "it holds bytes that are not UTF-8 text" if stray else error
-        raise ValueError(f"{name} cannot be tokenised: {cause}") from error
-
-
-def check_messages(name: str, messages: Iterable[Any]) -> list[Mapping[str, Any]]:
-    """Joins content that comes in parts, as in OpenAI's API: templates drop it or fail on it."""
-    checked = []
-    for message in messages:
-        if not isinstance(message, Mapping) or not _is_message(message):
-            raise ValueError(f"{name}: a message needs a role and content: {message!r:.80}")
-        if isinstance(parts := message.get("content"), list | tuple):
-            message = {**message, "content": "\n".join(_text_of(name, part) for part in parts)}
-        checked.append(message)
-    return checked
-
-
-def _text_of(name: str, part: Any) -> str:
-    text = part.get("text") if isinstance(part, Mapping) else part
-    if not isinstance(text, str):
-        raise ValueError(f"{name}: the model reads only text, not {part!r:.80}")
-    return text
-
-
-def _is_message(message: Mapping[str, Any]) -> bool:
-    return "role" in message and (message.get("content") is not None or "tool_calls" in message)

@@ -211,10 +211,11 @@ class Request(Sequence):
         task = self.task
         for index in range(self.num_generated, min(len(self._steps), task.max_tokens)):
             token, kept = self.tokens[self.prompt_length + index], index + 1
-            if token in task.stop_ids:
-                self.ending = Ending("stop", kept, by_stop_token=True)
-            elif self._text and self._text.push(token, may_stop=kept >= task.config.min_tokens):
-                self.ending = Ending("stop", kept)
+            by_token = token in task.stop_ids
+            # The stream sees a stop token too, since a stop string may end with it.
+            by_text = self._text and self._text.push(token, may_stop=kept >= task.config.min_tokens)
+            if by_token or by_text:
+                self.ending = Ending("stop", kept, by_stop_token=by_token)
             elif kept == task.max_tokens:
                 self.ending = Ending("length", kept)
             if self.ending:

@@ -12,9 +12,8 @@ from typing import Any, NamedTuple
 
 from jetjax import checks
 from jetjax.config import GenerationConfig
-from jetjax.decoding.grammar.grammar import Grammar
-from jetjax.engine.intake import check_messages
 from jetjax.jobs.formats import BadLine
+from jetjax.text.chat import check_messages
 
 _SETTINGS = [field.name for field in dataclasses.fields(GenerationConfig)]
 # What other engines' files say, and what does that here. A dataset's columns have such names too.
@@ -52,17 +51,11 @@ class Entry(NamedTuple):
     def settings(self) -> dict[str, Any]:
         """A table with gaps writes the whole numbers beside them as floats."""
         given = ((name, self.fields.get(name)) for name in _SETTINGS)
-        settings = {
+        return {
             name: int(value) if isinstance(value, float) and value.is_integer() else value
             for name, value in given
             if value is not None
         }
-        match settings.get("grammar"):  # A dict is otherwise a JSON schema.
-            case {"regex": pattern, **others} if not others:
-                settings["grammar"] = Grammar.regex(pattern)
-            case {"lark": text, **others} if not others:
-                settings["grammar"] = Grammar.lark(text)
-        return settings
 
 
 class PromptFile:
@@ -144,7 +137,7 @@ def _check_prompt(entry: Entry) -> None:
     if prompt in ("", []):
         raise ValueError(f"{key} is empty")
     if isinstance(prompt, list) and (key == "messages" or isinstance(prompt[0], dict)):
-        check_messages(key, prompt)
+        check_messages(prompt)
     elif key == "messages":
         raise ValueError(f"messages must be a list, not {prompt!r:.60}")
     elif isinstance(prompt, list):

@@ -5,6 +5,9 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+from jaxtyping import Bool
+
 from jetjax import checks
 from jetjax.model.experts import EXPERT_KEYS, Experts
 from jetjax.model.families import FAMILIES, Family
@@ -46,6 +49,8 @@ class ModelConfig:
     stop_token_ids: tuple[int, ...] = ()
     tokenizer_length: int | None = None  # Ids from here on only pad the vocabulary.
     experts: Experts | None = None
+    # The ids below `tokenizer_length` that no token has.
+    tokenizer_gaps: tuple[int, ...] = dataclasses.field(default=(), repr=False)
 
     def __post_init__(self) -> None:
         checks.one_of("model_type", self.model_type, FAMILIES)
@@ -118,6 +123,12 @@ class ModelConfig:
         values = {key: value for key, value in vars(self).items() if key in keys}
         values |= vars(self.experts) if self.experts else {}
         return {**values, **self.rope.to_dict(), "eos_token_id": list(self.stop_token_ids)}
+
+    def drawable_ids(self) -> Bool[np.ndarray, "vocab"]:
+        """Which ids an output may hold: the tokenizer's, less the mask."""
+        ids = np.arange(self.vocab_size)
+        banned = self.tokenizer_gaps if self.causal else (*self.tokenizer_gaps, self.mask_token_id)
+        return (ids < (self.tokenizer_length or self.vocab_size)) & ~np.isin(ids, np.array(banned))
 
     @property
     def family(self) -> Family:

@@ -18,7 +18,7 @@ from jetjax.model.params import Params, plan_weights, random_weights
 from jetjax.model.saving import Saved, is_saved
 from jetjax.model.sharding import Placement
 from jetjax.model.tensors import read_weights
-from jetjax.model.tokenizer import Tokenizer, load_tokenizer
+from jetjax.model.tokenizer import Tokenizer, load_tokenizer, with_token_range
 from jetjax.model.transformer import Weights
 
 DEMO_FOLDER = Path(__file__).parents[1] / "demo" / "checkpoint"
@@ -140,7 +140,7 @@ def _describe(
         stops.update(as_ids(read_json(generation_config).get("eos_token_id")))
     if tokenizer is not None:
         stops.update(token for token in tokenizer.find_stop_ids() if token < config.vocab_size)
-        config = dataclasses.replace(config, tokenizer_length=len(tokenizer))
+        config = with_token_range(config, tokenizer)
     if not config.causal and values.get("mask_token_id") is None:
         if tokenizer is not None and (mask := tokenizer.find_mask_id()) is not None:
             config = dataclasses.replace(config, mask_token_id=mask)

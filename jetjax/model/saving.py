@@ -30,7 +30,7 @@ from jetjax.model.params import (
     require_unquantized,
     spans_hosts,
 )
-from jetjax.model.tokenizer import Tokenizer, load_tokenizer, save_tokenizer
+from jetjax.model.tokenizer import Tokenizer, load_tokenizer, save_tokenizer, with_token_range
 from jetjax.model.transformer import Weights
 
 MANIFEST = "jetjax.json"
@@ -125,6 +125,9 @@ class Saved(NamedTuple):
         tokenizer = load_tokenizer(self.snapshot)
         if tokenizer is None and self.manifest.get("has_tokenizer"):
             raise FileNotFoundError(f"{self.snapshot} has no tokenizer.json")
+        # The manifest does not list gaps among the ids, and an older one's length leaves them out.
+        if length and tokenizer and (ranged := with_token_range(config, tokenizer)).tokenizer_gaps:
+            return ranged, tokenizer
         return dataclasses.replace(config, tokenizer_length=length), tokenizer
 
     def read_weights(self, shapes: Weights) -> Weights:

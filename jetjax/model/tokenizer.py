@@ -1,48 +1,69 @@
 """A checkpoint's tokenizer, and the special tokens that only it may know."""
 
 import contextlib
-import functools
-import hashlib
+import dataclasses
 import logging
-import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from jetjax.model.config import ModelConfig
 from jetjax.model.files import read_json, write_json
+from jetjax.text import chat
+from jetjax.text.codec import Codec
 
-BROKEN = "\ufffd"  # What the first bytes of an unfinished character decode to.
 _FILES = ("tokenizer.json", "vocab.json", "tokenizer.model")
 _MASK_TOKENS = ("<|MASK|>", "<MASK>")
 # Some checkpoints list only one of their end-of-text and end-of-turn tokens as a stop.
 _END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>")
 # Classes that come as a checkpoint's own code, and those of transformers that split text alike.
-_STAND_INS = {"DreamTokenizer": "Qwen2Tokenizer"}
-_BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
+_STAND_INS = {"DreamTokenizer": "Qwen2TokenizerFast"}
+_STAGES = ("normalizer", "pre_tokenizer", "post_processor", "decoder")
 
 
 class Tokenizer:
-    """A transformers tokenizer, with all of its attributes, that compares by content.
+    """A transformers tokenizer, with all of its attributes, that compares by its present content.
 
     It is a static part of `Params`, so two loads of one model must give equal tokenizers.
+
+    transformers keeps the options of a call, such as truncation, in the tokenizer itself. So
+    `wrapped` is left to the user, and jetjax encodes and decodes with `codec`, a copy.
     """
 
     def __init__(self, wrapped: Any) -> None:
         self.wrapped = wrapped
-        self._backend = wrapped.backend_tokenizer
         # A tokenizer.json saved during training can carry these along.
-        self._backend.no_truncation()
-        self._backend.no_padding()
-        content = (self._backend.to_str(), wrapped.chat_template, wrapped.special_tokens_map)
-        self._digest = hashlib.sha256(repr(content).encode()).digest()
-        added = self._backend.get_added_tokens_decoder().items()
-        self.special_ids: dict[str, int] = {t.content: index for index, t in added if t.special}
+        wrapped.backend_tokenizer.no_truncation()
+        wrapped.backend_tokenizer.no_padding()
+        self._copied: tuple[Any, Codec] | None = None
+
+    @property
+    def codec(self) -> Codec:
+        """The tokenizer's present rules. An edit such as `add_tokens` has them copied anew."""
+        backend = self.wrapped.backend_tokenizer
+        special = self.wrapped.special_tokens_map
+        named = (*_MASK_TOKENS, *(str(special.get(f"{r}_token")) for r in ("bos", "eos", "mask")))
+        stages = [(stage := getattr(backend, name)) and stage.__getstate__() for name in _STAGES]
+        state = (backend.get_added_tokens_decoder(), stages, named)
+        if (copied := self._copied) is None or copied[0] != state:
+            self._copied = copied = (state, Codec(backend.to_str(), named))
+        return copied[1]
+
+    @property
+    def special_ids(self) -> dict[str, int]:
+        return self.codec.special_ids
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Tokenizer) and self._digest == other._digest
+        return self is other or (isinstance(other, Tokenizer) and self._rules() == other._rules())
 
     def __hash__(self) -> int:
-        return hash(self._digest)
+        """Of what no edit changes, since JAX's caches hold it."""
+        return self.wrapped.backend_tokenizer.get_vocab_size(with_added_tokens=False)
+
+    def _rules(self) -> tuple[Any, ...]:
+        special = self.wrapped.special_tokens_map
+        named = {role: token for role, token in special.items() if isinstance(token, str)}
+        return self.wrapped.chat_template, named, self.codec
 
     def __getattr__(self, name: str) -> Any:
         if name == "wrapped" or name.startswith("__"):  # Copying asks before `wrapped` is set.
@@ -50,7 +71,7 @@ class Tokenizer:
         return getattr(self.wrapped, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in ("wrapped", "special_ids", "_backend", "_digest"):
+        if name in ("wrapped", "_copied"):
             super().__setattr__(name, value)
         else:
             setattr(self.wrapped, name, value)
@@ -66,58 +87,43 @@ class Tokenizer:
 
     def prompt_ids(self, text: str) -> list[int]:
         """Adds the start token that the model was trained with, unless the text has it."""
-        ids = self.wrapped.encode(text, add_special_tokens=False, verbose=False)
-        start = self.wrapped.bos_token_id
-        if ids and ids[0] != start and self.wrapped.encode("", verbose=False)[:1] == [start]:
+        codec, start = self.codec, self.wrapped.bos_token_id
+        ids = codec.encode(text)
+        if ids and ids[0] != start and codec.backend.encode("").ids[:1] == [start]:
             return [start, *ids]
         return ids
 
-    def chat_ids(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
-        text = self.wrapped.apply_chat_template(
-            list(messages), add_generation_prompt=True, tokenize=False
-        )
-        return self.wrapped.encode(text, add_special_tokens=False, verbose=False)
+    def chat_ids(self, messages: Iterable[Any], tools: Sequence[Any] | None = None) -> list[int]:
+        """The prompt for the assistant's next turn."""
+        return chat.chat_ids(self.codec, self._render, messages, tools)
 
-    def text(self, ids: Sequence[int]) -> str:
-        """Without special tokens, and without transformers' tidying of spaces."""
-        return self._backend.decode(ids, skip_special_tokens=True)
+    def _render(self, messages: list[dict[str, Any]], tools: list[Any] | None) -> str:
+        try:
+            return self.wrapped.apply_chat_template(
+                messages, tools=tools, add_generation_prompt=True, tokenize=False
+            )
+        except Exception as error:  # A template may raise anything.
+            raise ValueError(f"the chat template fails: {error}") from error
+
+    def text(self, ids: Iterable[int], *, special_tokens: bool = False) -> str:
+        return self.codec.text(ids, special_tokens=special_tokens)
 
     def token_texts(self, ids: Sequence[int]) -> list[str]:
-        """What each token reads as. A character that is split over tokens goes to its last."""
-        for token in set(ids).difference(self._texts):
-            self._texts[token] = self._in_mid_text([token])
-        texts, first = [self._texts[token] for token in ids], 0
-        for index in range(len(ids)) if BROKEN in "".join(texts) else ():
-            if first < index:
-                texts[index] = self._in_mid_text(ids[first : index + 1])
-            # The limit ends a run of bytes that are not text at all.
-            if texts[index].endswith(BROKEN) and index + 1 < min(len(ids), first + 8):
-                texts[index] = ""
-            else:
-                first = index + 1
-        return texts
-
-    @functools.cached_property
-    def _texts(self) -> dict[int, str]:
-        return {}
-
-    def _in_mid_text(self, ids: Sequence[int]) -> str:
-        """SentencePiece drops a token's leading space at the start of a text."""
-        before = self._backend.encode(".", add_special_tokens=False).ids
-        decode = functools.partial(self._backend.decode, skip_special_tokens=False)
-        return decode([*before, *ids])[len(decode(before)) :]
-
-    def is_raw_byte(self, token: int) -> bool:
-        """Runs of SentencePiece's byte tokens decode as a whole: one bad byte spoils the rest."""
-        return bool(_BYTE_TOKEN.fullmatch(self._backend.id_to_token(token) or ""))
+        return self.codec.token_texts(ids)
 
     def find_mask_id(self) -> int | None:
-        found = (self.wrapped.mask_token_id, *map(self._backend.token_to_id, _MASK_TOKENS))
+        found = (self.wrapped.mask_token_id, *map(self.codec.backend.token_to_id, _MASK_TOKENS))
         return next((token for token in found if token is not None), None)
 
     def find_stop_ids(self) -> list[int]:
         found = (self.wrapped.eos_token_id, *map(self.special_ids.get, _END_TOKENS))
         return [token for token in found if token is not None]
+
+
+def with_token_range(config: ModelConfig, tokenizer: Tokenizer) -> ModelConfig:
+    """The config, with which of its ids are tokens."""
+    end, gaps = tokenizer.codec.unused_ids()
+    return dataclasses.replace(config, tokenizer_length=end, tokenizer_gaps=tuple(gaps))
 
 
 def load_tokenizer(folder: Path) -> Tokenizer | None:
@@ -129,29 +135,35 @@ def load_tokenizer(folder: Path) -> Tokenizer | None:
             import transformers
 
             options: dict[str, Any] = {"trust_remote_code": False}
+            settings = _settings(folder)
+            if isinstance(extra := settings.get("extra_special_tokens"), list):
+                # As transformers 5 saves them. Both 4 and 5 read them in this form.
+                options |= {"extra_special_tokens": {}, "additional_special_tokens": extra}
             if (folder / "tokenizer.json").exists():
                 # The file as it stands. The class that it names may split text by other rules.
                 loader = transformers.PreTrainedTokenizerFast
-            elif (name := _named_class(folder)) in _STAND_INS:
+            elif (name := str(settings.get("tokenizer_class"))) in _STAND_INS:
                 loader = getattr(transformers, _STAND_INS[name])
             else:
                 # A blank config keeps transformers from judging a model type that it does not know.
                 loader = transformers.AutoTokenizer
-                options["config"] = transformers.PreTrainedConfig()
+                options["config"] = transformers.PretrainedConfig()
             wrapped = loader.from_pretrained(folder, **options)
         return Tokenizer(wrapped)
     except Exception as error:  # The tokenizers library raises plain Exceptions.
         raise ValueError(f"cannot read the tokenizer in {folder}: {error}") from error
 
 
-def _named_class(folder: Path) -> str:
+def _settings(folder: Path) -> dict[str, Any]:
     path = folder / "tokenizer_config.json"
-    return str(read_json(path).get("tokenizer_class")) if path.exists() else ""
+    return read_json(path) if path.exists() else {}
 
 
 def save_tokenizer(tokenizer: Tokenizer, folder: Path) -> None:
     """In a form that transformers 4, which most SDAR tools still use, reads too."""
     tokenizer.save_pretrained(folder)
+    # Without the truncation and padding of the user's last call.
+    (folder / "tokenizer.json").write_text(tokenizer.codec.backend.to_str(True), encoding="utf-8")
     path = folder / "tokenizer_config.json"
     settings = read_json(path) | {"tokenizer_class": "PreTrainedTokenizerFast"}
     settings.pop("auto_map", None)  # tokenizer.json now holds all of its rules.

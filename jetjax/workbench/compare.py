@@ -13,10 +13,11 @@ import numpy as np
 from jetjax import api, checks
 from jetjax.config import GenerationConfig
 from jetjax.decoding.block import Opaque, Sampler
-from jetjax.engine.intake import Prompts, list_prompts, make_tasks
+from jetjax.engine.intake import make_tasks
 from jetjax.model.params import Params, check_weights
 from jetjax.outputs import Completion
 from jetjax.progress import progress_bar
+from jetjax.text.prompts import Prompts, list_prompts
 from jetjax.workbench.report import Comparison, Row
 
 type Setting = str | Sampler | GenerationConfig

@@ -77,8 +77,9 @@ def _texts(tokens: Sequence[int | None], tokenizer: Tokenizer | None) -> Iterato
         if tokenizer is None:
             yield from (f" {token}" for token in ids)
             continue
-        for token, text in zip(ids, tokenizer.token_texts(ids), strict=True):
-            yield "" if token in tokenizer.special_ids.values() else text
+        codec = tokenizer.codec
+        for token, text in zip(ids, codec.token_texts(ids), strict=True):
+            yield "" if token in codec.special_names else text
 
 
 def _tail(console: Console, text: Text) -> Text:

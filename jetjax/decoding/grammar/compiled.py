@@ -7,9 +7,11 @@ import os
 import llguidance
 
 from jetjax.decoding.grammar.grammar import Grammar
+from jetjax.decoding.grammar.lark import Rules
 from jetjax.decoding.grammar.matcher import Matcher
 from jetjax.decoding.grammar.vocabulary import Vocabulary
 from jetjax.model.params import Params
+from jetjax.text.codec import Codec
 
 _LIMITS = llguidance.LLParserLimits(verbose_errors=False)
 _COPIES_EACH = 256  # A lexer keeps every state that it meets, up to a limit, so it is renewed.
@@ -33,6 +35,8 @@ class Compiled:
         first = self.matcher()
         first.consume(list(first.ahead)[:_CHECKED_AHEAD])
         first.allowed()
+        if grammar.kind == "lark":
+            Rules(grammar.text).require_live_terminals()
 
     def matcher(self) -> Matcher:
         turn, place = divmod(next(self._copies), self._width)
@@ -55,7 +59,16 @@ def compile_for(grammar: Grammar, params: Params) -> Compiled:
         raise ValueError("a grammar needs a tokenizer, and this model has none")
     model = params.config
     mask_id = None if model.causal else model.mask_token_id
-    return _compiled(grammar, _vocabulary(params.tokenizer, model.vocab_size, mask_id))
+    codec = params.tokenizer.codec
+    named = _named_tokens(grammar, codec) if grammar.kind == "lark" else frozenset()
+    return _compiled(grammar, _vocabulary(codec, model.vocab_size, mask_id, named))
+
+
+@functools.lru_cache(maxsize=64)
+def _named_tokens(grammar: Grammar, codec: Codec) -> frozenset[int]:
+    """The ordinary added tokens, such as `<tool_call>`, that a Lark grammar names as tokens."""
+    names = Rules(grammar.text).special_tokens.difference(codec.special_ids)
+    return frozenset(index for index, token in codec.added.items() if token.content in names)
 
 
 _vocabulary = functools.lru_cache(maxsize=8)(Vocabulary)

@@ -12,14 +12,15 @@ from typing import TYPE_CHECKING, Any
 
 from jetjax import checks
 from jetjax.decoding.grammar.limits import checked_text, reason
+from jetjax.decoding.grammar.wrappers import unwrap
 
 if TYPE_CHECKING:
     from jetjax.decoding.grammar.matcher import Matcher
     from jetjax.model.params import Params
 
 _SEPARATORS = (", ", ": ")
-_SPACE = r"[ \t\n\r]"
-_LONGEST_GAP = 32  # Unbounded whitespace lets a model stall for ever.
+
+type Layout = tuple[str, str] | None  # JSON's separators, or None for flexible whitespace.
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -44,15 +45,8 @@ class Grammar:
         """
         from jetjax.decoding.grammar.schemas import schema_text
 
-        if not _are_separators(separators):
-            raise ValueError(
-                "separators must be a comma and a colon, with any whitespace around them, "
-                f"such as (',', ':'), not {separators!r:.80}"
-            )
-        flexible = checks.flag("flexible_whitespace", flexible_whitespace)
-        if flexible and tuple(separators) != _SEPARATORS:
-            raise ValueError("separators cannot be combined with flexible_whitespace")
-        return _from_schema(schema_text(schema), None if flexible else tuple(separators))
+        layout = _layout(separators, flexible_whitespace)
+        return _from_schema(schema_text(schema), layout)
 
     @staticmethod
     def regex(pattern: str) -> "Grammar":
@@ -79,9 +73,18 @@ class Grammar:
         return _from_lark("choice", text, lark)
 
     @staticmethod
-    def lark(grammar: str) -> "Grammar":
-        """What the rule `start` matches, in llguidance's dialect of Lark."""
-        return _from_users_lark(checked_text("Lark grammar", grammar))
+    def lark(
+        grammar: str,
+        *,
+        separators: tuple[str, str] = _SEPARATORS,
+        flexible_whitespace: bool = False,
+    ) -> "Grammar":
+        """What the rule `start` matches, in llguidance's dialect of Lark.
+
+        The options are those of `json_schema`, and apply to the grammar's `%json` schemas.
+        """
+        layout = _layout(separators, flexible_whitespace)
+        return _from_users_lark(checked_text("Lark grammar", grammar), layout)
 
     def matcher(self, params: "Params") -> "Matcher":
         """A matcher at the start of an output, over the tokens of this model."""
@@ -102,11 +105,28 @@ def check_grammar(name: str, value: Any) -> Grammar:
         return Grammar.choice(value)
     is_json = isinstance(value, str) and re.match(r'\ufeff?\s*\{\s*["}]', value)
     if is_json or isinstance(value, Mapping) or hasattr(value, "model_json_schema"):
-        return Grammar.json_schema(value)
+        from jetjax.decoding.grammar.schemas import parse_json, schema_text
+
+        kind, content = unwrap(parse_json(schema_text(value)) if is_json else value)
+        return (
+            Grammar.json_schema(value) if kind == "json_schema" else getattr(Grammar, kind)(content)
+        )
     raise ValueError(
         f"{name} must be a JSON schema, a list of choices, or a jetjax.Grammar such as "
         f"Grammar.regex(...) or Grammar.lark(...), not {value!r:.80}"
     )
+
+
+def _layout(separators: Any, flexible_whitespace: Any) -> Layout:
+    if not _are_separators(separators):
+        raise ValueError(
+            "separators must be a comma and a colon, with any whitespace around them, "
+            f"such as (',', ':'), not {separators!r:.80}"
+        )
+    flexible = checks.flag("flexible_whitespace", flexible_whitespace)
+    if flexible and tuple(separators) != _SEPARATORS:
+        raise ValueError("separators cannot be combined with flexible_whitespace")
+    return None if flexible else tuple(separators)
 
 
 def _are_separators(value: Any) -> bool:
@@ -116,29 +136,20 @@ def _are_separators(value: Any) -> bool:
 
 
 @functools.lru_cache(maxsize=256)
-def _from_schema(text: str, separators: tuple[str, str] | None) -> Grammar:
-    from jetjax.decoding.grammar.schemas import Schema, read_schema
+def _from_schema(text: str, layout: Layout) -> Grammar:
+    from jetjax.decoding.grammar.enforcing import enforceable
 
-    root = read_schema(text)
-    schema = Schema(root)
-    item, key = map(re.escape, separators or ",:")
-    # These replace the schema's own, which could have llguidance skip what it cannot enforce.
-    options: dict[str, Any] = {"item_separator": item, "key_separator": key}
-    options["whitespace_flexible"] = False
-    if separators is None:
-        options["whitespace_pattern"] = f"{_SPACE}{{1,{_LONGEST_GAP}}}"
-    whole = root if isinstance(root, dict) else {"allOf": [root]}
-    grammar = _validated("json_schema", text, {"json_schema": whole | {"x-guidance": options}})
-    schema.require_finite()
-    return grammar
+    source = json.dumps({"grammars": [{"json_schema": enforceable(text, layout)}]})
+    return Grammar("json_schema", text, source)
 
 
 @functools.lru_cache(maxsize=256)
-def _from_users_lark(text: str) -> Grammar:
+def _from_users_lark(text: str, layout: Layout) -> Grammar:
+    from jetjax.decoding.grammar.enforcing import enforceable
     from jetjax.decoding.grammar.lark import Rules
 
-    lark = text.removeprefix("\ufeff").replace("\r\n", "\n")
-    rules = Rules(lark)
+    rules = Rules(text)
+    lark = rules.with_schemas(lambda schema: json.dumps(enforceable(schema, layout)))
     grammar = _validated("lark", text, {"lark_grammar": lark})
     rules.require_finite()
     return grammar

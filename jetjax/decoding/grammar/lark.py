@@ -6,10 +6,11 @@ Mistakes of syntax pass through here, since llguidance reports them better.
 import itertools
 import json
 import re
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterator
+from typing import NamedTuple
 
 from jetjax.decoding.grammar.limits import DEEPEST_NESTING, reachable, too_deep
-from jetjax.decoding.grammar.schemas import Schema
+from jetjax.decoding.grammar.trials import Trial
 
 _WHAT = "Lark grammar"
 _TOKEN = re.compile(
@@ -20,6 +21,7 @@ _TOKEN = re.compile(
     re.VERBOSE,
 )
 _NAME = re.compile(r"_?[A-Za-z][\w-]*")
+_SPECIAL = re.compile(r"<[^<>\s]+>")
 _OPTIONAL, _LITERAL = "?", '""'
 _UNENFORCED = ("stop", "max_tokens", "temperature")
 
@@ -27,24 +29,42 @@ _UNENFORCED = ("stop", "max_tokens", "temperature")
 type _Options = list[list[str | _Options]]
 
 
+class _Token(NamedTuple):
+    text: str
+    start: int
+    end: int
+
+
 class Rules:
     """Which rules each rule needs. Building it checks all that must precede llguidance."""
 
     def __init__(self, text: str) -> None:
-        self._schemas: list[Schema] = []
+        self._text = text.removeprefix("\ufeff").replace("\r\n", "\n")
+        self._schemas: list[slice] = []  # Where in the text each %json schema lies.
         self._bodies: dict[str, _Options] = {}
         self._mentions: dict[str, list[str]] = {}
-        for statement in _statements(list(self._tokens(text))):
+        self._lexer: list[str] = []  # The statements that define terminals.
+        self._regexes: dict[str, list[str]] = {}  # Those that each rule spells out.
+        tokens = list(self._tokens(self._text))
+        self.special_tokens = frozenset(t.text for t in tokens if _SPECIAL.fullmatch(t.text))
+        for statement in _statements(tokens):
             self._add(statement)
         # llguidance compiles some that `start` does not use, such as those that %ignore names.
         reachable(_WHAT, "", lambda name: self._mentions.get(name, ()) if name else self._bodies)
 
+    def with_schemas(self, rewrite: Callable[[str], str]) -> str:
+        """The grammar, with each %json schema rewritten. Errors keep their line numbers."""
+        pieces, position = [], 0
+        for span in self._schemas:
+            written = self._text[span]
+            line, padding = rewrite(written), "\n" * written.count("\n")
+            pieces += [self._text[position : span.start], line[:-1], padding, line[-1]]
+            position = span.stop
+        return "".join(pieces) + self._text[position:]
+
     def require_finite(self) -> None:
         """Refuses a recursion with no way out."""
-        for schema in self._schemas:
-            schema.require_finite()
-        used = reachable(_WHAT, "start", lambda name: self._mentions.get(name, ()))
-        endless = dict.fromkeys(name for name in used if name in self._bodies)
+        endless = dict.fromkeys(name for name in self._used() if name in self._bodies)
         count = len(endless) + 1
         while len(endless) < count:
             count = len(endless)
@@ -54,26 +74,47 @@ class Rules:
         for name in endless:
             raise ValueError(f"the {_WHAT} is unsatisfiable: the rule {name!r} can never end")
 
-    def _tokens(self, text: str) -> Iterator[str]:
+    def require_live_terminals(self) -> None:
+        """Refuses a terminal that matches no text. llguidance would lead an output up to it."""
+        rules = [name for name in self._used() if not _is_terminal(name)]
+        named = (name for rule in rules for name in self._mentions.get(rule, ()))
+        spelt = (regex for rule in rules for regex in self._regexes.get(rule, ()))
+        terminals = list(dict.fromkeys([*filter(_is_terminal, named), *spelt]))
+        if not terminals:
+            return
+        # One grammar tries them all, each after its own number.
+        options = " | ".join(f'"{index}:" {terminal}' for index, terminal in enumerate(terminals))
+        trial = Trial({"lark_grammar": "\n".join([f"start: {options}", *self._lexer])})
+        for index, terminal in enumerate(terminals):
+            if trial.dead_ends_after(f"{index}:"):
+                raise ValueError(f"the {_WHAT} is unsatisfiable at {terminal:.80}: no text matches")
+
+    def _used(self) -> list[str]:
+        return reachable(_WHAT, "start", lambda name: self._mentions.get(name, ()))
+
+    def _tokens(self, text: str) -> Iterator[_Token]:
         position = 0
         while match := _TOKEN.match(text, position):
             position = match.end()
             if match["json"]:
                 try:
-                    value, position = json.JSONDecoder().raw_decode(text, position)
+                    _, position = json.JSONDecoder().raw_decode(text, position)
                 except RecursionError:
                     raise too_deep(_WHAT) from None
                 except ValueError:
                     return
                 if match["json"].startswith("%json"):
-                    self._schemas.append(Schema(value))
-                yield _LITERAL
+                    self._schemas.append(slice(match.end(), position))
+                yield _Token(_LITERAL, match.start(), position)
             elif match[0] == "%lark":
                 raise ValueError(f"%lark is not supported: move its rules into the {_WHAT} itself")
             elif not match["skip"]:
-                yield _OPTIONAL if match["optional"] else match[0]
+                yield _Token(_OPTIONAL if match["optional"] else match[0], *match.span())
 
-    def _add(self, statement: list[str]) -> None:
+    def _add(self, tokens: list[_Token]) -> None:
+        statement = [token.text for token in tokens]
+        if statement and (statement[0] == "%import" or _is_terminal(statement[0])):
+            self._lexer.append(self._text[tokens[0].start : tokens[-1].end])
         if ":" not in statement:
             return
         colon = statement.index(":")
@@ -84,16 +125,22 @@ class Rules:
         if name := next(filter(_NAME.fullmatch, head), None):
             self._bodies[name] = _options(iter(body), 0)
             self._mentions[name] = list(filter(_NAME.fullmatch, body))
+            self._regexes[name] = [token for token in body if token[0] == "/" and token[1:]]
 
 
-def _statements(tokens: list[str]) -> Iterator[list[str]]:
+def _is_terminal(name: str) -> bool:
+    return bool(_NAME.fullmatch(name)) and name.isupper()
+
+
+def _statements(tokens: list[_Token]) -> Iterator[list[_Token]]:
     """A new line starts a statement, unless it starts with a bar."""
-    statement: list[str] = []
-    for before, token in itertools.pairwise(["", *tokens]):
-        if before == "\n" and token not in ("|", "\n"):
+    statement: list[_Token] = []
+    before = ""
+    for token in tokens:
+        if before == "\n" and token.text not in ("|", "\n"):
             yield statement
             statement = []
-        if token != "\n":
+        if (before := token.text) != "\n":
             statement.append(token)
     yield statement
 

@@ -9,6 +9,7 @@ import referencing
 import referencing.exceptions
 from referencing.jsonschema import DRAFT202012, specification_with
 
+from jetjax.decoding.grammar.keywords import require_known_keywords
 from jetjax.decoding.grammar.limits import (
     DEEPEST_NESTING,
     MOST_CHARACTERS,
@@ -17,6 +18,7 @@ from jetjax.decoding.grammar.limits import (
     reachable,
     too_deep,
 )
+from jetjax.decoding.grammar.wrappers import unwrap
 
 _WHAT = "JSON schema"
 _TYPES = frozenset(("object", "array", "other"))
@@ -32,7 +34,7 @@ _ALONE_OR_IN_LISTS = (
 def schema_text(schema: Any) -> str:
     if isinstance(schema, str):
         return checked_text(_WHAT, schema.removeprefix("\ufeff"))
-    if hasattr(schema, "model_json_schema"):
+    if hasattr(schema := _unwrapped(schema), "model_json_schema"):
         schema = _pydantic_schema(schema)
     if not isinstance(schema, Mapping | bool):
         raise ValueError(
@@ -45,7 +47,7 @@ def schema_text(schema: Any) -> str:
         raise ValueError(f"the {_WHAT} cannot be written as JSON: {error}") from None
 
 
-def read_schema(text: str) -> dict[str, Any] | bool:
+def parse_json(text: str) -> dict[str, Any] | bool:
     try:
         schema = json.loads(text, parse_constant=_finite, parse_float=_finite)
     except RecursionError:
@@ -57,11 +59,26 @@ def read_schema(text: str) -> dict[str, Any] | bool:
     return schema
 
 
+def read_schema(text: str) -> dict[str, Any] | bool:
+    return _unwrapped(parse_json(text))
+
+
+def own_keywords(node: dict[str, Any]) -> dict[str, Any]:
+    """A subschema without the subschemas that it holds or refers to."""
+    inner = (*_IN_MAPS, *_ALONE_OR_IN_LISTS, "$ref", "$defs", "definitions")
+    own = {keyword: value for keyword, value in node.items() if keyword not in inner}
+    for keyword in _IN_MAPS:
+        if isinstance(node.get(keyword), dict):
+            own[keyword] = dict.fromkeys(node[keyword], True)
+    return own
+
+
 class Schema:
     """The subschemas that a schema uses. Building it checks all that must precede llguidance."""
 
     def __init__(self, root: Any) -> None:
         _require_small(root)
+        self.root = root
         self._nodes = {id(root): root}
         self._targets: dict[int, Any] = {}  # Of each node that has a $ref.
         self._draft = specification_with(_keyword(root, "$schema", ""), default=DRAFT202012)
@@ -72,6 +89,26 @@ class Schema:
             self._used = [self._nodes[key] for key in reachable(_WHAT, id(root), self._parts)]
         except (AttributeError, TypeError) as error:  # referencing trusts the types of keywords.
             raise ValueError(f"the {_WHAT} has a keyword of the wrong type: {error}") from error
+        # Each comes after its parts.
+        self.subschemas: list[dict[str, Any]] = [n for n in self._used if isinstance(n, dict)]
+        for node in self.subschemas:
+            try:
+                _require_enforceable(node)
+                require_known_keywords(node, self._nodes, is_root=node is root)
+            except ValueError as error:
+                raise ValueError(f"{error}{self.place_of(node)}") from None
+
+    def place_of(self, subschema: Any) -> str:
+        """Where a subschema lies, for the end of an error message. Empty for the root."""
+        stack = [("#", self.root)]
+        while stack and subschema is not self.root:
+            path, value = stack.pop()
+            if value is subschema:
+                return f" (at {path if len(path) <= 120 else '...' + path[-117:]})"
+            if isinstance(value, dict | list):
+                items = value.items() if isinstance(value, dict) else enumerate(value)
+                stack += [(f"{path}/{key}", item) for key, item in items]
+        return ""
 
     def require_finite(self) -> None:
         """Refuses a recursion with no way out."""
@@ -93,7 +130,6 @@ class Schema:
         node, resolver = self._nodes[key], self._resolvers[key]
         if not isinstance(node, dict):
             return
-        _require_enforceable(node)
         parts = [
             (part, resolver.in_subresource(self._draft.create_resource(part)))
             for part in _subschemas(node)
@@ -129,6 +165,13 @@ class Schema:
         if not all(map(of, items[: _keyword(node, "minItems", 0)])):
             types -= {"array"}
         return types
+
+
+def _unwrapped(value: Any) -> Any:
+    kind, content = unwrap(value)
+    if kind != "json_schema":
+        raise ValueError(f"a dict with the key {kind!r} is not a {_WHAT}: use Grammar.{kind}")
+    return content
 
 
 def _pydantic_schema(model: Any) -> dict[str, Any]:

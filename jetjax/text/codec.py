@@ -1,0 +1,211 @@
+"""`Codec`: text to token ids and back, by a private copy of a tokenizer's rules."""
+
+import codecs
+import functools
+import hashlib
+import json
+import re
+import secrets
+from collections.abc import Collection, Iterable, Sequence
+
+import tokenizers
+
+_BROKEN = "\ufffd"  # What the first bytes of an unfinished character decode to.
+_BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")  # SentencePiece's, for what its pieces cannot spell.
+
+# `escape` swaps a character for this number and the character's own. Digits pass unchanged through
+# a chat template's filters, and nobody can write a number that is drawn in secret.
+_MARK = str(10**30 + secrets.randbelow(10**30))
+_ESCAPED = re.compile(rf"{_MARK}([0-9]{{7}})")
+
+
+def _byte_level_alphabet() -> dict[str, int]:
+    """GPT-2's: a printable byte stands for itself, and the others follow from 256 on."""
+    moved = [byte for byte in range(256) if byte == 32 or not chr(byte).isprintable()]
+    printable = {chr(byte): byte for byte in range(256) if byte not in moved}
+    return printable | {chr(256 + place): byte for place, byte in enumerate(moved)}
+
+
+_ALPHABET = _byte_level_alphabet()
+
+
+class Codec:
+    """It never changes, so threads can share it. Two with the same rules are equal.
+
+    `source` is a serialised tokenizer of the tokenizers library. `named` are the tokens that have
+    a role in the model, such as its mask, whether or not the tokenizer marks them as special.
+    """
+
+    def __init__(self, source: str, named: Collection[str]) -> None:
+        self.backend = backend = tokenizers.Tokenizer.from_str(source)
+        backend.no_truncation()
+        backend.no_padding()
+        self.added = backend.get_added_tokens_decoder()
+        self.special_ids: dict[str, int] = {
+            token.content: index
+            for index, token in self.added.items()
+            if token.special or token.content in named
+        }
+        self.special_names = {index: name for name, index in self.special_ids.items()}
+        decoder = backend.decoder.__getstate__().decode() if backend.decoder else ""
+        self.byte_level, self.sentencepiece = '"ByteLevel"' in decoder, "\u2581" in decoder
+        self._pieces: dict[int, bytes] = {}
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (isinstance(other, Codec) and self._digest == other._digest)
+
+    def __hash__(self) -> int:
+        return self.backend.get_vocab_size(with_added_tokens=False)
+
+    @functools.cached_property
+    def _digest(self) -> bytes:
+        content = (self.backend.to_str(), sorted(self.special_ids))
+        return hashlib.sha256(repr(content).encode()).digest()
+
+    def encode(self, text: str) -> list[int]:
+        """Reads special tokens' strings as those tokens, and adds none."""
+        return self.backend.encode(text, add_special_tokens=False).ids
+
+    def escape(self, text: str) -> str:
+        """Marks special tokens' strings, so that `encode_escaped` reads them as plain text."""
+        text = self._special_start.sub(lambda match: escape_first(match[0]), text)
+        # An unfinished one at the end could be finished by whatever is joined to it.
+        end = len(text.rstrip())
+        for start in range(max(end - self._longest_special, 0), end):
+            if text[start:end] in self._special_prefixes:
+                return text[:start] + escape_first(text[start:])
+        return text
+
+    def encode_escaped(self, text: str) -> list[int]:
+        """As `encode`, but only strings that `escape` has not marked become special tokens."""
+        ids = self.encode(unescape(text))
+        written = [self.special_ids[name] for name in self._special.findall(text)]
+        if [token for token in ids if token in self.special_names] == written:
+            return ids
+        text = self._special.sub(lambda match: _secret_name(match[0]), text)
+        return self._renamed.encode(unescape(text), add_special_tokens=False).ids
+
+    def can_spell(self, escaped: str) -> bool:
+        """False if encoding would drop part of the text, or turn it into the unknown token."""
+        if self.byte_level:
+            missing = self._missing_bytes
+            return not missing or missing.isdisjoint(unescape(escaped).encode())
+        return self._unknown_id is None or self._unknown_id not in self.encode_escaped(escaped)
+
+    def piece(self, token: int) -> bytes:
+        """The bytes that a token stands for within a text. A special token gives its name."""
+        if (piece := self._pieces.get(token)) is None:
+            piece = self._pieces[token] = self._decode_alone(token)
+        return piece
+
+    def text(self, ids: Iterable[int], *, special_tokens: bool = False) -> str:
+        """What the ids add to a text, so a leading space is kept."""
+        shown = ids if special_tokens else (t for t in ids if t not in self.special_names)
+        return b"".join(map(self.piece, shown)).decode(errors="replace")
+
+    def token_texts(self, ids: Sequence[int]) -> list[str]:
+        """What each token reads as. A character that is split over tokens goes to its last."""
+        decoder, texts, held = utf8_decoder(), [], ""
+        for index, token in enumerate(ids):
+            held += decoder.decode(self.piece(token), final=index + 1 == len(ids))
+            unfinished = decoder.getstate()[0] and not held.endswith(_BROKEN)
+            texts.append("" if unfinished else held)
+            held = held if unfinished else ""
+        return texts
+
+    def unused_ids(self) -> tuple[int, list[int]]:
+        """One past the highest id, and the ids below that which no token has."""
+        used = set(self.backend.get_vocab().values())
+        end = max(used, default=-1) + 1
+        return end, sorted(set(range(end)) - used)
+
+    def _decode_alone(self, token: int) -> bytes:
+        if (name := self.backend.id_to_token(token)) is None:
+            return b""
+        if token in self.special_names:
+            return name.encode()
+        if self.byte_level:
+            plain = token in self.added and self.backend.model.token_to_id(name) is None
+            if plain or not all(map(_ALPHABET.__contains__, name)):
+                return name.encode()
+            return bytes(map(_ALPHABET.__getitem__, name))
+        if _BYTE_TOKEN.fullmatch(name):
+            return bytes.fromhex(name[3:5])
+        if self.backend.decoder is None:
+            return f" {name}".encode()
+        # After another token, since decoders strip the space at the start of a text.
+        return self.backend.decoder.decode(["a", name])[1:].encode()
+
+    @functools.cached_property
+    def _special(self) -> re.Pattern[str]:
+        """Finds special tokens as the tokenizer does: the leftmost, and of those the longest."""
+        names = sorted(self.special_ids, key=len, reverse=True)
+        firsts = "|".join({re.escape(name[0]) for name in names})  # Only for speed.
+        return re.compile(f"(?={firsts})(?:{'|'.join(map(re.escape, names))})" if names else "(?!)")
+
+    @functools.cached_property
+    def _special_start(self) -> re.Pattern[str]:
+        return re.compile(f"(?={self._special.pattern}).", re.DOTALL)
+
+    @functools.cached_property
+    def _special_prefixes(self) -> frozenset[str]:
+        return frozenset(name[:end] for name in self.special_ids for end in range(1, len(name)))
+
+    @functools.cached_property
+    def _longest_special(self) -> int:
+        return max(map(len, self.special_ids), default=0)
+
+    @functools.cached_property
+    def _missing_bytes(self) -> frozenset[int]:
+        find = self.backend.token_to_id
+        return frozenset(byte for name, byte in _ALPHABET.items() if find(name) is None)
+
+    @functools.cached_property
+    def _unknown_id(self) -> int | None:
+        model = json.loads(self.backend.model.__getstate__())
+        name = model.get("unk_token")
+        return model.get("unk_id") if name is None else self.backend.token_to_id(name)
+
+    @functools.cached_property
+    def _renamed(self) -> tokenizers.Tokenizer:
+        """This tokenizer with secret names for its special tokens, whose own are then plain text.
+
+        It splits a whole text in one pass. Encoding the parts between special tokens one by one
+        would differ, since SentencePiece puts a space before each.
+        """
+        secret = {name: _secret_name(name) for name in self.special_ids}
+        content = json.loads(self.backend.to_str())
+        for token in content["added_tokens"]:
+            if token["content"] in secret:
+                token |= {"content": secret[token["content"]], "normalized": False}
+        # A model may hold them among its own pieces too.
+        model = content["model"]
+        if isinstance(vocabulary := model["vocab"], dict):
+            model["vocab"] = {secret.get(name, name): index for name, index in vocabulary.items()}
+        else:
+            model["vocab"] = [[secret.get(name, name), score] for name, score in vocabulary]
+        if "merges" in model:
+            model["merges"] = [
+                pair for pair in model["merges"] if secret.keys().isdisjoint([*pair, "".join(pair)])
+            ]
+        if model.get("unk_token") in secret:
+            model["unk_token"] = secret[model["unk_token"]]
+        return tokenizers.Tokenizer.from_str(json.dumps(content))
+
+
+def escape_first(text: str) -> str:
+    """Disguises the first character of `text` until `unescape`."""
+    return f"{_MARK}{ord(text[0]):07}{text[1:]}"
+
+
+def unescape(text: str) -> str:
+    return _ESCAPED.sub(lambda match: chr(int(match[1])), text)
+
+
+def utf8_decoder() -> codecs.IncrementalDecoder:
+    """Decodes bytes as they arrive, and holds back an unfinished character."""
+    return codecs.getincrementaldecoder("utf-8")(errors="replace")
+
+
+def _secret_name(name: str) -> str:
+    return f"<{name.encode().hex()}:{_MARK}>"
