@@ -14,7 +14,7 @@ def whole_number(name: str, value: Any, low: int, high: float = math.inf) -> int
         raise ValueError(f"{name} must be a whole number, not {value!r}")
     if not low <= int(value) <= high:
         limits = f"at least {low}" if high == math.inf else f"from {low} to {high}"
-        raise ValueError(f"{name} must be {limits}, not {value}")
+        raise ValueError(f"{name} must be {limits}, not {_shown(value)}")
     return int(value)
 
 
@@ -22,8 +22,8 @@ def real_number(
     name: str, value: Any, low: float, high: float = math.inf, *, above_low: bool = False
 ) -> float:
     value = _scalar(value)
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not math.isfinite(value):
-        raise ValueError(f"{name} must be a finite number, not {value!r}")
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not _is_finite(value):
+        raise ValueError(f"{name} must be a finite number, not {_shown(value)}")
     if not low <= float(value) <= high or (above_low and value == low):
         limits = f"above {low}" if above_low else f"at least {low}"
         limits += "" if high == math.inf else f" and at most {high}"
@@ -53,6 +53,20 @@ def several(value: Any) -> tuple[Any, ...]:
 
 def token_ids(name: str, value: Any) -> tuple[int, ...]:
     return tuple(whole_number(f"each of {name}", token, 0) for token in several(value))
+
+
+def _is_finite(value: numbers.Real) -> bool:
+    try:
+        return math.isfinite(value)
+    except OverflowError:  # An integer or a fraction that no float can hold.
+        return False
+
+
+def _shown(value: Any) -> str:
+    """Python refuses to print an integer of thousands of digits."""
+    if isinstance(value, numbers.Rational) and abs(whole := math.trunc(value)) > 10**30:
+        return f"about {'-' * (whole < 0)}1e{round(math.log10(abs(whole)))}"
+    return repr(value)
 
 
 def _scalar(value: Any) -> Any:

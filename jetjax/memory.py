@@ -11,10 +11,10 @@ import psutil
 
 from jetjax.devices import card_bytes, default_device
 
-_MORE_OF_THE_CARD = "give JAX more of the card with XLA_PYTHON_CLIENT_MEM_FRACTION=0.95"
+_MORE_OF_THE_CARD = "give JAX more of the card with XLA_CLIENT_MEM_FRACTION=0.95"
 _LESS_OF_THE_CARD = (
     "This most often means that the card is full outside JAX's share: stop other processes on it, "
-    "or lower XLA_PYTHON_CLIENT_MEM_FRACTION"
+    "or lower XLA_CLIENT_MEM_FRACTION"
 )
 _NO_ROOM_FOR_A_LIBRARY = re.compile(r"Failed to initialize BLAS\w* support")
 # Also from within the compiler, whose autotuner reports it under other codes.

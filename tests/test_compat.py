@@ -63,7 +63,7 @@ def native(params, prompts=PROMPTS, **own):
 
 def assert_equal(outputs, completions):
     assert [(out["token_ids"], out["trajectory"], out["text"]) for out in outputs] == [
-        (c.token_ids, c.steps, c.text) for c in completions
+        (c.token_ids, c.steps, "".join(c.token_texts)) for c in completions
     ]
 
 
@@ -75,7 +75,7 @@ def llm():
 @pytest.mark.slow
 def test_a_script_in_the_style_of_jetengines_example():
     folder = jetjax.model.loading.DEMO_FOLDER
-    assert output_of_python("-c", SCRIPT, folder) == "4, 12, 30 8\n5, 8 4\n"
+    assert output_of_python("-c", SCRIPT, folder) == "4, 12, 30<|im_end|> 8\n5, 8<|im_end|> 4\n"
 
 
 def test_results_are_ordered_and_ready_for_json(llm, sdar):
@@ -297,7 +297,7 @@ def test_the_cache_stays_within_the_share_of_the_card(monkeypatch):
     monkeypatch.setattr("jetjax.devices.jax_has_started", lambda: False)
     cards.claim_share(0.3)
     cards.claim_share(0.6)
-    assert os.environ == {"XLA_PYTHON_CLIENT_MEM_FRACTION": "0.3"}
+    assert os.environ == {"XLA_CLIENT_MEM_FRACTION": "0.3"}
 
 
 @pytest.mark.skipif(jax.local_device_count() < 4, reason="needs four devices")

@@ -75,7 +75,7 @@ def test_a_card_that_is_full_outside_jaxs_share(sdar, monkeypatch):
         raise jax.errors.JaxRuntimeError("INTERNAL: Failed to initialize BLASLT support [jit_x]")
 
     monkeypatch.setattr(Runner, "_launch", fail)
-    with pytest.raises(jetjax.OutOfMemoryError, match="lower XLA_PYTHON_CLIENT_MEM_FRACTION"):
+    with pytest.raises(jetjax.OutOfMemoryError, match="lower XLA_CLIENT_MEM_FRACTION"):
         small_engine(sdar).generate([ids(9)])
 
 

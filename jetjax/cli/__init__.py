@@ -8,6 +8,7 @@ from typing import NoReturn
 
 import jetjax
 from jetjax.cli import bench, chat, generate, info
+from jetjax.workbench.watch import CONTROLS
 
 _COMMANDS = {
     "generate": (generate, "complete prompts, or a file of them"),
@@ -32,7 +33,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 141
     except (ValueError, OSError, jetjax.OutOfMemoryError) as error:
         message = " ".join(str(error).split()).replace("In an EngineConfig", "With --engine")
-        print(f"jetjax: {message}", file=sys.stderr)
+        print(f"jetjax: {message.translate(CONTROLS)}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         print(file=sys.stderr)

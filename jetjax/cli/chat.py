@@ -1,6 +1,7 @@
 """A conversation. /reset starts anew, Ctrl-C stops an answer, and /exit or Ctrl-D leaves."""
 
 import argparse
+import bisect
 import contextlib
 import importlib
 import re
@@ -9,7 +10,7 @@ from collections.abc import Iterator
 
 import jetjax
 from jetjax.cli import options
-from jetjax.workbench.watch import CONTROLS
+from jetjax.cli.terminal import print_update
 
 type Messages = list[dict[str, str]]
 
@@ -79,14 +80,18 @@ def _user_messages() -> Iterator[str]:
 
 def _latest_turns(params: jetjax.Params, system: Messages, turns: Messages, room: int) -> Messages:
     """As many as leave room for an answer, and at least the last question."""
-    assert params.tokenizer is not None
-    kept = turns
-    with contextlib.suppress(Exception):  # The engine reports a template's own errors.
-        while len(kept) > 1 and len(params.tokenizer.chat_ids(system + kept)) > room:
-            kept = kept[2:]
-    if len(kept) < len(turns):
-        _tell(f"the context is full, so the first {len(turns) - len(kept)} messages are left out")
-    return kept
+    tokenizer, dropped = params.tokenizer, 0
+    assert tokenizer is not None
+
+    def fits(first: int) -> bool:
+        return len(tokenizer.chat_ids(system + turns[first:])) <= room
+
+    with contextlib.suppress(Exception):  # The engine reports a chat that cannot be tokenised.
+        if not fits(0):
+            dropped = 2 * bisect.bisect_left(range(0, len(turns) - 1, 2), True, key=fits)
+    if dropped:
+        _tell(f"the context is full, so the first {dropped} messages are left out")
+    return turns[dropped:]
 
 
 def _answer(
@@ -97,8 +102,7 @@ def _answer(
     try:
         for update in engine.stream([messages], config):
             pieces.append(update.text)
-            shown = update.text.translate(CONTROLS) if sys.stdout.isatty() else update.text
-            print(shown, end="\n" if update.completion else "", flush=True)
+            print_update(update)
             if update.completion and update.completion.finish_reason == "length":
                 _tell(f"the answer was cut at {len(update.completion.token_ids)} tokens")
     except (KeyboardInterrupt, ValueError) as error:

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 import jetjax
 from jetjax import checks
 from jetjax.cli import batch, options
+from jetjax.cli.terminal import print_update
 from jetjax.workbench.watch import watch
 
 
@@ -47,7 +48,7 @@ def run(arguments: argparse.Namespace) -> None:
         watch(updates, [text for text in texts for _ in range(config.n)], params.tokenizer, delay)
     else:
         for update in updates:
-            print(update.text, end="\n" if update.completion else "", flush=True)
+            print_update(update)
 
 
 def _in_order(updates: Iterable[jetjax.Update], n: int) -> Iterator[jetjax.Update]:

@@ -1,6 +1,6 @@
 """JetEngine's interface, over `Engine`. docs/jetengine.md lists the differences."""
 
 from jetjax.compat.llm import LLM
-from jetjax.compat.sampling import SamplingParams
+from jetjax.compat.sampling_params import SamplingParams
 
 __all__ = ["LLM", "SamplingParams"]

@@ -9,7 +9,8 @@ from jax.sharding import Mesh
 from jetjax import checks, devices, memory
 from jetjax.model.sharding import make_mesh
 
-_SHARE_VARIABLES = ("XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION")
+# JAX still reads the second, which is deprecated, and refuses to start if both are set.
+_SHARE_VARIABLES = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")
 _DEFAULT_SHARE = 0.75
 _MOST_OF_WHAT_IS_FREE = 0.9
 

@@ -14,7 +14,7 @@ import jax
 
 from jetjax import checks
 from jetjax.compat import cards
-from jetjax.compat.sampling import SamplingParams
+from jetjax.compat.sampling_params import SamplingParams
 from jetjax.compat.state_dict import weights_of
 from jetjax.config import EngineConfig, GenerationConfig
 from jetjax.decoding.exploration import EpsilonRandom, SequentialFirst
@@ -42,7 +42,7 @@ class LLM:
         block_length: int | None = None,
         tensor_parallel_size: int = 1,
         max_num_seqs: int | None = None,
-        max_model_len: int = 4096,
+        max_model_len: int | None = None,
         max_num_batched_tokens: int | None = None,
         gpu_memory_utilization: float = 0.8,
         kvcache_block_size: int | None = None,
@@ -61,7 +61,8 @@ class LLM:
         self._explore = _exploration(
             diversity_enforce, diversity_enforce_barrier, epsilon_greedy, epsilon
         )
-        length = checks.whole_number("max_model_len", max_model_len, 2)
+        if max_model_len is not None:
+            max_model_len = checks.whole_number("max_model_len", max_model_len, 2)
         share = checks.real_number(
             "gpu_memory_utilization", gpu_memory_utilization, 0, 1, above_low=True
         )
@@ -82,9 +83,10 @@ class LLM:
         device, mesh = cards.choose_devices(tensor_parallel_size)
         with jax.default_device(device):
             params = load(model, mesh=mesh, **options)
+        context = params.config.max_position_embeddings
         limits = dataclasses.replace(
             limits,
-            max_length=min(length, params.config.max_position_embeddings),
+            max_length=max_model_len and min(max_model_len, context),
             memory_fraction=cards.cache_fraction(share, device),
         )
         self.engine = Engine(params, limits)
@@ -127,7 +129,8 @@ class LLM:
             completions = self.engine.generate(
                 prompts, configs, progress=bool(use_tqdm), max_active=max_active
             )
-        return [*map(_as_dict, completions)]
+        self._warn_of_cuts(completions)
+        return [self._as_dict(completion) for completion in completions]
 
     def add_request(self, prompt: Any, sampling_params: SamplingParams) -> int:
         """Queues a prompt for `step`, and returns its id."""
@@ -138,7 +141,8 @@ class LLM:
         """One pass: the requests that it finished, and the tokens of the blocks that it ended."""
         self._require_weights()
         updates = self.engine.step()
-        done = (update.completion for update in updates if update.completion)
+        done = [update.completion for update in updates if update.completion]
+        self._warn_of_cuts(done)
         finished = [(c.prompt_index, c.token_ids, c.steps, c.logprobs, c.entropies) for c in done]
         return finished, sum(len(update.token_ids) for update in updates)
 
@@ -171,10 +175,38 @@ class LLM:
         if self.engine.stats.asleep:
             raise ValueError("the weights have been offloaded: call reload_from_hf_model first")
 
+    def _warn_of_cuts(self, completions: Sequence[Completion]) -> None:
+        limit = self.engine.max_length
+        ended = (c for c in completions if c.finish_reason == "length")
+        if count := sum(len(c.prompt_token_ids) + len(c.token_ids) >= limit for c in ended):
+            warnings.warn(
+                f"{count} of the outputs ended where max_model_len or the model's context does, "
+                f"at {limit} tokens with the prompt",
+                stacklevel=3,
+            )
+
+    def _as_dict(self, completion: Completion) -> dict[str, Any]:
+        tokenizer, ids = self._model.tokenizer, completion.token_ids
+        return {
+            "text": "" if tokenizer is None else tokenizer.text(ids, special_tokens=True),
+            "token_ids": ids,
+            "trajectory": completion.steps,
+            "first_unmask_times": list(completion.steps),
+            "logprobs": completion.logprobs,
+            "entropies": completion.entropies,
+            "prompt_token_ids": completion.prompt_token_ids,
+            "finish_reason": completion.finish_reason,
+        }
+
     def _config(self, settings: Any) -> GenerationConfig:
         if not isinstance(settings, SamplingParams):
             raise ValueError(f"sampling_params must be a SamplingParams, not {settings!r:.80}")
         config, model = settings.to_config(), self._model.config
+        # JetEngine goes on past the end of the turn, and its callers train on what follows.
+        eos = getattr(self._model.tokenizer, "eos_token_id", None)
+        if not config.ignore_eos and eos is not None:
+            stops = (*config.stop_token_ids, eos)
+            config = dataclasses.replace(config, ignore_eos=True, stop_token_ids=stops)
         if model.causal:
             return dataclasses.replace(config, block_length=1, denoising_steps=1)
         if self._block_length not in (None, config.block_length):
@@ -235,16 +267,3 @@ def _unpadded(ids: list[Any], mask: list[Any]) -> list[Any]:
         return [token for token, real in pairs if real]
     rows = [_unpadded(*pair) for pair in pairs]
     return rows[0] if len(rows) == 1 else rows  # `return_tensors` puts one prompt in a batch.
-
-
-def _as_dict(completion: Completion) -> dict[str, Any]:
-    return {
-        "text": completion.text,
-        "token_ids": completion.token_ids,
-        "trajectory": completion.steps,
-        "first_unmask_times": list(completion.steps),
-        "logprobs": completion.logprobs,
-        "entropies": completion.entropies,
-        "prompt_token_ids": completion.prompt_token_ids,
-        "finish_reason": completion.finish_reason,
-    }

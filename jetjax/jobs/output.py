@@ -19,8 +19,8 @@ FORMAT_VERSION = 1
 _LINE_START = b'{"index": '
 _STAMP_START = b'"jetjax": {"format": '
 _SYNC_SECONDS = 5  # The most that a power cut can undo. A kill undoes nothing.
-# JSON allows these in a string, but Python's `splitlines` would end the line there.
-_LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
+# JSON allows these in a string, but a terminal would obey them, or `splitlines` end the line there.
+_ESCAPES = {code: f"\\u{code:04x}" for code in (*range(0x7F, 0xA0), 0x2028, 0x2029)}
 
 
 class Stamp(NamedTuple):
@@ -82,7 +82,7 @@ class Output:
     def write(self, entry: Entry, completion: Completion, stamp: Stamp) -> None:
         line = json.dumps(_record(entry, completion, stamp), ensure_ascii=False)
         # A lone surrogate in a field that passes through becomes the escape that it came as.
-        data = f"{line.translate(_LINE_BREAKS)}\n".encode(errors="backslashreplace")
+        data = f"{line.translate(_ESCAPES)}\n".encode(errors="backslashreplace")
         with self._writing():
             self._file.write(data)
             self._file.flush()

@@ -1,5 +1,6 @@
 """A job's prompts: checked as far as can be without the model, and then kept on disk."""
 
+import contextlib
 import dataclasses
 import difflib
 import hashlib
@@ -29,7 +30,6 @@ _FOREIGN_KEYS = {
     }.items()
     for key in keys
 }
-_ROLES = ("system", "user", "assistant", "tool")
 _MOST_NAMES_JUDGED = 1000
 
 logger = logging.getLogger("jetjax")
@@ -70,10 +70,13 @@ class PromptFile:
         try:
             for line, item in items:
                 entry = self._checked(line, item, base)
-                self._copy.write(json.dumps(entry) + "\n")
+                with self._copying():
+                    self._copy.write(json.dumps(entry) + "\n")
                 digest.update(json.dumps(entry.fields, sort_keys=True).encode())
             if not self.samples:
                 raise ValueError("holds no prompts")
+            with self._copying():
+                self._copy.flush()
         except ValueError as error:
             self.close()
             raise ValueError(f"{name} {error}") from None
@@ -84,7 +87,19 @@ class PromptFile:
         return (Entry(*json.loads(line)) for line in self._copy)
 
     def close(self) -> None:
-        self._copy.close()
+        with contextlib.suppress(OSError):  # Of writing the rest, which nobody will read.
+            self._copy.close()
+
+    @contextlib.contextmanager
+    def _copying(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            self.close()
+            raise OSError(
+                f"cannot keep a copy of the prompts in {tempfile.gettempdir()}: {error.strerror}. "
+                "Make room there, or set TMPDIR to another folder"
+            ) from None
 
     def _checked(self, line: int, item: Any, base: GenerationConfig) -> Entry:
         fields = {"prompt": item} if isinstance(item, str | list) else item
@@ -100,21 +115,21 @@ class PromptFile:
         return entry
 
     def _warn_of_near_misses(self, entry: Entry) -> None:
-        """A misspelt setting passes through, and many templates skip a role that they lack."""
+        """Warns of what runs, but is unlikely to be meant, such as a misspelt setting."""
         place = (self.name, entry.line)
         for key in filter(self._is_new, entry.fields):
             near = difflib.get_close_matches(key.lower(), _SETTINGS, 1, 0.82)
             if advice := _FOREIGN_KEYS.get(key.lower(), near and f"The setting is {near[0]!r}"):
                 message = "%s line %d: %r is only copied to the output. %s"
                 logger.warning(message, *place, key, advice)
-        if isinstance(entry.prompt[0], dict):
-            for role in (message["role"] for message in entry.prompt):
-                if role not in _ROLES and self._is_new(f"role {role}"):
-                    message = "%s line %d: the chat template may skip the role %r. Most know %s"
-                    logger.warning(message, *place, role, ", ".join(_ROLES))
-            if entry.prompt[-1]["role"] == "assistant" and self._is_new("answered already"):
-                message = "%s line %d: the model sees the last message, its own, and answers anew"
-                logger.warning(message, *place)
+        last = entry.prompt[-1]
+        if (
+            isinstance(last, dict)
+            and last["role"] == "assistant"
+            and self._is_new("answered already")
+        ):
+            message = "%s line %d: the model sees the last message, its own, and answers anew"
+            logger.warning(message, *place)
 
     def _is_new(self, name: str) -> bool:
         if new := name not in self._judged and len(self._judged) < _MOST_NAMES_JUDGED:

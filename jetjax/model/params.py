@@ -1,6 +1,8 @@
 """`Params`, and the two things that need no checkpoint: random weights and plain logits."""
 
 import dataclasses
+import logging
+import re
 from collections.abc import Collection
 from typing import Any
 
@@ -20,6 +22,8 @@ from jetjax.model.sharding import Placement, bytes_on_a_device, placed_shapes
 from jetjax.model.tokenizer import Tokenizer
 
 DTYPES = ("float32", "bfloat16", "float16")
+
+logger = logging.getLogger("jetjax")
 
 
 @jax.tree_util.register_dataclass
@@ -92,6 +96,12 @@ def is_deleted(weight: object) -> bool:
 def resolve_dtype(dtype: DTypeLike | None, device: Any) -> np.dtype:
     if dtype is None:
         dtype = "float32" if device.platform == "cpu" else "bfloat16"
+        if re.fullmatch(r"[1-7]\.\d+", str(getattr(device, "compute_capability", ""))):
+            logger.warning(
+                "%s has no bfloat16 arithmetic, so the default dtype is emulated and slow there. "
+                'Pass dtype="float16" (--dtype float16), or "float32" if that overflows',
+                device.device_kind,
+            )
     return check_dtype(dtype)
 
 

@@ -98,14 +98,6 @@ def test_a_misspelt_setting_is_pointed_out_once(caplog):
     ]
 
 
-def test_an_unusual_role_is_pointed_out_once(caplog):
-    read(
-        b'{"messages": [{"role": "User", "content": "a"}, {"role": "user", "content": "b"}]}\n' * 2
-    )
-    [record] = caplog.records
-    assert "line 1: the chat template may skip the role 'User'" in record.getMessage()
-
-
 GOOD = b'{"prompt": "fine"}\n\n'
 
 
