@@ -3,6 +3,9 @@ EXTRAS ?= dev
 BIN := .venv/bin
 comma := ,
 INSTALLED := .venv/installed-$(subst $(comma),-,$(EXTRAS))
+# Python compiles the few modules that it imports. Compiling them all is much of pip's time.
+INSTALL := $(BIN)/pip install --quiet --no-compile
+OLDEST_TRANSFORMERS := transformers==4.52.4
 
 # pyenv's shims refuse a version that is not selected, so its own folders are searched too.
 PYENV := $(or $(PYENV_ROOT),$(shell pyenv root 2>/dev/null),$(HOME)/.pyenv)
@@ -12,9 +15,9 @@ PYTHON ?= $(shell for python in $(CANDIDATES); do \
 	$$python -c 'import sys, ensurepip; sys.exit(sys.version_info < (3, 12))' 2>/dev/null \
 	&& echo $$python && break; done)
 
-.PHONY: demo test test-slow soak lint
+.PHONY: demo test test-slow test-transformers-4 soak lint
 
-demo: $(INSTALLED)
+demo: .venv/installed
 	$(BIN)/jetjax generate --watch --temperature 0 --block-length 16 --delay 0.4 \
 		--sampler low_confidence_static --denoising-steps 4 \
 		"Sort: 42, 7, 19, 88, 3, 61, 25" "What is 4786 + 2597?" \
@@ -26,6 +29,11 @@ test: $(INSTALLED)
 
 test-slow: $(INSTALLED)
 	$(BIN)/python -m pytest -m slow
+
+# The tests that use a tokenizer, with the old transformers ahead of the new one on the path.
+test-transformers-4: $(INSTALLED) .venv/transformers-4/installed
+	PYTHONPATH=$(abspath .venv/transformers-4) $(BIN)/python -m pytest \
+		tests/text tests/compat tests/cli tests/model
 
 soak: $(INSTALLED)
 	$(BIN)/python -m tests.soak
@@ -39,6 +47,16 @@ $(BIN)/pip:
 	$(if $(PYTHON),,$(error jetjax needs Python 3.12 or later: install it, or pass PYTHON=path))
 	$(PYTHON) -m venv .venv
 
+.venv/installed: pyproject.toml | $(BIN)/pip
+	$(INSTALL) --editable .
+	touch $@
+
 $(INSTALLED): pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --editable ".[$(EXTRAS)]"
+	$(INSTALL) --editable ".[$(EXTRAS)]"
+	touch $@ .venv/installed
+
+# The dry run fails if jetjax's requirements cannot be met beside that release.
+.venv/transformers-4/installed: $(INSTALLED)
+	$(INSTALL) --dry-run . $(OLDEST_TRANSFORMERS)
+	$(INSTALL) --upgrade --no-warn-conflicts --target $(@D) $(OLDEST_TRANSFORMERS)
 	touch $@

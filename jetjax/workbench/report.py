@@ -7,10 +7,12 @@ import re
 import textwrap
 from collections.abc import Sequence
 from html import escape
+from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 from jetjax.outputs import Completion
 
+_NO_PLOTS = 'The plot needs matplotlib: in jetjax\'s clone, run pip install ".[plot]"'
 _MARKERS = "osD^vP*Xh<>"
 _KEY = re.compile(r"(\w+)=")
 _MOST_LABELS = 20  # With more points than this, their labels would cover the curves.
@@ -41,6 +43,8 @@ class Comparison:
 
     def plot(self, axes: Any = None) -> Any:
         """Draws accuracy against forward passes, on `axes` or anew, and returns the figure."""
+        if not find_spec("matplotlib"):
+            raise ModuleNotFoundError(_NO_PLOTS, name="matplotlib")
         from matplotlib.figure import Figure  # Not pyplot, which would need a display or a backend.
 
         if axes is None:
@@ -94,13 +98,13 @@ class Comparison:
             return "".join(f'<{tag} style="{style}:{side}">{cell}</{tag}>' for side, cell in pairs)
 
         lines = [line("th", _COLUMNS), *(line("td", row.cells()) for row in self.rows)]
+        table = f"<table><tr>{'</tr><tr>'.join(lines)}</tr></table>"
+        if not find_spec("matplotlib"):
+            return f"{table}<p>{escape(_NO_PLOTS)}</p>"
         image = io.BytesIO()
         self.plot().savefig(image, format="png", dpi=90)
         source = f"data:image/png;base64,{base64.b64encode(image.getvalue()).decode()}"
-        return (
-            f"<table><tr>{'</tr><tr>'.join(lines)}</tr></table>"
-            f'<img alt="Accuracy against forward passes" src="{source}">'
-        )
+        return f'{table}<img alt="Accuracy against forward passes" src="{source}">'
 
 
 def _plain(label: str) -> str:

@@ -8,9 +8,9 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from jetjax.decoding.grammar.corrections import correct
 from jetjax.decoding.grammar.limits import reason
 from jetjax.decoding.grammar.schemas import Schema, own_keywords, read_schema
-from jetjax.decoding.grammar.strings import correct_string
 from jetjax.decoding.grammar.trials import Trial, problem_with
 
 _GAP = r"[ \t\n\r]{1,32}"  # Unbounded whitespace lets a model stall for ever.
@@ -28,7 +28,7 @@ def enforceable(text: str, separators: tuple[str, str] | None) -> dict[str, Any]
     schema = Schema(read_schema(text))
     joined = any(map(_joins_schemas, schema.subschemas))
     for node in schema.subschemas:
-        correct_string(node)
+        correct(node, schema.subschemas if joined else [node])
     item, key = map(re.escape, separators or ",:")
     # These replace the schema's own, which could have llguidance skip what it cannot enforce.
     options = {"item_separator": item, "key_separator": key, "whitespace_flexible": False}
@@ -46,6 +46,7 @@ def enforceable(text: str, separators: tuple[str, str] | None) -> dict[str, Any]
     schema.require_finite()
     if unique_spelling:
         _require_short_escapes(schema, options)
+    _require_multiples(schema, options)
     _require_keys_after_commas(schema, options, joined=joined)
     return whole
 
@@ -96,6 +97,16 @@ def _require_short_escapes(schema: Schema, options: dict[str, Any]) -> None:
                 f"a string with a control character{schema.place_of(node)} cannot be enforced "
                 'beside an open object: give each object "additionalProperties": false'
             )
+
+
+def _require_multiples(schema: Schema, options: dict[str, Any]) -> None:
+    """llguidance does not always notice that it can write no multiple within a range."""
+    if not any("multipleOf" in node for node in schema.subschemas):
+        return
+    for node in schema.subschemas:
+        suspect = "multipleOf" in node or _joins_schemas(node)
+        if suspect and Trial({"json_schema": node | {"x-guidance": options}}).dead_ends_after(""):
+            raise ValueError(f"multipleOf{schema.place_of(node)} cannot be met within its range")
 
 
 def _require_keys_after_commas(schema: Schema, options: dict[str, Any], *, joined: bool) -> None:

@@ -23,7 +23,8 @@ from jetjax.decoding.grammar.wrappers import unwrap
 _WHAT = "JSON schema"
 _TYPES = frozenset(("object", "array", "other"))
 _EXACT = 2**53  # llguidance holds numbers as doubles.
-_NUMERIC = ("const", "enum", "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
+_LOWER_BOUNDS = ("minimum", "exclusiveMinimum")
+_NUMERIC = ("const", "enum", *_LOWER_BOUNDS, "maximum", "exclusiveMaximum")
 _IN_MAPS = ("properties", "patternProperties")
 _ALONE_OR_IN_LISTS = (
     *("allOf", "anyOf", "oneOf", "prefixItems"),
@@ -223,7 +224,11 @@ def _look_up(resolver: Any, ref: Any) -> Any:
 
 def _require_enforceable(node: dict[str, Any]) -> None:
     for keyword in _NUMERIC:
-        for number in _integers(node.get(keyword)):
+        value = node.get(keyword)
+        # A bound such as 1e20 counts too, where it forces the integer to be that large.
+        if isinstance(value, float) and node.get("type") == "integer":
+            value = int(max(value, 0) if keyword in _LOWER_BOUNDS else min(value, 0))
+        for number in _integers(value):
             if abs(number) > _EXACT:
                 raise ValueError(
                     f"{keyword} cannot be enforced with {number}: integers are exact up to 2**53"
