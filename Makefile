@@ -4,8 +4,8 @@ BIN := .venv/bin
 comma := ,
 INSTALLED := .venv/installed-$(subst $(comma),-,$(EXTRAS))
 # Python compiles the few modules that it imports. Compiling them all is much of pip's time.
-INSTALL := $(BIN)/pip install --quiet --no-compile
-OLDEST_TRANSFORMERS := transformers==4.52.4
+INSTALL := pip install --quiet --no-compile
+OLD_VENV := .venv/transformers-4
 
 # pyenv's shims refuse a version that is not selected, so its own folders are searched too.
 PYENV := $(or $(PYENV_ROOT),$(shell pyenv root 2>/dev/null),$(HOME)/.pyenv)
@@ -30,10 +30,9 @@ test: $(INSTALLED)
 test-slow: $(INSTALLED)
 	$(BIN)/python -m pytest -m slow
 
-# The tests that use a tokenizer, with the old transformers ahead of the new one on the path.
-test-transformers-4: $(INSTALLED) .venv/transformers-4/installed
-	PYTHONPATH=$(abspath .venv/transformers-4) $(BIN)/python -m pytest \
-		tests/text tests/compat tests/cli tests/model
+# The tests that use a tokenizer, beside the transformers that SDAR's trainers pin.
+test-transformers-4: $(OLD_VENV)/installed
+	$(OLD_VENV)/bin/python -m pytest tests/text tests/compat tests/cli tests/model
 
 soak: $(INSTALLED)
 	$(BIN)/python -m tests.soak
@@ -48,15 +47,15 @@ $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
 .venv/installed: pyproject.toml | $(BIN)/pip
-	$(INSTALL) --editable .
+	$(BIN)/$(INSTALL) --editable .
 	touch $@
 
 $(INSTALLED): pyproject.toml | $(BIN)/pip
-	$(INSTALL) --editable ".[$(EXTRAS)]"
+	$(BIN)/$(INSTALL) --editable ".[$(EXTRAS)]"
 	touch $@ .venv/installed
 
-# The dry run fails if jetjax's requirements cannot be met beside that release.
-.venv/transformers-4/installed: $(INSTALLED)
-	$(INSTALL) --dry-run . $(OLDEST_TRANSFORMERS)
-	$(INSTALL) --upgrade --no-warn-conflicts --target $(@D) $(OLDEST_TRANSFORMERS)
+$(OLD_VENV)/installed: pyproject.toml | $(BIN)/pip
+	$(BIN)/python -m venv $(OLD_VENV)
+	$(OLD_VENV)/bin/$(INSTALL) --editable . transformers==4.52.4 "jax<0.12" \
+		jsonschema pydantic pytest pytest-xdist
 	touch $@

@@ -34,6 +34,7 @@ class Matcher:
     def __init__(self, native: llguidance.LLMatcher, vocabulary: Vocabulary) -> None:
         self._native, self._vocabulary = native, vocabulary
         self.token_ids: list[int] = []
+        self._also_allowed: list[int] = []  # Next, beside those in llguidance's mask.
         self.ahead = self._forced_ids()  # The tokens that are forced next.
 
     @property
@@ -112,6 +113,15 @@ class Matcher:
         # That may call the tokenizer, in Python, and turns a Ctrl-C there into its own error.
         if not ids and "<class 'KeyboardInterrupt'>" in self._native.get_error():
             raise KeyboardInterrupt
+        # llguidance holds back only a few tokens that could merge with what follows. An added
+        # token such as <tool_call> can span more.
+        self._also_allowed = []
+        for index, added in self._vocabulary.added_tokens_begun(ids):
+            if valid := [
+                t for t in added if self._native.validate_tokens([*ids[:index], t]) > index
+            ]:
+                self._also_allowed = [] if index else valid
+                return deque(ids[:index])
         return deque(ids)
 
     def _checked(self, token_ids: Iterable[int]) -> list[int]:
@@ -135,6 +145,9 @@ def fill_masks(matchers: Sequence[Matcher], bits: UInt32[np.ndarray, "rows words
             open_ended.append((matcher._native, row))
     if open_ended:
         fill_next_token_bitmask_par(_executor(), open_ended, bits.view(np.int32))
+    for row, matcher in enumerate(matchers):
+        for token in matcher._also_allowed:
+            bits[row, token // 32] |= 1 << token % 32
 
 
 _executor = functools.cache(llguidance.LLExecutor)

@@ -3,7 +3,7 @@
 import codecs
 import functools
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 import llguidance
 
@@ -31,6 +31,17 @@ class Vocabulary:
         self._shown = [
             b"" if token in codec.special_names else codec.piece(token) for token in range(size)
         ]
+        self._added_by_start: dict[bytes, list[int]] = {}
+        for name, token in spelling.added.items():
+            for end in range(1, len(piece := name.encode())):
+                self._added_by_start.setdefault(piece[:end], []).append(token)
+        self._longest_start = max(map(len, self._added_by_start), default=0)
+
+    def added_tokens_begun(self, ids: Sequence[int]) -> Iterator[tuple[int, list[int]]]:
+        """Each index from which `ids` spell the start of added tokens, and those tokens."""
+        for index in range(max(len(ids) - self._longest_start, 0), len(ids)):
+            if tokens := self._added_by_start.get(self.data(ids[index:])):
+                yield index, tokens
 
     def data(self, ids: Iterable[int]) -> bytes:
         return b"".join(map(self._shown.__getitem__, ids))
@@ -62,12 +73,12 @@ class _Spelling:
             elif token in codec.special_names or token in named:
                 piece = _SPECIAL + piece
             self.tokens.append(piece)
-        self._added = {
+        self.added = {
             added.content: token
             for token, added in codec.added.items()
             if token < size and self.tokens[token] == added.content.encode()
         }
-        names = sorted(self._added, key=len, reverse=True)
+        names = sorted(self.added, key=len, reverse=True)
         self._split_at_added = re.compile(f"({'|'.join(map(re.escape, names)) or '(?!)'})").split
         self._by_byte = {piece[0]: t for t, piece in enumerate(self.tokens) if len(piece) == 1}
         self._short = functools.lru_cache(maxsize=2**14)(self._encode)  # Keys recur.
@@ -94,8 +105,8 @@ class _Spelling:
         """Without normalising, special tokens or SentencePiece's leading space."""
         backend, ids = self._codec.backend, []
         for part in filter(None, self._split_at_added(text)):
-            if part in self._added:
-                ids.append(self._added[part])
+            if part in self.added:
+                ids.append(self.added[part])
                 continue
             words = [part.replace(" ", _SPACE)]
             if self._codec.byte_level and (splitter := backend.pre_tokenizer):
