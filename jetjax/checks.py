@@ -64,7 +64,10 @@ def _is_finite(value: numbers.Real) -> bool:
 
 def _shown(value: Any) -> str:
     """Python refuses to print an integer of thousands of digits."""
-    if isinstance(value, numbers.Rational) and abs(whole := math.trunc(value)) > 10**30:
+    if (
+        isinstance(value, numbers.Rational)
+        and abs(whole := int(value.numerator // value.denominator)) > 10**30
+    ):
         return f"about {'-' * (whole < 0)}1e{round(math.log10(abs(whole)))}"
     return repr(value)
 

@@ -152,7 +152,10 @@ def _check_prompt(entry: Entry) -> None:
     if prompt in ("", []):
         raise ValueError(f"{key} is empty")
     if isinstance(prompt, list) and (key == "messages" or isinstance(prompt[0], dict)):
-        check_messages(prompt)
+        try:
+            check_messages(prompt)
+        except ValueError as error:
+            raise ValueError(f"{key}: {error}") from None
     elif key == "messages":
         raise ValueError(f"messages must be a list, not {prompt!r:.60}")
     elif isinstance(prompt, list):

@@ -190,18 +190,17 @@ def test_how_an_output_ends(sdar, jump_forward):
 
 @pytest.mark.usefixtures("pace")
 def test_a_grammar_that_fails_later_fails_its_own_request_alone(sdar):
-    dead_end = Grammar.lark('start: FIRST NONE\nFIRST: "a" | "b"\nNONE: /[^\\s\\S]/')
+    options = " | ".join(f'"{number}" "x"' for number in range(2500))  # Past llguidance's limit.
+    too_wide = Grammar.lark(f'start: FIRST "-" rest\nFIRST: "a" | "b"\nrest: {options}')
     engine, updates = small_engine(sdar), []
-    engine.submit(ids(5), config(grammar=dead_end))
+    engine.submit(ids(5), config(grammar=too_wide))
     engine.submit(ids(6), config(grammar=JUMPY))
 
     def run():
         while engine.has_work:
             updates.extend(engine.step())
 
-    with pytest.raises(
-        ValueError, match=r"prompt 0: the grammar fails after '[ab]'.*unsatisfiable"
-    ):
+    with pytest.raises(ValueError, match=r"prompt 0: the grammar fails after '[ab]-?'.*items"):
         run()
     run()
     assert_same(completions_of(updates), alone(sdar, [ids(6)], [config(grammar=JUMPY)]))

@@ -47,10 +47,9 @@ def _remove_look_aheads(node: dict[str, Any]) -> Iterator[dict[str, Any]]:
 def _inner_bounds(node: dict[str, Any], merged: Sequence[dict[str, Any]]) -> Iterator[Any]:
     """llguidance admits an excluded whole number if the range ends before the next one."""
     for inclusive, exclusive, sign in _BOUNDS:
-        bound = node.get(
-            inclusive if node.get(exclusive) is True else exclusive
-        )  # True in draft 4.
-        if type(bound) not in (int, float) or bound != int(bound):
+        # In draft 4, the exclusive keyword is a flag for the other.
+        bound = node.get(inclusive if node.get(exclusive) is True else exclusive)
+        if isinstance(bound, bool) or not isinstance(bound, int | float) or bound % 1:
             continue
         ends = (other.get(key) for other in merged for keys in _BOUNDS for key in keys[:2])
         widths = (sign * (end - bound) for end in ends if isinstance(end, int | float))

@@ -10,7 +10,7 @@ from typing import Any
 
 from jetjax.decoding.grammar.corrections import correct
 from jetjax.decoding.grammar.limits import reason
-from jetjax.decoding.grammar.schemas import Schema, own_keywords, read_schema
+from jetjax.decoding.grammar.schemas import Schema, own_keywords, read_schema, values_in
 from jetjax.decoding.grammar.trials import Trial, problem_with
 
 _GAP = r"[ \t\n\r]{1,32}"  # Unbounded whitespace lets a model stall for ever.
@@ -77,18 +77,11 @@ def _mixes_kinds_of_keys(node: dict[str, Any]) -> bool:
     return bool(node.get("patternProperties")) or (any(True for _ in _names(node)) and not closed)
 
 
-def _strings(value: Any) -> Iterator[str]:
-    if isinstance(value, str):
-        yield value
-    elif isinstance(value, list | dict):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _strings(item)
-
-
 def _require_short_escapes(schema: Schema, options: dict[str, Any]) -> None:
     """Refuses a string that must hold a control character, which only \\u can write."""
     for node in schema.subschemas:
-        needs = any(map(_NEEDS_LONG_ESCAPE.search, _strings([node.get("const"), node.get("enum")])))
+        strings = values_in([node.get("const"), node.get("enum")], str)
+        needs = any(map(_NEEDS_LONG_ESCAPE.search, strings))
         if not needs and isinstance(node.get("pattern"), str):
             string = {"type": "string", "pattern": node["pattern"], "x-guidance": options}
             needs = Trial({"json_schema": string}).dead_ends_after("")

@@ -53,5 +53,5 @@ def require_known_keywords(node: dict[str, Any], used: Container[int], *, is_roo
 @functools.lru_cache(maxsize=1024)
 def _nearest(key: str) -> str | None:
     spelling = key.lower().replace("_", "").replace("-", "")
-    near = difflib.get_close_matches(spelling, _BY_SPELLING, 1, 0.85)
+    near = difflib.get_close_matches(spelling, _BY_SPELLING, 1, 0.88)
     return _BY_SPELLING[near[0]] if near else None

@@ -228,7 +228,7 @@ def _require_enforceable(node: dict[str, Any]) -> None:
         # A bound such as 1e20 counts too, where it forces the integer to be that large.
         if isinstance(value, float) and node.get("type") == "integer":
             value = int(max(value, 0) if keyword in _LOWER_BOUNDS else min(value, 0))
-        for number in _integers(value):
+        for number in values_in(value, int):
             if abs(number) > _EXACT:
                 raise ValueError(
                     f"{keyword} cannot be enforced with {number}: integers are exact up to 2**53"
@@ -249,12 +249,13 @@ def _require_enforceable(node: dict[str, Any]) -> None:
         )
 
 
-def _integers(value: Any) -> Iterator[int]:
-    if isinstance(value, int):
+def values_in[T](value: Any, kind: type[T]) -> Iterator[T]:
+    """Those of one type, at any depth of a JSON value."""
+    if isinstance(value, kind):
         yield value
     elif isinstance(value, list | dict):
         for item in value.values() if isinstance(value, dict) else value:
-            yield from _integers(item)
+            yield from values_in(item, kind)
 
 
 def _keyword(node: Any, keyword: str, default: Any) -> Any:

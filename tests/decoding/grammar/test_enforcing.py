@@ -86,7 +86,7 @@ def test_what_a_schema_would_ignore_is_refused(route, schema, words):
 
 
 def test_a_schema_may_carry_notes(accepts):
-    notes = {"x-unit": "kg", "example": {"type": "string"}, "name": "mass", "nullable": False}
+    notes = {"x-unit": "kg", "example": {"type": "string"}, "name": "mass", "note": "net"}
     grammar = Grammar.json_schema({"$ref": "#/Mass", "Mass": INTEGER | notes})
     assert (accepts(grammar, "3"), accepts(grammar, '"a"')) == (True, False)
 
@@ -280,6 +280,8 @@ def test_an_added_token_that_is_not_special_is_text(sdar):
     matcher = Grammar.regex("1<tool_(call|response)>").matcher(params)
     matcher.consume(matcher.jump().token_ids)
     assert (matcher.text, matcher.allowed()[[call, response]].all()) == ("1", True)
+    matcher.consume([response])
+    assert (matcher.text, matcher.must_end) == ("1<tool_response>", True)
     # Where Lark names the token, text cannot swallow it.
     matcher = Grammar.lark('start: /.*/ <tool_call> "1"').matcher(params)
     matcher.consume([response, call])
