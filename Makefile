@@ -3,6 +3,9 @@ EXTRAS ?= dev
 BIN := .venv/bin
 comma := ,
 INSTALLED := .venv/installed-$(subst $(comma),-,$(EXTRAS))
+# Python compiles the few modules that it imports. Compiling them all is much of pip's time.
+INSTALL := pip install --quiet --no-compile
+OLD_VENV := .venv/transformers-4
 
 # pyenv's shims refuse a version that is not selected, so its own folders are searched too.
 PYENV := $(or $(PYENV_ROOT),$(shell pyenv root 2>/dev/null),$(HOME)/.pyenv)
@@ -12,9 +15,9 @@ PYTHON ?= $(shell for python in $(CANDIDATES); do \
 	$$python -c 'import sys, ensurepip; sys.exit(sys.version_info < (3, 12))' 2>/dev/null \
 	&& echo $$python && break; done)
 
-.PHONY: demo test test-slow soak lint
+.PHONY: demo test test-slow test-transformers-4 soak lint
 
-demo: $(INSTALLED)
+demo: .venv/installed
 	$(BIN)/jetjax generate --watch --temperature 0 --block-length 16 --delay 0.4 \
 		--sampler low_confidence_static --denoising-steps 4 \
 		"Sort: 42, 7, 19, 88, 3, 61, 25" "What is 4786 + 2597?" \
@@ -26,6 +29,10 @@ test: $(INSTALLED)
 
 test-slow: $(INSTALLED)
 	$(BIN)/python -m pytest -m slow
+
+# The tests that use a tokenizer, beside the transformers that SDAR's trainers pin.
+test-transformers-4: $(OLD_VENV)/installed
+	$(OLD_VENV)/bin/python -m pytest tests/text tests/compat tests/cli tests/model
 
 soak: $(INSTALLED)
 	$(BIN)/python -m tests.soak
@@ -39,6 +46,16 @@ $(BIN)/pip:
 	$(if $(PYTHON),,$(error jetjax needs Python 3.12 or later: install it, or pass PYTHON=path))
 	$(PYTHON) -m venv .venv
 
+.venv/installed: pyproject.toml | $(BIN)/pip
+	$(BIN)/$(INSTALL) --editable .
+	touch $@
+
 $(INSTALLED): pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --editable ".[$(EXTRAS)]"
+	$(BIN)/$(INSTALL) --editable ".[$(EXTRAS)]"
+	touch $@ .venv/installed
+
+$(OLD_VENV)/installed: pyproject.toml | $(BIN)/pip
+	$(BIN)/python -m venv $(OLD_VENV)
+	$(OLD_VENV)/bin/$(INSTALL) --editable . transformers==4.52.4 "jax<0.12" \
+		jsonschema pydantic pytest pytest-xdist
 	touch $@

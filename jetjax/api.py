@@ -12,12 +12,13 @@ from jetjax.config import EngineConfig
 from jetjax.engine import calls
 from jetjax.engine.core import EngineCore
 from jetjax.engine.engine import Engine
-from jetjax.engine.intake import Configs, Prompts, make_tasks, require_fit
+from jetjax.engine.intake import Configs, make_tasks, require_fit
 from jetjax.engine.programs.background import compiler_for
 from jetjax.engine.request import Task
 from jetjax.engine.sizing import Demand, placement_of
 from jetjax.model.params import Params, check_weights
 from jetjax.outputs import Completion, Update
+from jetjax.text.prompts import Prompts
 
 
 class _Kept(NamedTuple):

@@ -14,12 +14,13 @@ from jetjax.engine.features.grammar import Grammars
 from jetjax.engine.features.speculation.drafting import Drafting
 from jetjax.engine.features.speculation.lookahead import LookingAhead
 from jetjax.engine.features.speculation.self_verify import SelfVerifying
-from jetjax.engine.intake import Configs, Prompt, Prompts, make_tasks, require_fit
+from jetjax.engine.intake import Configs, make_tasks, require_fit
 from jetjax.engine.outputs import Inbox
 from jetjax.engine.request import Task
 from jetjax.engine.sizing import Demand, resolve
 from jetjax.model.params import DTYPES, Params, check_weights, require_concrete
 from jetjax.outputs import Completion, EngineStats, Update
+from jetjax.text.prompts import Prompt, Prompts
 
 _FEATURES = (Grammars, Drafting, LookingAhead, SelfVerifying)
 

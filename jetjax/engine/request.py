@@ -1,6 +1,5 @@
 """One sample of one prompt: its settings, where it ends, and its `Completion`."""
 
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -73,8 +72,9 @@ class Request(Sequence):
         self.streaming, self.every_step = streaming, every_step
         self.ending: Ending | None = None
         self.features: dict[Any, Any] = {}  # Those that it uses, each with its state for it.
-        self._stop_ids = task.stop_ids
-        self._decode: Callable[[list[int]], str] | None = None  # In place of the tokenizer.
+        # Under a grammar, only the grammar can tell a stop from text.
+        self._stop_ids = frozenset() if task.grammar else task.stop_ids
+        self._stop_strings = () if task.grammar else task.config.stop
         self._reported = (0, 0, False)  # Tokens, characters, and the end.
         self._restart_search()
 
@@ -107,7 +107,7 @@ class Request(Sequence):
     @property
     def watched(self) -> bool:
         """Whether the host must look at each block as it ends. If not, the device finds the end."""
-        stops = self.task.config.stop or len(self._stop_ids) > len(_STOP_FIELDS)
+        stops = self._stop_strings or len(self._stop_ids) > len(_STOP_FIELDS)
         return self.streaming or bool(stops)
 
     @property
@@ -120,10 +120,6 @@ class Request(Sequence):
     def final_ids(self) -> list[int]:
         """Those of the finished blocks, after the prompt."""
         return self.ids[self.prompt_length : self.block_start].tolist() if self.started else []
-
-    def hand_over_stops(self, decode: Callable[[list[int]], str]) -> None:
-        """For a feature that sets `ending` itself, and has its own way from ids to text."""
-        self._stop_ids, self._decode, self._text = frozenset(), decode, None
 
     def rewind(self) -> None:
         """Goes back to the start of the open block. The noise is fixed, so nothing is lost."""
@@ -149,10 +145,11 @@ class Request(Sequence):
         final = min(self.num_generated, task.max_tokens)
         fresh = self.ids[first + self._searched : first + final].tolist()
         for kept, token in enumerate(fresh, self._searched + 1):
-            if token in self._stop_ids:
+            # The text sees a stop id too, since a stop string may end with it.
+            if self._text and self._text.push(token, may_stop=kept >= task.config.min_tokens):
+                self.ending = Ending("stop", kept, token in self._stop_ids, self._text.stop_index)
+            elif token in self._stop_ids:
                 self.ending = Ending("stop", kept, by_stop_token=True)
-            elif self._text and self._text.push(token, may_stop=kept >= task.config.min_tokens):
-                self.ending = Ending("stop", kept, text_end=self._text.stop_index)
             elif kept == task.max_tokens:
                 self.ending = Ending("length", kept)
             if self.ending:
@@ -168,7 +165,7 @@ class Request(Sequence):
         if ended or (tokens == self.num_generated and not self.ending):
             return
         completion = self._completion() if self.ending else None
-        text = completion.text if completion else self._safe_text()
+        text = completion.text if completion else self._text.safe_text() if self._text else ""
         updates[self, tokens] = Update(
             prompt_index=self.task.prompt_index,
             sample_index=self.sample_index,
@@ -198,13 +195,8 @@ class Request(Sequence):
     def _restart_search(self) -> None:
         task, self._searched = self.task, 0
         self._text: TextStream | None = None
-        if task.tokenizer is not None and not self._decode and (self.streaming or task.config.stop):
-            self._text = TextStream(task.tokenizer, task.config.stop)
-
-    def _safe_text(self) -> str:
-        if self._decode:
-            return self._decode(self.final_ids())
-        return self._text.safe_text() if self._text else ""
+        if task.tokenizer is not None and (self.streaming or self._stop_strings):
+            self._text = TextStream(task.tokenizer, self._stop_strings)
 
     def _completion(self) -> Completion:
         assert self.ending
@@ -216,7 +208,8 @@ class Request(Sequence):
         )
         ids, text, token_texts = tokens["id"].tolist(), "", []
         if task.tokenizer is not None:
-            text = (self._decode or task.tokenizer.text)(ids[: kept - by_stop_token])
+            decoder = task.grammar.vocabulary if task.grammar else task.tokenizer
+            text = decoder.text(ids[: kept - by_stop_token])
             token_texts = task.tokenizer.token_texts(ids)
         return Completion(
             prompt_index=task.prompt_index,

@@ -1,5 +1,6 @@
 """A job's prompts: checked as far as can be without the model, and then kept on disk."""
 
+import contextlib
 import dataclasses
 import difflib
 import hashlib
@@ -12,9 +13,8 @@ from typing import Any, NamedTuple
 
 from jetjax import checks
 from jetjax.config import GenerationConfig
-from jetjax.decoding.grammar.grammar import Grammar
-from jetjax.engine.intake import check_messages
 from jetjax.jobs.formats import BadLine
+from jetjax.text.chat import check_messages
 
 _SETTINGS = [field.name for field in dataclasses.fields(GenerationConfig)]
 # What other engines' files say, and what does that here. A dataset's columns have such names too.
@@ -30,7 +30,6 @@ _FOREIGN_KEYS = {
     }.items()
     for key in keys
 }
-_ROLES = ("system", "user", "assistant", "tool")
 _MOST_NAMES_JUDGED = 1000
 
 logger = logging.getLogger("jetjax")
@@ -52,17 +51,11 @@ class Entry(NamedTuple):
     def settings(self) -> dict[str, Any]:
         """A table with gaps writes the whole numbers beside them as floats."""
         given = ((name, self.fields.get(name)) for name in _SETTINGS)
-        settings = {
+        return {
             name: int(value) if isinstance(value, float) and value.is_integer() else value
             for name, value in given
             if value is not None
         }
-        match settings.get("grammar"):  # A dict is otherwise a JSON schema.
-            case {"regex": pattern, **others} if not others:
-                settings["grammar"] = Grammar.regex(pattern)
-            case {"lark": text, **others} if not others:
-                settings["grammar"] = Grammar.lark(text)
-        return settings
 
 
 class PromptFile:
@@ -77,10 +70,13 @@ class PromptFile:
         try:
             for line, item in items:
                 entry = self._checked(line, item, base)
-                self._copy.write(json.dumps(entry) + "\n")
+                with self._copying():
+                    self._copy.write(json.dumps(entry) + "\n")
                 digest.update(json.dumps(entry.fields, sort_keys=True).encode())
             if not self.samples:
                 raise ValueError("holds no prompts")
+            with self._copying():
+                self._copy.flush()
         except ValueError as error:
             self.close()
             raise ValueError(f"{name} {error}") from None
@@ -91,7 +87,19 @@ class PromptFile:
         return (Entry(*json.loads(line)) for line in self._copy)
 
     def close(self) -> None:
-        self._copy.close()
+        with contextlib.suppress(OSError):  # Of writing the rest, which nobody will read.
+            self._copy.close()
+
+    @contextlib.contextmanager
+    def _copying(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            self.close()
+            raise OSError(
+                f"cannot keep a copy of the prompts in {tempfile.gettempdir()}: {error.strerror}. "
+                "Make room there, or set TMPDIR to another folder"
+            ) from None
 
     def _checked(self, line: int, item: Any, base: GenerationConfig) -> Entry:
         fields = {"prompt": item} if isinstance(item, str | list) else item
@@ -107,21 +115,21 @@ class PromptFile:
         return entry
 
     def _warn_of_near_misses(self, entry: Entry) -> None:
-        """A misspelt setting passes through, and many templates skip a role that they lack."""
+        """Warns of what runs, but is unlikely to be meant, such as a misspelt setting."""
         place = (self.name, entry.line)
         for key in filter(self._is_new, entry.fields):
             near = difflib.get_close_matches(key.lower(), _SETTINGS, 1, 0.82)
             if advice := _FOREIGN_KEYS.get(key.lower(), near and f"The setting is {near[0]!r}"):
                 message = "%s line %d: %r is only copied to the output. %s"
                 logger.warning(message, *place, key, advice)
-        if isinstance(entry.prompt[0], dict):
-            for role in (message["role"] for message in entry.prompt):
-                if role not in _ROLES and self._is_new(f"role {role}"):
-                    message = "%s line %d: the chat template may skip the role %r. Most know %s"
-                    logger.warning(message, *place, role, ", ".join(_ROLES))
-            if entry.prompt[-1]["role"] == "assistant" and self._is_new("answered already"):
-                message = "%s line %d: the model sees the last message, its own, and answers anew"
-                logger.warning(message, *place)
+        last = entry.prompt[-1]
+        if (
+            isinstance(last, dict)
+            and last["role"] == "assistant"
+            and self._is_new("answered already")
+        ):
+            message = "%s line %d: the model sees the last message, its own, and answers anew"
+            logger.warning(message, *place)
 
     def _is_new(self, name: str) -> bool:
         if new := name not in self._judged and len(self._judged) < _MOST_NAMES_JUDGED:
@@ -144,7 +152,10 @@ def _check_prompt(entry: Entry) -> None:
     if prompt in ("", []):
         raise ValueError(f"{key} is empty")
     if isinstance(prompt, list) and (key == "messages" or isinstance(prompt[0], dict)):
-        check_messages(key, prompt)
+        try:
+            check_messages(prompt)
+        except ValueError as error:
+            raise ValueError(f"{key}: {error}") from None
     elif key == "messages":
         raise ValueError(f"messages must be a list, not {prompt!r:.60}")
     elif isinstance(prompt, list):

@@ -27,10 +27,7 @@ class Grammars(Feature):
         self._corrected = 0.0  # The share of drawing requests: a moving average.
 
     def attach(self, request: Request) -> Cursor | None:
-        if (grammar := request.task.grammar) is None:
-            return None
-        request.hand_over_stops(grammar.vocabulary.text)
-        return Cursor(request)
+        return Cursor(request) if request.task.grammar else None
 
     def before_draw(self, step: Step) -> None:
         """Computes the masks while the device runs the pass."""

@@ -98,7 +98,5 @@ class DeviceState:
         self.draws: Draws = zeros(len(Draw._fields), rows, dtype=np.float32)
 
         allowed = np.zeros((ban_row(config.masked_slots), model.vocab_size), np.int8)
-        allowed[0, : model.tokenizer_length] = 1
-        if not model.causal:
-            allowed[0, model.mask_token_id] = 0
+        allowed[0] = model.drawable_ids()
         self.allowed: Allowed = put(allowed, config.placement.sharding("allowed"))
