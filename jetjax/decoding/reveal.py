@@ -12,7 +12,6 @@ from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from jetjax.decoding.block import Block, Opaque, Positions, Sampler, Tokens, ask
 from jetjax.decoding.samplers import BY_NAME, time_share
-from jetjax.jax_settings import own_settings
 from pallas_kernels.remask import Draw
 
 CONFIDENCES = ("unfiltered", "filtered", "untempered")
@@ -129,8 +128,7 @@ def _trace(kind: Any, block_length: int, vocab_size: int) -> tuple[Any, bool, bo
     shape = jax.ShapeDtypeStruct((block_length, vocab_size), jnp.float32)
     try:
         # Twice, as an engine will: a sampler that keeps an array fails only on meeting it again.
-        with own_settings():
-            _, traced = (jax.make_jaxpr(functools.partial(run))(shape) for _ in range(2))
+        _, traced = (jax.make_jaxpr(functools.partial(run))(shape) for _ in range(2))
         if any(isinstance(constant, jax.core.Tracer) for constant in traced.consts):
             raise TypeError(_KEEPS_AN_ARRAY)
     except Exception as error:

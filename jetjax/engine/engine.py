@@ -18,7 +18,7 @@ from jetjax.engine.intake import Configs, make_tasks, require_fit
 from jetjax.engine.outputs import Inbox
 from jetjax.engine.request import Task
 from jetjax.engine.sizing import Demand, resolve
-from jetjax.model.params import DTYPES, Params, check_weights, require_concrete
+from jetjax.model.params import DTYPES, Params, check_weights, require_concrete, require_same_model
 from jetjax.outputs import Completion, EngineStats, Update
 from jetjax.text.prompts import Prompt, Prompts
 
@@ -95,7 +95,7 @@ class Engine:
         model = self._require_open()
         check_weights(params, (*DTYPES, "float64"))
         require_concrete(params, "update_params")
-        _require_same_model(params, model)
+        require_same_model(params, model)
         self.core.update_weights(params.weights)
 
     def sleep(self, *, keep_weights: bool = True) -> None:
@@ -148,11 +148,3 @@ class Engine:
         if self._model is None:
             raise ValueError(CLOSED)
         return self._model
-
-
-def _require_same_model(new: Params, own: Params) -> None:
-    for name, value in vars(own.config).items():
-        if (other := getattr(new.config, name)) != value:
-            raise ValueError(f"the new params have {name}={other!r}, and the engine's {value!r}")
-    if new.tokenizer != own.tokenizer:
-        raise ValueError("the new params have another tokenizer than the engine's")

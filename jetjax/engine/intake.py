@@ -13,6 +13,7 @@ from jetjax.decoding.policies import policy_for
 from jetjax.decoding.reveal import CONFIDENCES, split_sampler
 from jetjax.decoding.speculation import Drafter, SelfVerify
 from jetjax.engine.request import Task
+from jetjax.jax_settings import own_settings
 from jetjax.model.params import Params
 from jetjax.text.prompts import Prompts, list_prompts, prompt_token_ids
 
@@ -24,6 +25,7 @@ type Configs = GenerationConfig | Sequence[GenerationConfig] | None
 logger = logging.getLogger("jetjax")
 
 
+@own_settings()
 def make_tasks(
     params: Params,
     prompts: Prompts,

@@ -11,6 +11,7 @@ from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from jetjax import checks, memory
+from jetjax.jax_settings import own_settings
 from jetjax.model.config import ModelConfig, as_ids, with_overrides
 from jetjax.model.files import Checkpoint, read_json
 from jetjax.model.float8 import check_quantize, round_to_float8
@@ -95,6 +96,7 @@ def read_config(source: str | os.PathLike[str]) -> ModelConfig:
     return ModelConfig.from_dict(_mark_dllm_var(read_json(folder / "config.json"), source))
 
 
+@own_settings()
 def _make(
     config: ModelConfig,
     tokenizer: Tokenizer | None,

@@ -14,6 +14,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Float, Int, UInt32
 
 from jetjax import memory
+from jetjax.jax_settings import own_settings
 from jetjax.model import transformer
 from jetjax.model.config import ModelConfig
 from jetjax.model.float8 import float8_shapes, is_float8
@@ -82,6 +83,14 @@ def require_unquantized(params: Params, what: str) -> None:
 def require_concrete(params: Params, what: str) -> None:
     if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(params)):
         raise ValueError(f"{what} runs on the host, so it cannot be called under jit or grad")
+
+
+def require_same_model(new: Params, own: Params) -> None:
+    for name, value in vars(own.config).items():
+        if (other := getattr(new.config, name)) != value:
+            raise ValueError(f"the new params have {name}={other!r}, and the engine's {value!r}")
+    if new.tokenizer != own.tokenizer:
+        raise ValueError("the new params have another tokenizer than the engine's")
 
 
 def spans_hosts(params: Params) -> bool:
@@ -155,6 +164,7 @@ def _random_weight(
     return draw(jax.random.wrap_key_data(key), shape, jnp.float32).astype(dtype)
 
 
+@own_settings()
 def logits(
     params: Params, token_ids: Int[ArrayLike, "batch length"], *, block_length: int | None = None
 ) -> Float[Array, "batch length vocab"]:

@@ -11,6 +11,7 @@ from jaxtyping import Array, Float
 
 from jetjax import memory
 from jetjax.decoding.logprobs import penalise, token_logprobs
+from jetjax.jax_settings import own_settings
 from jetjax.model import transformer
 from jetjax.model.attention import BranchAttention
 from jetjax.model.chunks import map_in_chunks
@@ -29,6 +30,7 @@ def replay(params: Params, completions: ReplayBatch) -> Float[Array, "batch new"
 def replay(params: Params, completions: Iterable[Completion]) -> list[Float[Array, "tokens"]]: ...
 
 
+@own_settings()
 def replay(params: Params, completions: ReplayBatch | Iterable[Completion]) -> Any:
     """Each token's log-probability under `params`, in the block state in which it was revealed.
 
