@@ -91,10 +91,11 @@ def _core_for(params: Params, tasks: Sequence[Task]) -> Iterator[EngineCore]:
         yield core
     except BaseException as error:
         if not isinstance(error, GeneratorExit | ValueError):  # The device may have failed.
-            core.sleep(keep_weights=False)
+            kept.engine.close()
         raise
     finally:
-        core.update_weights(None)
+        if not core.closed:
+            core.update_weights(None)
         _kept[:] = [kept]
 
 
@@ -107,9 +108,9 @@ def _take_engine(params: Params, tasks: Sequence[Task]) -> _Kept:
         kept = _kept.pop()
         if kept.model == model:
             demand, core = demand.covering(kept.demand), kept.engine.core
-            if demand == kept.demand and max(lengths) <= core.config.cache_positions:
+            fits = demand == kept.demand and max(lengths) <= core.config.cache_positions
+            if fits and not core.closed:
                 core.update_weights(params.weights)
-                core.wake()
                 return kept
         kept.engine.close()
     return _Kept(model, demand, Engine(params, config, demand=demand))

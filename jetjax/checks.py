@@ -66,7 +66,7 @@ def _shown(value: Any) -> str:
     """Python refuses to print an integer of thousands of digits."""
     if (
         isinstance(value, numbers.Rational)
-        and abs(whole := int(value.numerator // value.denominator)) > 10**30
+        and abs(whole := int(value.numerator) // int(value.denominator)) > 10**30
     ):
         return f"about {'-' * (whole < 0)}1e{round(math.log10(abs(whole)))}"
     return repr(value)

@@ -86,6 +86,14 @@ class EngineStats:
 class NonFiniteLogitsError(ValueError):
     """The model gave NaN or infinity for a request. Other requests are not affected."""
 
+    @classmethod
+    def of(cls, prompt_index: int, new_tokens: int) -> "NonFiniteLogitsError":
+        return cls(
+            f"prompt {prompt_index}: the model gave non-finite logits (NaN or infinity) after "
+            f"{new_tokens} new tokens. Check the weights, and prefer bfloat16 to float16, which "
+            "overflows easily"
+        )
+
 
 def list_completions(completions: Any) -> list[Completion]:
     listed = list(completions) if isinstance(completions, Iterable) else [completions]

@@ -13,9 +13,9 @@ import jax
 import jetjax
 from jetjax import devices, memory
 from jetjax.bench.workloads import WORKLOADS
-from jetjax.engine.sizing import problem_of
 from jetjax.model.loading import read_config
 from jetjax.model.params import DTYPES, resolve_dtype
+from jetjax.model.sharding import problem_of
 from jetjax.model.shards import WHOLE
 from jetjax.model.transformer import count_weights
 from pallas_kernels.backends import choose_backend

@@ -1,4 +1,4 @@
-"""Lookahead's two halves, for one block: which guesses were right, and what to guess next.
+"""Lookahead's two halves: which guesses were right, and what to guess next.
 
 Here a state is a block's tokens, with -1 for a mask. The guesses come from running the sampler on
 the latest logits with the noise of the coming steps, as in FreeDave (arXiv 2510.00294). The order
@@ -12,9 +12,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
+from jetjax.decoding import noise
 from jetjax.decoding.block import Sampler
+from jetjax.decoding.outcome import MASKED, Outcome
 from jetjax.decoding.reveal import BlockState, reveal
-from pallas_kernels.remask import Draw
+from pallas_kernels import remask
+from pallas_kernels.backends import Backend
+from pallas_kernels.remask import Allowed, Draw, Logits, RowSettings
 
 type State = Int[Array, "block_length"]
 
@@ -30,6 +34,33 @@ def guess_order(branches: int, num_steps: int) -> tuple[Guess, ...]:
     depths = range(1, min(branches, num_steps - 2) + 1)
     guesses = (Guess(depth, runner_up) for depth in depths for runner_up in (False, True))
     return tuple(sorted(guesses, key=lambda guess: guess.depth + 1.5 * guess.runner_up)[:branches])
+
+
+def follow_branches(
+    each: Outcome, states: BlockState, is_branch: Bool[Array, "states"]
+) -> tuple[Outcome, BlockState]:
+    """The steps from a block's own state through its right guesses, and the last one's state.
+
+    `each` is the result of one step from each of `states`, of which the block's own is the first.
+    """
+    masked = states.row >= 0
+    before = jnp.where(masked, MASKED, states.tokens)
+    # A guess that leads to NaN is left to the next pass, where it is the block's own state.
+    usable = is_branch & ~jnp.isnan(each.logprobs).any(axis=1) & ~jnp.isnan(each.logprobs[0]).any()
+    reached, distinct = reached_states(before, each.tokens, states.step, usable)
+    taken = (states.step - states.step[0] + 1) * reached
+    last, index = taken.argmax(), jnp.arange(before.shape[1])
+    drawn_in = (taken[:, None] * masked).argmax(axis=0)  # The last state that had each masked.
+    outcome = Outcome(
+        tokens=each.tokens[last],
+        logprobs=each.logprobs[drawn_in, index],
+        entropies=each.entropies[drawn_in, index],
+        steps=each.steps[drawn_in, index] * taken[drawn_in],
+        num_steps=taken[last],
+        proposed=distinct.sum(),
+        accepted=taken[last] - 1,
+    )
+    return outcome, jax.tree.map(lambda array: array[last], states)
 
 
 def reached_states(
@@ -50,6 +81,29 @@ def reached_states(
     for _ in range((len(steps) - 1).bit_length()):
         reaches = (reaches[:, :, None] & reaches[None]).any(axis=1)
     return reaches[0], tried
+
+
+def draw_ahead(
+    stream: tuple[UInt32[Array, "blocks"], UInt32[Array, "blocks"]],
+    start: Int[Array, "blocks"],
+    steps: Int[Array, "blocks depth"],
+    row: Int[Array, "blocks block_length"],
+    logits: Logits,
+    allowed: Allowed,
+    settings: RowSettings,
+    threshold: Float[Array, "rows"],
+    backend: Backend,
+    axes: tuple[str, ...],
+) -> tuple[Draw, UInt32[Array, "blocks depth 2"]]:
+    """Draws from each block's rows again with the noise of `steps`, and gives those steps' keys."""
+    (high, low), shape = stream, (*steps.shape, row.shape[1])
+    positions = start[:, None, None] + jnp.arange(shape[2])[None, None]
+    keys = noise.draw_keys((high[:, None, None], low[:, None, None]), positions, steps[..., None])
+    source = jnp.broadcast_to(row[:, None], shape).ravel()
+    own = RowSettings(*(column[source] for column in settings))._replace(key=keys.reshape(-1, 2))
+    drawn = remask.draw(logits[source], allowed, own, threshold[source], backend=backend, axes=axes)
+    sampler_keys = noise.sampler_keys((high[:, None], low[:, None]), start[:, None], steps)
+    return jax.tree.map(lambda field: field.reshape(shape), drawn), sampler_keys
 
 
 def guess_states(

@@ -97,6 +97,26 @@ def reveal(
     return masked & jnp.where(state.constrained, run, chosen | last), tokens
 
 
+def reveal_blocks(
+    structure: Any,
+    leaves: tuple[Array, ...],
+    states: BlockState,
+    draws: Float[Array, "fields rows"],
+    logits: Float[Array, "blocks block_length vocab"],
+) -> tuple[Bool[Array, "blocks block_length"], Int[Array, "blocks block_length"] | None]:
+    """`reveal` for each block, under the sampler that `structure` makes of that block's leaves."""
+    draw = Draw(*draws)
+    draw = draw._replace(token=draw.token.astype("int32"), top_token=draw.top_token.astype("int32"))
+
+    def one(block: tuple[tuple[Array, ...], BlockState, Array]) -> Any:
+        own_leaves, state, own_logits = block
+        return reveal(structure.unflatten(own_leaves), state, draw, own_logits)
+
+    if jax.config.jax_disable_jit:  # A loop then shows the sampler plain arrays, for debugging.
+        return jax.lax.map(one, (leaves, states, logits))
+    return jax.vmap(one)((leaves, states, logits))
+
+
 def split_sampler(sampler: Sampler | str, block_length: int, vocab_size: int) -> SplitSampler:
     """Also traces it, so that a broken sampler fails before it can stop a shared batch."""
     if isinstance(sampler, str):

@@ -75,7 +75,7 @@ class EngineCore:
         # Only queued, since the garbage collector may close a stream in the middle of a step.
         self._abandoned: deque[Inbox] = deque()
         self._lock = threading.RLock()
-        self._changing = self._asleep = self._closed = False
+        self._changing = self._asleep = self.closed = False
 
     def abandon(self, inbox: Inbox) -> None:
         """Has the inbox's requests dropped at the start of the next call."""
@@ -87,13 +87,12 @@ class EngineCore:
         self._changing = True
         if not self._outputs.live:
             self._runner.compile_ahead(tasks)
-            for part in (self._planner, *self._loop.features):
-                part.reset_estimates()
+            self._planner.reset_estimates()
+            for feature in self._loop.features:
+                feature.reset_estimates()
         for task in tasks:
             for sample in range(task.config.n):
-                request = Request(
-                    task, sample, streaming=inbox.streaming, every_step=inbox.every_step
-                )
+                request = Request(task, sample, inbox.streaming, inbox.every_step)
                 self._outputs.add(request, inbox)
                 self._enqueue(request)
 
@@ -162,7 +161,7 @@ class EngineCore:
     @_exclusive
     def is_pending(self, inbox: Inbox) -> bool:
         unread = inbox.updates or inbox.failures
-        return not self._closed and bool(unread or self._outputs.has_pending(inbox))
+        return not self.closed and bool(unread or self._outputs.has_pending(inbox))
 
     @_exclusive
     def generated(self, inbox: Inbox) -> int:
@@ -195,7 +194,7 @@ class EngineCore:
     def close(self) -> None:
         """Frees the cache and lets go of the weights. Callers that still wait get an error."""
         with self._lock:
-            self._closed, self._loop.in_flight = True, None
+            self.closed, self._loop.in_flight = True, None
             closed = ValueError(CLOSED)
             for request, inbox in self._outputs.live.items():
                 inbox.failures.append(Failure(request.task.prompt_index, closed))
@@ -206,7 +205,7 @@ class EngineCore:
             self._runner.free()
 
     def _require_open(self) -> None:
-        if self._closed:
+        if self.closed:
             raise ValueError(CLOSED)
 
     def _require_awake(self) -> None:
@@ -218,7 +217,7 @@ class EngineCore:
     def _enqueue(self, request: Request) -> None:
         for feature in self._loop.features:
             if (state := feature.attach(request)) is not None:
-                request.features[feature] = state
+                request.features[type(feature)] = state
         self._planner.replicas.add(request)
         self._outputs.deliver(request)  # A feature may have written its start, or all of it.
 
@@ -240,7 +239,7 @@ class EngineCore:
             self._runner.cache.allocate()
 
     def _tidy_up(self) -> None:
-        if self._changing and not self._closed:
+        if self._changing and not self.closed:
             self._rebuild()
         self._changing = True
         while self._abandoned:

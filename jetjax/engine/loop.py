@@ -7,7 +7,6 @@ import numpy as np
 from jaxtyping import Array, Int32
 
 from jetjax.engine.features.feature import Feature, Parts
-from jetjax.engine.request import Request
 from jetjax.engine.sampling_runner import Step
 from jetjax.engine.scheduling.planner import Plan
 from jetjax.engine.state.mirror import SlotMask
@@ -38,7 +37,7 @@ class Loop:
         assert self.in_flight is not None
         step, experts_hit = Step(planner.mirror, batch), self.in_flight[1]
 
-        features = planner.mirror.features()
+        features = self._in_use()
         for feature in features:
             feature.before_draw(step)
         if step.drawing.any():
@@ -57,13 +56,17 @@ class Loop:
         self.counts.forward_tokens += int(batch.spans.length.sum())
         if experts_hit is not None:
             self.counts.experts_hit += int(experts_hit)
-            self.counts.replica_passes += batch.busy_replicas
+            self.counts.replica_passes += int(batch.spans.length.any(axis=1).sum())
+
+    def _in_use(self) -> list[Feature]:
+        uses = self.parts.planner.mirror.uses
+        return [each for each in self.features if type(each) in uses and each.slots.any()]
 
     def _start_pass(self, unread: SlotMask | None) -> None:
         planner, runner, self.in_flight = self.parts.planner, self.parts.runner, None
         if (plan := planner.plan(unread)) is None:
             return
-        for feature in planner.mirror.features():
+        for feature in self._in_use():
             feature.before_pass(plan)
         planner.choose_size(plan)
         runner.edit(planner.mirror.take_edits())
@@ -80,7 +83,8 @@ class Loop:
             mirror.note_device(report)
             broken = np.isnan(report.tokens[..., 1].view(np.float32)).any(axis=1)
             for request in mirror.requests[report.slots[broken]]:
-                outputs.fail(request, _non_finite(request))
+                error = NonFiniteLogitsError.of(request.task.prompt_index, request.num_generated)
+                outputs.fail(request, error)
             report = report.select(~broken)
             for feature in features:
                 report = feature.read(report)
@@ -91,11 +95,3 @@ class Loop:
         ended_block = mirror.watched & (mirror.fields.block_start > start)
         for request in mirror.requests[ended_block | (mirror.fields.done != 0)]:
             outputs.deliver(request)
-
-
-def _non_finite(request: Request) -> NonFiniteLogitsError:
-    return NonFiniteLogitsError(
-        f"prompt {request.task.prompt_index}: the model gave non-finite logits (NaN or infinity) "
-        f"after {request.num_generated} new tokens. Check the weights, and prefer bfloat16 to "
-        "float16, which overflows easily"
-    )

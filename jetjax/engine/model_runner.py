@@ -74,14 +74,9 @@ class ModelRunner:
     def edit(self, edits: Edits) -> None:
         state = self.state
         for first in range(0, edits.shape[1], _EDITS_AT_ONCE):
-            part, padded = (
-                edits[:, first:][:, :_EDITS_AT_ONCE],
-                np.full((4, _EDITS_AT_ONCE), -1, "i4"),
-            )
-            padded[:, : part.shape[1]] = part
-            state.slots, state.page_table = self.run(
-                edit.edit, state.slots, state.page_table, padded
-            )
+            part = np.full((4, _EDITS_AT_ONCE), -1, np.int32)
+            part[:, : edits.shape[1] - first] = edits[:, first : first + _EDITS_AT_ONCE]
+            state.slots, state.page_table = self.run(edit.edit, state.slots, state.page_table, part)
 
     def write_allowed(self, rows: Sequence[int], bits: UInt32[np.ndarray, "padded words"]) -> None:
         padded = np.full(len(bits), -1, np.int32)
@@ -138,11 +133,12 @@ class ModelRunner:
             return jax.ShapeDtypeStruct((size, *more), dtype, sharding=sharding)
 
         logits = shape("logits", "float32", self.model.vocab_size)
-        inputs = (logits, state.allowed, shape("rows", "int32", len(Rows._fields)))
+        inputs = (logits, state.allowed, rows := shape("rows", "int32", len(Rows._fields)))
+        scored = draw.Scored._make([logits, rows, shape("rows", "float32")])
         weight = head_weight(self.weights.on_device())
         return [
             (draw.head, weight, state.hidden, state.rows, shape("rows", "int32")),
-            (draw.draw, state.draws, *inputs, shape("rows", "float32"), backend),
+            (draw.draw, state.draws, scored, state.allowed, backend),
             (draw.search_threshold, *inputs, backend, top_p_first),
             (draw.shortlist_threshold, *inputs, top_p_first),
         ]

@@ -6,11 +6,12 @@ import numpy as np
 
 from jetjax.config import GenerationConfig
 from jetjax.decoding.noise import stream_for_sample
+from jetjax.decoding.outcome import MASKED
 from jetjax.decoding.policies import Policy, first_block_start
 from jetjax.decoding.reveal import SplitSampler
 from jetjax.decoding.text import TextStream
 from jetjax.engine.scheduling.sequence import Sequence
-from jetjax.engine.state.fields import MASKED, STOPS, Fields
+from jetjax.engine.state.fields import STOPS, Fields
 from jetjax.model.tokenizer import Tokenizer
 from jetjax.outputs import Completion, FinishReason, Update
 
@@ -64,18 +65,17 @@ class Request(Sequence):
     All other state can be rebuilt from the final tokens, which is how `rewind` survives Ctrl-C.
     """
 
-    def __init__(
-        self, task: Task, sample_index: int, *, streaming: bool = False, every_step: bool = False
-    ) -> None:
+    def __init__(self, task: Task, sample_index: int, streaming: bool, every_step: bool) -> None:
         super().__init__(task.prompt, task.block_length, task.canvas_end, task.policy)
         self.task, self.sample_index, self.needed_side = task, sample_index, task.needed_side
         self.streaming, self.every_step = streaming, every_step
         self.ending: Ending | None = None
-        self.features: dict[Any, Any] = {}  # Those that it uses, each with its state for it.
+        self.features: dict[type, Any] = {}  # The state of each feature that it uses.
         # Under a grammar, only the grammar can tell a stop from text.
         self._stop_ids = frozenset() if task.grammar else task.stop_ids
         self._stop_strings = () if task.grammar else task.config.stop
         self._reported = (0, 0, False)  # Tokens, characters, and the end.
+        self._searched = 0  # Final tokens that have been searched for an ending.
         self._restart_search()
 
     def settings(self) -> Fields:
@@ -202,10 +202,8 @@ class Request(Sequence):
         assert self.ending
         task, (reason, kept, by_stop_token, text_end) = self.task, self.ending
         end = self.prompt_length + kept
-        tokens, cut = (
-            self.storage.tokens[self.prompt_length : end],
-            self.storage.tokens[end : self.block_start],
-        )
+        tokens = self.storage.tokens[self.prompt_length : end]
+        cut = self.storage.tokens[end : self.block_start]
         ids, text, token_texts = tokens["id"].tolist(), "", []
         if task.tokenizer is not None:
             decoder = task.grammar.vocabulary if task.grammar else task.tokenizer

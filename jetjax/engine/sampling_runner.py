@@ -10,17 +10,19 @@ import jax
 import numpy as np
 from jaxtyping import Bool, Int
 
+from jetjax.decoding.outcome import MASKED
 from jetjax.engine.model_runner import ModelRunner
 from jetjax.engine.programs.buckets import DRAW_ROWS
 from jetjax.engine.programs.program import Program
 from jetjax.engine.request import Request
 from jetjax.engine.scheduling.planner import Batch
-from jetjax.engine.state.fields import MASKED, as_float
+from jetjax.engine.state.fields import as_float
 from jetjax.engine.state.groups import Group, Groups
 from jetjax.engine.state.mirror import Mirror, Report, SlotList, SlotMask
 from jetjax.engine.state.slots import RowTable, ban_row
 from jetjax.engine.step import draw
 from jetjax.engine.step.advance import PackedReport, advance
+from jetjax.engine.step.draw import Scored
 from jetjax.engine.step.sample import MemberTable, Sampling, sample, sample_with_logits
 from jetjax.model.transformer import head_weight
 from pallas_kernels.remask import Logits, suits_shortlist
@@ -35,14 +37,6 @@ class SamplerError(Exception):
 
     def __init__(self, requests: Iterable[Request]) -> None:
         self.requests = set(requests)
-
-
-class Scored(NamedTuple):
-    """Some rows of a pass, ready to be drawn from."""
-
-    logits: Logits
-    rows: RowTable
-    threshold: draw.Threshold
 
 
 class PendingReport(NamedTuple):
@@ -68,10 +62,14 @@ class Step:
     scored: Scored | None = None  # Each replica's first rows, until every slot has advanced.
     read_first: bool = False  # A feature sets this if the next pass must wait for the reports.
 
+    def __post_init__(self) -> None:
+        spans = self.batch.spans
+        self.side, self.first_row = spans.side.ravel(), spans.first_row.ravel()
+
     @property
     def drawing(self) -> SlotMask:
         """The slots that draw, less those whose part of the pass is void."""
-        return (self.batch.spans.rows > 0) & (self.mirror.epoch == self.batch.epoch)
+        return self.mirror.epoch == self.batch.epoch
 
 
 class SamplingRunner:
@@ -102,16 +100,13 @@ class SamplingRunner:
     def draw(self, step: Step) -> None:
         """Draws a token for every row, at most `DRAW_ROWS` of each replica at a time."""
         runner, state, config = self._runner, self._runner.state, self._config
-        most = step.batch.most_rows
+        most, backend = int(step.batch.spans.rows.sum(axis=1).max()), config.backend
         # Backwards, so that the logits which are left in the end are the first.
         for first in reversed(range(0, most, DRAW_ROWS)):
             size = config.buckets.size(min(most - first, DRAW_ROWS))
             step.scored = None  # Before the next logits are made.
-            step.scored = self.score(step, np.tile(np.arange(first, first + size), config.replicas))
-            logits, rows, threshold = step.scored
-            arguments = (state.draws, logits, state.allowed, rows, threshold, config.backend)
-            state.draws = runner.run(draw.draw, *arguments)
-            del logits, arguments
+            step.scored = self.score(step, first + np.arange(config.replicas * size) % size)
+            state.draws = runner.run(draw.draw, state.draws, step.scored, state.allowed, backend)
 
     def score(self, step: Step, index: Int[np.ndarray, "rows"]) -> Scored:
         """The logits of each replica's rows at `index`, with their top-k and top-p thresholds."""
@@ -125,18 +120,13 @@ class SamplingRunner:
         top_k, top_p = slots.top_k[drawing], as_float(slots.top_p)[drawing]
         threshold = runner.upload(np.full(len(index), -np.inf, np.float32), "rows")
         if first or top_k.any() or (top_p < 1).any():
-            inputs, top_p_first = (
-                (logits, runner.state.allowed, rows),
-                runner.model.family.top_p_first,
-            )
-            short = suits_shortlist(top_k, top_p)
-            if first or short:
-                threshold = runner.run(draw.shortlist_threshold, *inputs, top_p_first)
+            inputs, short = (logits, runner.state.allowed, rows), suits_shortlist(top_k, top_p)
+            backend, top_p_first = self._config.backend, runner.model.family.top_p_first
             if first or not short:
-                found = runner.run(
-                    draw.search_threshold, *inputs, self._config.backend, top_p_first
-                )
-                threshold = threshold if short else found
+                threshold = runner.run(draw.search_threshold, *inputs, backend, top_p_first)
+            if first or short:
+                listed = runner.run(draw.shortlist_threshold, *inputs, top_p_first)
+                threshold = listed if short else threshold
         self._compiled.add(len(index))
         return Scored(logits, rows, threshold)
 
@@ -167,20 +157,16 @@ class SamplingRunner:
             )
 
         if not group.needs_logits:
-            most = (
-                config.most_blocks(length) + config.replicas * config.speculation_tokens // length
-            )
-            run(sample, self._padded(len(slots), most))
+            branched = config.replicas * config.speculation_tokens // length
+            run(sample, self._padded(len(slots), config.most_blocks(length) + branched))
             return
         # The head runs again, in whole blocks: keeping the draw's logits would take gigabytes.
         rows, bucket = _rows_of(step, slots, branches, length), config.buckets.size
         at_once = max(DRAW_ROWS // length, 1)
         for index, real in self.by_replica(slots, at_once, lambda n: bucket(n * length) // length):
             own = rows[index].reshape(config.replicas, -1)
-            own = np.pad(
-                own, ((0, 0), (0, bucket(own.shape[1]) - own.shape[1])), constant_values=-1
-            )
-            logits, table = self._logits(step, own.ravel())
+            padding = ((0, 0), (0, bucket(own.shape[1]) - own.shape[1]))
+            logits, table = self._logits(step, np.pad(own, padding, constant_values=-1).ravel())
             run(sample_with_logits, (index, real), logits, state.allowed, table)
             del logits
 
@@ -237,20 +223,16 @@ class SamplingRunner:
         self, step: Step, index: Int[np.ndarray, "rows"], *, penalise: bool = False
     ) -> tuple[Logits, RowTable]:
         runner, state = self._runner, self._runner.state
-        weight, sent = (
-            head_weight(runner.weights.on_device()),
-            runner.upload(index.astype(np.int32), "rows"),
-        )
+        weight = head_weight(runner.weights.on_device())
+        sent = runner.upload(index.astype(np.int32), "rows")
         logits, rows = runner.run(draw.head, weight, state.hidden, state.rows, sent)
         if penalise or (as_float(step.mirror.fields.repetition_penalty)[step.drawing] != 1).any():
             logits = runner.run(draw.penalise, logits, rows, state.slots)
         return logits, rows
 
     def _run_sampler(self, requests: Iterable[Request], program: Program, *arguments: Any) -> Any:
-        with (
-            _blaming(requests, launching=True),
-            jax.disable_jit(self.eager and program.runs_sampler),
-        ):
+        eager = self.eager and program.runs_sampler
+        with _blaming(requests, launching=True), jax.disable_jit(eager):
             return self._runner.run(program, *arguments)
 
 
@@ -259,15 +241,11 @@ def _rows_of(
 ) -> Int[np.ndarray, "blocks block_length"]:
     """The row of each position of these blocks within its replica, or -1 where it has none."""
     mirror, index = step.mirror, np.arange(length)
-    first = step.batch.spans.first_row[slots, None]
-    masked = (
-        mirror.tokens["id"][slots[:, None], mirror.fields.block_start[slots, None] + index]
-        == MASKED
-    )
+    first = step.first_row[slots, None]
+    block = mirror.tokens["id"][slots[:, None], mirror.fields.block_start[slots, None] + index]
+    in_block = np.where(block == MASKED, first + (block == MASKED).cumsum(axis=1) - 1, -1)
     in_branch = first + mirror.fields.masks[slots, None] + (branches[:, None] - 1) * length + index
-    return np.where(
-        branches[:, None] > 0, in_branch, np.where(masked, first + masked.cumsum(axis=1) - 1, -1)
-    )
+    return np.where(branches[:, None] > 0, in_branch, in_block)
 
 
 @contextlib.contextmanager

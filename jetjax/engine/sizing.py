@@ -6,18 +6,15 @@ import logging
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from jetjax import hosts, memory
 from jetjax.config import EngineConfig
 from jetjax.engine.programs.buckets import DRAW_ROWS, Buckets, next_power_of_two
-from jetjax.model.config import MAX_BLOCK_LENGTH, ModelConfig
+from jetjax.model.config import MAX_BLOCK_LENGTH
 from jetjax.model.layer import SMALL_PASS
 from jetjax.model.params import Params, require_concrete
-from jetjax.model.sharding import Placement
-from jetjax.model.shards import Shards
+from jetjax.model.sharding import Placement, problem_of
 from jetjax.model.transformer import count_weights
-from pallas_kernels.backends import Backend, Problem, choose_backend
+from pallas_kernels.backends import Backend, choose_backend
 
 GPU_STEP_TOKENS = 8192
 _LONG_PASS = 4096  # Tokens. In a shorter one, a smaller last layer is not worth compiling.
@@ -120,13 +117,13 @@ class ResolvedConfig:
             f"or num_pages (now {self.num_pages:,})"
         )
 
-    def last_rows(self, size: int, logit_rows: int) -> int | None:
-        """How many of a pass's tokens finish the last layer, or None for all.
+    def last_rows(self, size: int) -> int | None:
+        """How many of a pass's tokens may finish the last layer, or None for all.
 
         It is a usual block for each sequence, so that most passes of one size share a program.
         """
         rows = self.buckets.size(self.max_sequences * self.usual_block_length)
-        return rows if logit_rows <= rows and size >= max(_LONG_PASS, 4 * rows) else None
+        return rows if size >= max(_LONG_PASS, 4 * rows) else None
 
     def most_blocks(self, block_length: int) -> int:
         """How many sequences with such blocks can draw in one pass, over all replicas."""
@@ -197,14 +194,6 @@ def resolve(params: Params, config: EngineConfig, demand: Demand | None) -> Reso
     return dataclasses.replace(resolved, num_pages=num_pages)
 
 
-def problem_of(model: ModelConfig, dtype: np.dtype, shards: Shards, page_size: int) -> Problem:
-    expert_shape: tuple[int, ...] = ()
-    if model.experts:
-        expert_shape = (model.experts.moe_intermediate_size // shards.tensor, model.hidden_size)
-    group_size = model.group_size // shards.kv_copy
-    return Problem(dtype, model.head_dim, group_size, page_size, expert_shape)
-
-
 def _count_pages(
     params: Params, config: EngineConfig, resolved: ResolvedConfig, wanted_pages: int | None
 ) -> int:
@@ -231,7 +220,6 @@ def _working_bytes(params: Params, resolved: ResolvedConfig) -> int:
     """A generous bound on a step's activations and logits, the slots and their allowed tokens."""
     model = params.config
     per_token = model.activations_per_token * params.dtype.itemsize
-    slots = (
-        4 * resolved.num_slots * resolved.slot_length + 2 * resolved.masked_slots * model.vocab_size
-    )
-    return resolved.step_capacity * per_token + 3 * DRAW_ROWS * model.vocab_size * 4 + slots
+    by_id = (3 * DRAW_ROWS * 4 + 2 * resolved.masked_slots) * model.vocab_size
+    slots = 4 * resolved.num_slots * resolved.slot_length
+    return resolved.step_capacity * per_token + by_id + slots

@@ -15,6 +15,7 @@ from jetjax.devices import default_device
 from jetjax.model.config import ModelConfig
 from jetjax.model.shards import WHOLE, Shards
 from jetjax.model.transformer import Weights, weight_shapes
+from pallas_kernels.backends import Problem
 
 _LOGICAL_AXES = {  # What is not listed is copied to every device, as norms and routers are.
     "embedding": ("vocab_size", "hidden_size"),
@@ -142,6 +143,15 @@ class Placement:
         return PartitionSpec(*(tuple(filter(present, names)) or None for names in axes))
 
 
+def problem_of(model: ModelConfig, dtype: np.dtype, shards: Shards, page_size: int) -> Problem:
+    """What each device's kernels have to handle."""
+    expert_shape: tuple[int, ...] = ()
+    if model.experts:
+        expert_shape = (model.experts.moe_intermediate_size // shards.tensor, model.hidden_size)
+    group_size = model.group_size // shards.kv_copy
+    return Problem(dtype, model.head_dim, group_size, page_size, expert_shape)
+
+
 def weight_names(weights: Weights) -> Any:
     """The same tree, with each weight's name in the table."""
     return jax.tree.map_with_path(lambda path, _: path[-1].key, weights)
@@ -150,12 +160,12 @@ def weight_names(weights: Weights) -> Any:
 def placed_shapes(config: ModelConfig, dtype: np.dtype, placement: Placement) -> Weights:
     """`weight_shapes`, with the dtype that each weight is to have and, on a mesh, the sharding."""
 
-    def place(leaf: jax.ShapeDtypeStruct, name: str) -> jax.ShapeDtypeStruct:
+    def placed(leaf: jax.ShapeDtypeStruct, name: str) -> jax.ShapeDtypeStruct:
         sharding = None if placement.mesh is None else placement.sharding(name)
         return jax.ShapeDtypeStruct(leaf.shape, dtype, sharding=sharding)
 
     shapes = weight_shapes(config)
-    return jax.tree.map(place, shapes, weight_names(shapes))
+    return jax.tree.map(placed, shapes, weight_names(shapes))
 
 
 def bytes_on_a_device(shape: tuple[int, ...], dtype: np.dtype, sharding: Sharding | None) -> int:
@@ -167,6 +177,25 @@ def put(array: Shaped[Array | np.ndarray, "..."], sharding: Sharding | None) -> 
     if isinstance(array, np.ndarray) and sharding and not sharding.is_fully_addressable:
         return jax.make_array_from_callback(array.shape, sharding, lambda index: array[index])
     return jax.device_put(array, sharding)
+
+
+def is_placed(array: Any, dtype: np.dtype, sharding: Sharding) -> bool:
+    """Whether it can be used as it is, with no copy."""
+    on_device = isinstance(array, jax.Array) and array.dtype == dtype
+    return on_device and array.sharding.is_equivalent_to(sharding, array.ndim)
+
+
+def place(array: Any, dtype: np.dtype, sharding: Sharding) -> Array:
+    """`put`, in `dtype`. Later changes to a NumPy array do not reach the result."""
+    device: Any = next(iter(sharding.device_set))
+    if array.dtype != dtype or getattr(array, "weak_type", False):
+        # A trainer may keep its weights in pinned host memory, where JAX cannot convert them.
+        if isinstance(array, jax.Array) and array.sharding.memory_kind != sharding.memory_kind:
+            array = jax.device_put(array, sharding)
+        array = array.astype(dtype)
+    elif isinstance(array, np.ndarray) and device.platform == "cpu":
+        array = array.copy()  # JAX would share its memory.
+    return put(array, sharding)
 
 
 def _require_fit(config: ModelConfig, shards: Shards) -> None:

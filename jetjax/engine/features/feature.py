@@ -30,6 +30,7 @@ class Feature:
 
     def __init__(self, parts: Parts) -> None:
         self.parts = parts
+        self.reset_estimates()
 
     def attach(self, request: Request) -> Any:
         """Its state for a request that is new or has been rewound. None if it does not apply."""
@@ -57,7 +58,10 @@ class Feature:
     @property
     def slots(self) -> SlotMask:
         """Those whose requests use it."""
-        return self.parts.planner.mirror.uses[self]
+        return self.parts.planner.mirror.uses[type(self)]
+
+    def state(self, request: Request) -> Any:
+        return request.features[type(self)]
 
     def requests(self, among: SlotMask) -> list[Request]:
         return self.parts.planner.mirror.requests[among & self.slots].tolist()

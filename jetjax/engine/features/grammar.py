@@ -3,11 +3,12 @@
 import numpy as np
 from jaxtyping import UInt32
 
-from jetjax.engine.features.cursor import Cursor, written
-from jetjax.engine.features.feature import Feature, Parts
+from jetjax.decoding.grammar.cursor import Cursor, Token, closing_token
+from jetjax.engine.features.feature import Feature
 from jetjax.engine.programs.buckets import next_power_of_two
 from jetjax.engine.request import Ending, Request
 from jetjax.engine.sampling_runner import FEWEST_MASKS, Step
+from jetjax.engine.state.fields import REPORTED
 from jetjax.engine.state.mirror import Report
 from jetjax.engine.state.slots import frontier_row
 
@@ -17,17 +18,21 @@ WORTH_WAITING = {"cpu": 0.0, "gpu": 0.25}
 
 
 class Grammars(Feature):
-    def __init__(self, parts: Parts) -> None:
-        super().__init__(parts)
-        self._bits: UInt32[np.ndarray, "rows words"] = np.zeros((0, 0), np.uint32)
-        self._drawing = 1
-        self.reset_estimates()
+    _bits: UInt32[np.ndarray, "rows words"] = np.zeros((0, 0), np.uint32)
+    _drawing = 1
 
     def reset_estimates(self) -> None:
         self._corrected = 0.0  # The share of drawing requests: a moving average.
 
     def attach(self, request: Request) -> Cursor | None:
-        return Cursor(request) if request.task.grammar else None
+        task = request.task
+        if not task.grammar or not task.tokenizer or request.ending:
+            return None
+        closing = closing_token(task.prompt, task.tokenizer.eos_token_id, task.stop_ids)
+        limits = (task.config, task.max_tokens, task.stop_ids, closing)
+        cursor = Cursor(task.grammar, *limits, request.final_ids())
+        _write(request, cursor, cursor.take([]))
+        return cursor
 
     def before_draw(self, step: Step) -> None:
         """Computes the masks while the device runs the pass."""
@@ -35,12 +40,12 @@ class Grammars(Feature):
 
         if not (requests := self.requests(drawing := step.drawing)):
             return
-        vocabulary = requests[0].features[self].grammar.vocabulary
+        vocabulary = self.state(requests[0]).grammar.vocabulary
         size = max(next_power_of_two(len(requests)), FEWEST_MASKS)
         if len(self._bits) < size:
             self._bits = np.zeros((size, vocabulary.words), np.uint32)
         bits = self._bits[:size]  # The last draw has been read, so the device is done with them.
-        fill_masks([request.features[self].matcher for request in requests], bits)
+        fill_masks([self.state(request).matcher for request in requests], bits)
         rows = [frontier_row(request.slot) for request in requests]
         word, bit = divmod(vocabulary.end, 32)
         for row in np.flatnonzero(bits[: len(requests), word] >> bit & 1).tolist():
@@ -55,38 +60,38 @@ class Grammars(Feature):
     def read(self, report: Report) -> Report:
         """Takes its requests' steps itself, so that no invalid token is ever final."""
         mirror, own = self.parts.planner.mirror, self.slots[report.slots]
-        tokens = report.tokens[own]
-        figures = tokens[..., 1:3].view(np.float32).tolist()
-        for request, block, drawn in zip(
-            mirror.requests[report.slots[own]], tokens.tolist(), figures, strict=True
-        ):
-            revealed = [
-                (entry[0], *pair) for entry, pair in zip(block, drawn, strict=True) if entry[3]
-            ]
-            start = request.block_start
-            if request.features[self].take_step(request, revealed):
+        blocks = report.tokens[own].view(REPORTED)[..., 0].tolist()
+        for request, block in zip(mirror.requests[report.slots[own]], blocks, strict=True):
+            revealed = [Token(*drawn) for *drawn, step in block if step]
+            start, kept = request.block_start, self.state(request).take(revealed)
+            request.step, request.steps = request.step + 1, request.steps + 1
+            _write(request, self.state(request), kept)
+            if [token.id for token in kept] != [token.id for token in revealed]:
                 self._corrected += 0.1 / self._drawing
                 mirror.rewrite(request, start)
-            if request.ending:
-                mirror.fields.done[request.slot] = True
+            mirror.fields.done[request.slot] = bool(request.ending)
         return report.select(~own)
 
     def _allow_ending(self, request: Request, bits: UInt32[np.ndarray, "words"]) -> None:
-        """Sets the stop ids' bits for a matcher that can end. One that has failed ends here."""
-        cursor, outputs = request.features[self], self.parts.outputs
         try:
-            cursor.matcher.require_sound()
+            self.state(request).allow_ending(bits)
         except ValueError as error:
-            cursor.grammar.renew()
-            outputs.fail(request, ValueError(f"prompt {request.task.prompt_index}: {error}"))
-            return
-        stops = np.zeros_like(bits)
-        for token in request.task.stop_ids:
-            stops[token // 32] |= 1 << token % 32
-        bits &= ~stops
-        # The grammar outranks `min_tokens`.
-        if written(request) >= request.task.config.min_tokens or not bits.any():
-            bits |= stops
-        if not bits.any():
-            request.ending = Ending("stop", written(request))
-            outputs.deliver(request)
+            failure = ValueError(f"prompt {request.task.prompt_index}: {error}")
+            self.parts.outputs.fail(request, failure)
+        else:
+            _write(request, self.state(request), [])
+            if request.ending:
+                self.parts.outputs.deliver(request)
+
+
+def _write(request: Request, cursor: Cursor, tokens: list[Token]) -> None:
+    """Brings the request up to its cursor. A forced token shares the step before it."""
+    end, length = request.prompt_length + cursor.length, request.block_length
+    for position, (*drawn, forced) in enumerate(tokens, end - len(tokens)):
+        request.storage.tokens[position] = (*drawn, request.steps, forced)
+    if cursor.finish_reason:
+        request.ending = Ending(cursor.finish_reason, cursor.length, cursor.by_stop_token)
+    elif tokens:
+        if (start := end - (end - request.block_start) % length) > request.block_start:
+            request.block_start, request.step = start, 0
+        request.masks = start + length - end

@@ -24,7 +24,7 @@ class Program:
 
     function: Callable[..., Any]
     # How the arrays are sharded, by their names in `model/sharding.py`. "" is replicated.
-    takes: tuple[str, ...]
+    takes: tuple[Any, ...]
     gives: Any
     donate: tuple[int, ...]
     options: Mapping[str, Any]
@@ -36,7 +36,7 @@ class Program:
 
 
 def program(
-    *takes: str,
+    *takes: Any,
     gives: Any = "",
     donate: tuple[int, ...] = (),
     options: Mapping[str, Any] = NO_GRAPH,

@@ -7,6 +7,7 @@ block, and a wrong guess parks the slot for a pass.
 
 import dataclasses
 import math
+from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Int
@@ -17,7 +18,7 @@ from jetjax.engine.scheduling.replicas import Replicas
 from jetjax.engine.scheduling.scheduler import Grant
 from jetjax.engine.scheduling.spans import Spans, spans_of
 from jetjax.engine.sizing import ResolvedConfig
-from jetjax.engine.state.fields import ANY_BLOCK, Fields
+from jetjax.engine.state.fields import ANY_BLOCK
 from jetjax.engine.state.mirror import Mirror, SlotMask
 
 type BySlot = Int[np.ndarray, "slots"]
@@ -39,14 +40,11 @@ class Plan:
     last_rows: int | None = None
 
 
-@dataclasses.dataclass
-class Batch:
+class Batch(NamedTuple):
     """A pass as it ran. It is known once the report before it has been read."""
 
-    spans: Spans
-    epoch: BySlot
-    most_rows: int  # In any replica.
-    busy_replicas: int
+    spans: Spans  # By replica and slot.
+    epoch: BySlot  # Of each slot that has rows of logits, and otherwise -1.
 
 
 class Planner:
@@ -118,34 +116,31 @@ class Planner:
 
     def choose_size(self, plan: Plan) -> None:
         """Sets the pass's bucket, with room for as many extras as are likely to be wanted."""
-        config, slots, share = self._config, self.mirror.fields, self._early_share
-        extra = (plan.extra - slots.side_room).clip(0)  # A block that ends drops its branches.
-        wanted = 0
-        for tokens, own in zip(
-            *map(self._by_replica, (plan.tokens + slots.side_room, extra)), strict=True
-        ):
-            sure, own = int(tokens.sum()), own[own > 0]
-            expected = len(own) * share
-            likely = int(own[: int(expected + 2.5 * math.sqrt(expected * (1 - share)))].sum())
-            wanted = max(
-                wanted, sure + likely, min(sure + int(own.sum()), config.buckets.free_tokens)
-            )
-        longest = int(plan.tokens.max())
-        plan.size = config.buckets.size(min(wanted, max(config.max_step_tokens, longest)))
-        rows = (slots.block_length + slots.side_room + slots.side * slots.verifying) * plan.may_draw
-        plan.last_rows = config.last_rows(plan.size, int(self._by_replica(rows).sum(axis=1).max()))
+        config, slots, share, wanted = self._config, self.mirror.fields, self._early_share, 0
+        sure = self._by_replica(plan.tokens + slots.side_room).sum(axis=1).tolist()
+        # A block that ends drops its branches.
+        for tokens, extra in zip(sure, self._by_replica(plan.extra - slots.side_room), strict=True):
+            extras = extra[extra > 0].tolist()
+            expected = len(extras) * share
+            likely = sum(extras[: int(expected + 2.5 * math.sqrt(expected * (1 - share)))])
+            all_free = min(tokens + sum(extras), config.buckets.free_tokens)
+            wanted = max(wanted, tokens + likely, all_free)
+        if wanted > config.max_step_tokens:
+            wanted = min(wanted, max(config.max_step_tokens, int(plan.tokens.max())))
+        plan.size = config.buckets.size(wanted)
+        if last_rows := config.last_rows(plan.size):
+            rows = slots.block_length + slots.side_room + slots.side * slots.verifying
+            if self._by_replica(rows * plan.may_draw).sum(axis=1).max() <= last_rows:
+                plan.last_rows = last_rows
 
     def settle(self, plan: Plan) -> Batch | None:
         """Works out what the device ran, and commits it. None if all of it is void."""
         mirror, slots = self.mirror, self.mirror.fields
-        on_device = mirror.on_device.reshape(len(slots), self._config.replicas, -1)
-        spans = spans_of(Fields(*on_device), plan.size)
-        most_rows, busy = int(spans.rows.sum(axis=1).max()), int(spans.length.any(axis=1).sum())
-        spans = Spans(*(array.ravel() for array in spans))
+        spans = spans_of(mirror.device_fields, plan.size)
         live = mirror.epoch == plan.epoch
         if len(ended := (slots.block_start != plan.block_start)[live & (plan.extra > 0)]):
-            self._early_share += 0.3 * (ended.mean() - self._early_share)
-        if not (ran := live & (spans.length > 0)).any():
+            self._early_share += 0.3 * (np.count_nonzero(ended) / len(ended) - self._early_share)
+        if not (ran := live & (spans.length.ravel() > 0)).any():
             return None
 
         for grant in plan.grants:
@@ -157,7 +152,7 @@ class Planner:
         for request in mirror.requests[steady & (pages != self._published)]:
             self.replicas.schedulers[request.replica].publish(request)
         np.copyto(self._published, pages, where=ran)
-        return Batch(spans, plan.epoch, most_rows, busy)
+        return Batch(spans, np.where(spans.rows.ravel(), plan.epoch, -1))
 
     def _schedule(
         self, windows: list[dict[Request, Window]], reserved: list[int]
@@ -182,11 +177,8 @@ class Planner:
         slots.start[slot], slots.end[slot], slots.draws[slot] = grant.start, grant.end, grant.draws
         slots.horizon[slot], slots.masks_from[slot] = window.horizon, window.masks_from or 0
         slots.for_block[slot] = block if on_grid or window.keeps else ANY_BLOCK
-        plan.tokens[slot], plan.end[slot], plan.may_draw[slot] = (
-            grant.tokens,
-            grant.end,
-            grant.draws,
-        )
+        plan.tokens[slot], plan.end[slot] = grant.tokens, grant.end
+        plan.may_draw[slot] = grant.draws
         # From here on the device can work out its windows: each is a block, or two after an end.
         longest = 2 * request.block_length - slots.causal[slot] + request.needed_side
         request.steady = on_grid and grant.draws and longest <= self._config.max_step_tokens

@@ -132,9 +132,8 @@ class Scheduler[S: Sequence]:
             return Grant(sequence, start, window.end, window)
         end = min(start + budget, window.end - 1)
         end -= end % sequence.block_length
-        return (
-            Grant(sequence, start, end, window) if end > start and end >= window.horizon else None
-        )
+        usable = end > start and end >= window.horizon
+        return Grant(sequence, start, end, window) if usable else None
 
     def _grow(self, sequence: S, window: Window) -> bool:
         """Finds pages for the window. False if the sequence itself had to give way."""

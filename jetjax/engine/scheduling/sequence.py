@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Int32, Shaped
 
+from jetjax.decoding.outcome import MASKED
 from jetjax.decoding.policies import Policy, Window, first_block_start
-from jetjax.engine.state.fields import MASKED, TOKEN, Fields
+from jetjax.engine.state.fields import TOKEN, Fields
 
 
 class Storage(NamedTuple):

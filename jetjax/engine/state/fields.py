@@ -5,14 +5,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Int32
 
+from jetjax.decoding.outcome import MASKED
+
 type Column = Int32[Any, "*slots"]  # A NumPy array on the host, and a JAX array on the device.
 
-MASKED = -1  # In place of a token. It is no id, since a prompt may hold the mask id itself.
 ANY_BLOCK = -1
-# What the host keeps for each position. A step's report has the first four.
-TOKEN = np.dtype(
-    [("id", "i4"), ("logprob", "f4"), ("entropy", "f4"), ("step", "i4"), ("forced", "i4")]
-)
+# What a step's report has for each position, and what the host keeps.
+REPORTED = np.dtype([("id", "i4"), ("logprob", "f4"), ("entropy", "f4"), ("step", "i4")])
+TOKEN = np.dtype([*REPORTED.descr, ("forced", "i4")])
 
 
 class Fields(NamedTuple):
@@ -83,8 +83,8 @@ class Fields(NamedTuple):
     @property
     def on_last_step(self) -> Column:
         """Whether the next step is sure to end the block, as far as its settings say."""
-        free = self.constrained == 0
-        return (free & (self.step + 1 >= self.num_steps)) | (~free & (self.masks == 1))
+        xp = self.step.__array_namespace__()
+        return xp.where(self.constrained, self.masks == 1, self.step + 1 >= self.num_steps)
 
 
 PROGRESS = slice(Fields._fields.index("prompt_length"))

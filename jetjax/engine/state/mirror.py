@@ -54,6 +54,7 @@ class Mirror:
         self.table = np.zeros((len(Fields._fields), count), np.int32)
         self.fields = Fields(*self.table)
         self.on_device = self.table.copy()  # What the edits and reports so far have left there.
+        self.device_fields = Fields(*self.on_device.reshape(len(self.table), config.replicas, -1))
         self._is_new = True  # The device may still hold the slots of an earlier mirror.
         self.tokens = np.zeros((count, config.slot_length), TOKEN)
         self.requests: Any = np.full(count, None)
@@ -61,7 +62,7 @@ class Mirror:
         self.watched: SlotMask = np.zeros(count, bool)  # The host looks at each finished block.
         self.every_step: SlotMask = np.zeros(count, bool)
         self.epoch = np.zeros(count, np.int64)
-        self.uses: dict[Any, SlotMask] = defaultdict(lambda: np.zeros(count, bool))  # By feature.
+        self.uses: dict[type, SlotMask] = defaultdict(lambda: np.zeros(count, bool))  # By feature.
         self.admitted: list[Request] = []  # Since the last edit.
         self._rewritten: SlotMask = np.zeros(count, bool)
         self._runs: dict[tuple[Table, int], tuple[int, Any]] = {}  # A first column, and values.
@@ -118,8 +119,10 @@ class Mirror:
         """The writes that bring the device's slots up to date."""
         changed = self.table != self.on_device
         changed[PROGRESS] = self._rewritten  # Otherwise the device is ahead of the host.
-        changed |= self._is_new
-        self._is_new = False
+        if self._is_new:
+            changed[:], self._is_new = True, False
+        if not (changed.any() or self._runs):
+            return np.empty((4, 0), np.int32)
         field, slot = changed.nonzero()
         self.on_device[field, slot] = values = self.table[field, slot]
         parts = [np.stack([np.full_like(slot, Table.FIELDS), slot, field, values])]
@@ -141,10 +144,6 @@ class Mirror:
         words[slot, self.fields.block_start[slot] + offset, :4] = report.tokens[member, offset]
         # Last, and in one call that Ctrl-C cannot split: this is what makes a block final.
         self.table[PROGRESS, report.slots] = report.progress.T
-
-    def features(self) -> list[Any]:
-        """Those that a running request uses."""
-        return [feature for feature, slots in self.uses.items() if slots.any()]
 
 
 _CAPACITY = Fields._fields.index("capacity")

@@ -1,16 +1,13 @@
 """An engine's weights: on its devices, in host memory, or dropped."""
 
-from typing import Any
-
 import jax
 import numpy as np
-from jax.sharding import Sharding
 
-from jetjax.engine.state.vectors import join_vectors
 from jetjax.model.float8 import is_float8, round_to_float8
 from jetjax.model.params import Params, is_deleted
-from jetjax.model.sharding import Placement, bytes_on_a_device, put, weight_names
+from jetjax.model.sharding import Placement, bytes_on_a_device, is_placed, place, weight_names
 from jetjax.model.transformer import Weights
+from jetjax.model.vectors import join_vectors
 
 
 class EngineWeights:
@@ -60,18 +57,13 @@ class EngineWeights:
     def bytes_to_place(self) -> int:
         """On one device."""
         pairs = zip(self._leaves, self._targets, strict=True)
-        return sum(bytes_on_a_device(a.shape, *to) for a, to in pairs if not _is_shared(a, *to))
+        return sum(bytes_on_a_device(a.shape, *to) for a, to in pairs if not is_placed(a, *to))
 
     def on_device(self) -> Weights:
         """The weights as `join_vectors` gives them. Those already in place are not copied."""
         if self._placed is None:
-            for index, (dtype, sharding) in enumerate(self._targets):
-                leaf = self._leaves[index]
-                if leaf.dtype != dtype or getattr(leaf, "weak_type", False):
-                    leaf = _readable(leaf, sharding).astype(dtype)
-                elif isinstance(leaf, np.ndarray) and self._placement.device.platform == "cpu":
-                    leaf = leaf.copy()  # JAX would share the memory, which the caller may change.
-                self._leaves[index] = put(leaf, sharding)
+            for index, target in enumerate(self._targets):
+                self._leaves[index] = place(self._leaves[index], *target)
             weights = jax.tree.unflatten(self._structure, self._leaves)
             joined = join_vectors(weights, self._config, self._placement.shards)
             self._placed = jax.block_until_ready(joined)
@@ -88,18 +80,3 @@ class EngineWeights:
             else:  # Each process keeps its own shards.
                 on_host = leaf.sharding.with_memory_kind("pinned_host")
                 self._leaves[index] = jax.device_put(leaf, on_host).block_until_ready()
-
-
-def _readable(leaf: Any, sharding: Sharding) -> Any:
-    """A trainer may keep its weights in pinned host memory, where JAX cannot convert them."""
-    if isinstance(leaf, jax.Array) and leaf.sharding.memory_kind != sharding.memory_kind:
-        return jax.device_put(leaf, sharding)
-    return leaf
-
-
-def _is_shared(leaf: Any, dtype: np.dtype, sharding: Sharding) -> bool:
-    return (
-        isinstance(leaf, jax.Array)
-        and leaf.dtype == dtype
-        and leaf.sharding.is_equivalent_to(sharding, leaf.ndim)
-    )

@@ -1,13 +1,14 @@
 """Applies a step to the slots: revealed tokens, the block's end, stop ids and limits."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int32
 
+from jetjax.decoding.outcome import MASKED, Outcome
 from jetjax.decoding.reveal import BlockState
 from jetjax.engine.programs.program import program
-from jetjax.engine.state.fields import MASKED, PROGRESS, STOPS
+from jetjax.engine.state.fields import PROGRESS, STOPS
 from jetjax.engine.state.slots import Draws, SlotRows, Slots
 from jetjax.engine.step.draw import ENTROPY, LOGPROB, TOKEN
 from jetjax.engine.step.sample import (
@@ -21,20 +22,6 @@ from jetjax.engine.step.sample import (
 from jetjax.model.shards import Shards
 
 type PackedReport = Int32[Array, "members words"]  # See `Report.unpack`.
-
-
-class Outcome(NamedTuple):
-    """What a pass made of each member's tokens, from the start of its block."""
-
-    tokens: Int32[Array, "*members width"]  # MASKED where they stay so.
-    logprobs: Float[Array, "*members width"]  # These two are 0 where nothing was drawn.
-    entropies: Float[Array, "*members width"]
-    steps: Int32[Array, "*members width"]  # Which of this pass's steps revealed each, or 0.
-    num_steps: Any = 1  # Only speculation takes another number of steps, or sets the rest.
-    side: Any = 0
-    verifying: Any = 0
-    proposed: Any = 0
-    accepted: Any = 0
 
 
 @program("", "", "", "", "", donate=(0,), runs_sampler=True)
@@ -67,6 +54,21 @@ def outcome_of(
         logprobs=jnp.where(was_masked, draws[LOGPROB, state.row], 0),
         entropies=jnp.where(was_masked, draws[ENTROPY, state.row], 0),
         steps=(was_masked & (drawn >= 0)).astype(jnp.int32),
+    )
+
+
+def leave_branches(
+    slots: Slots,
+    members: Members,
+    tokens: Int32[Array, "members branches block_length"],
+    steps: Int32[Array, "members branches"],
+) -> Slots:
+    """Stores states of each member's block, to run beside it in the next pass."""
+    slot = jnp.where(members.real != 0, members.slot, len(slots.tokens))
+    tokens = tokens.reshape(len(slot), -1)[:, : slots.side_tokens.shape[1]]
+    return slots._replace(
+        side_tokens=slots.side_tokens.at[slot, : tokens.shape[1]].set(tokens, mode="drop"),
+        branch_steps=slots.branch_steps.at[slot, : steps.shape[1]].set(steps, mode="drop"),
     )
 
 

@@ -3,6 +3,8 @@
 They are compiled apart, so that a filter or a penalty costs only the steps that use it.
 """
 
+from typing import NamedTuple
+
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int32
@@ -20,6 +22,17 @@ from pallas_kernels.remask import Allowed, Draw, Logits
 type Threshold = Float[Array, "rows"]  # The lowest logit that top-k and top-p keep.
 
 TOKEN, LOGPROB, ENTROPY = map(Draw._fields.index, ("token", "logprob", "entropy"))
+
+
+class Scored(NamedTuple):
+    """Some rows of a pass, ready to be drawn from."""
+
+    logits: Logits
+    rows: RowTable
+    threshold: Threshold
+
+
+SCORED = Scored._make(["logits", "rows", "rows"])  # How it is sharded.
 
 
 @program("head", "hidden", "rows", "rows", gives=("logits", "rows"), options=CUBLAS | NO_GRAPH)
@@ -80,17 +93,10 @@ def shortlist_threshold(
     return remask.shortlist_cut(logits, allowed, settings, axes=axes, top_p_first=top_p_first)
 
 
-@program("", "logits", "allowed", "rows", "rows", donate=(0,))
-def draw(
-    shards: Shards,
-    draws: Draws,
-    logits: Logits,
-    allowed: Allowed,
-    table: RowTable,
-    threshold: Threshold,
-    backend: Backend,
-) -> Draws:
+@program("", SCORED, "allowed", donate=(0,))
+def draw(shards: Shards, draws: Draws, scored: Scored, allowed: Allowed, backend: Backend) -> Draws:
     """Every device ends up with the draws of all replicas."""
+    logits, table, threshold = scored
     settings, axes = Rows.settings(table), shards.axes("tensor")
     drawn = remask.draw(logits, allowed, settings, threshold, backend=backend, axes=axes)
     values = jnp.stack([field.astype(jnp.float32) for field in drawn])

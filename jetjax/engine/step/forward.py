@@ -7,16 +7,17 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int32
 
+from jetjax.decoding.outcome import MASKED
 from jetjax.engine.programs.program import CUBLAS, program
 from jetjax.engine.scheduling.spans import Spans, spans_of
-from jetjax.engine.state.fields import MASKED, Fields
+from jetjax.engine.state.fields import Fields
 from jetjax.engine.state.slots import Hidden, RowTable, SlotRows, Slots
-from jetjax.engine.state.vectors import part_vectors
 from jetjax.engine.step import layout
 from jetjax.model import transformer
 from jetjax.model.attention import PagedAttention
 from jetjax.model.config import ModelConfig
 from jetjax.model.shards import Shards
+from jetjax.model.vectors import part_vectors
 from pallas_kernels.attention import Layout, Pages, cut_tiles
 from pallas_kernels.backends import Backend
 

@@ -8,8 +8,9 @@ import numpy as np
 from jaxtyping import Array, Bool, Int32
 
 from jetjax.decoding import noise
+from jetjax.decoding.outcome import MASKED
 from jetjax.engine.scheduling.spans import Spans
-from jetjax.engine.state.fields import MASKED, Fields
+from jetjax.engine.state.fields import Fields
 from jetjax.engine.state.slots import Rows, RowTable, Slots, ban_row, frontier_row
 from jetjax.model.attention import Selection
 from pallas_kernels.attention import Layout, cut_tiles, spread

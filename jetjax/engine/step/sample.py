@@ -2,19 +2,19 @@
 
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int32, Shaped
 
 from jetjax.decoding import noise
 from jetjax.decoding.logprobs import token_logprobs
-from jetjax.decoding.reveal import BlockState, reveal
+from jetjax.decoding.outcome import MASKED
+from jetjax.decoding.reveal import BlockState, reveal_blocks
 from jetjax.engine.programs.program import program
-from jetjax.engine.state.fields import MASKED, as_float
+from jetjax.engine.state.fields import as_float
 from jetjax.engine.state.slots import Draws, Rows, RowTable, SlotRows, Slots
 from jetjax.engine.step.draw import LOGPROB, TOKEN, set_rows
 from jetjax.model.shards import Shards
-from pallas_kernels.remask import Allowed, Draw, Logits
+from pallas_kernels.remask import Allowed, Logits
 
 type MemberTable = Int32[Array, "members 3"]  # The columns of `Members`.
 type Leaves = tuple[Array, ...]  # A sampler's numbers, with an entry for every slot.
@@ -61,10 +61,8 @@ def read_blocks(
         is_branch = (branch > 0) & (branch * length <= side) & is_open
         tokens = jnp.where(is_branch[:, None], guess, tokens)
         row = jnp.where(is_branch[:, None], (first_row + own.masks)[:, None] + side_index, row)
-        start, step = (
-            start + branch * own.causal * is_branch,
-            jnp.where(is_branch, guess_step, step),
-        )
+        start += branch * own.causal * is_branch
+        step = jnp.where(is_branch, guess_step, step)
     state = BlockState(
         tokens=jnp.where(tokens == MASKED, own.mask_id[:, None], tokens),
         row=jnp.where(tokens == MASKED, row, -1),
@@ -86,7 +84,7 @@ def marked_tokens(
 ) -> Float[Array, "blocks block_length"]:
     """The drawn tokens, marked by a sampler that reads no logits."""
     unread = jnp.zeros((*state.row.shape, sampling.vocab_size))  # So XLA never makes them.
-    revealed, _ = _run_sampler(draws, state, leaves, unread, sampling.structure)
+    revealed, _ = reveal_blocks(sampling.structure, leaves, state, draws, unread)
     return jnp.where(revealed, draws[TOKEN, state.row], -1 - draws[TOKEN, state.row])
 
 
@@ -130,7 +128,7 @@ def sample_with_logits(
         return array[: row.size].reshape(*row.shape, *array.shape[1:])
 
     logits = jnp.where(state.row[..., None] >= 0, by_block(logits), 0)
-    revealed, chosen = _run_sampler(draws, state, leaves, logits, sampling.structure)
+    revealed, chosen = reveal_blocks(sampling.structure, leaves, state, draws, logits)
     tokens, logprobs = draws[TOKEN, row], draws[LOGPROB, row]
     if chosen is not None:
         in_range = jnp.clip(chosen, 0, logits.shape[-1] - 1)
@@ -153,23 +151,3 @@ def _open(
     kept = (members.real != 0) & (is_branch | (members.branch == 0))
     own = tuple(leaf[members.slot] for leaf in leaves)
     return state, own, jnp.where(kept[:, None], state.row, -1)
-
-
-def _run_sampler(
-    draws: Draws,
-    state: BlockState,
-    leaves: Leaves,
-    logits: Float[Array, "blocks block_length vocab"],
-    structure: Any,
-) -> tuple[Bool[Array, "blocks block_length"], Int32[Array, "blocks block_length"] | None]:
-    drawn = Draw(*draws)
-    drawn = drawn._replace(
-        token=drawn.token.astype(jnp.int32), top_token=drawn.top_token.astype(jnp.int32)
-    )
-
-    def one(block: tuple[BlockState, Leaves, Logits]) -> Any:
-        return reveal(structure.unflatten(block[1]), block[0], drawn, block[2])
-
-    if jax.config.jax_disable_jit:  # A loop then shows the sampler plain arrays, for debugging.
-        return jax.lax.map(one, (state, leaves, logits))
-    return jax.vmap(one)((state, leaves, logits))

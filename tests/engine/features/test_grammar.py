@@ -85,7 +85,7 @@ def test_a_batch_gives_what_each_gives_alone_and_replay_agrees(model):
 @pytest.mark.usefixtures("pace")
 def test_a_pool_that_is_too_small(model):
     prompts, configs = mixed(model)
-    engine = small_engine(model, page_size=4, num_pages=14, max_step_tokens=8)
+    engine = small_engine(model, page_size=4, num_pages=14, max_step_tokens=16)
     assert_same(engine.generate(prompts, configs), alone(model, prompts, configs))
     # Dream takes the pages of its whole canvas at once, so it waits instead.
     assert (engine.stats.preemptions > 0) == (model.config.model_type != "Dream")

@@ -8,13 +8,15 @@ import numpy as np
 import pytest
 
 from jetjax import GenerationConfig
+from jetjax.decoding.outcome import MASKED
 from jetjax.decoding.policies import policy_for
 from jetjax.engine.request import Request, Task
 from jetjax.engine.sampling_runner import Step
 from jetjax.engine.scheduling.pages import PagePool
 from jetjax.engine.scheduling.planner import Planner
+from jetjax.engine.scheduling.spans import Spans
 from jetjax.engine.sizing import ResolvedConfig
-from jetjax.engine.state.fields import MASKED, PROGRESS, Fields
+from jetjax.engine.state.fields import PROGRESS, Fields
 from jetjax.engine.state.mirror import Report
 from jetjax.model.families import FAMILIES
 from jetjax.model.sharding import Placement
@@ -35,7 +37,7 @@ def make_request(prompt, block_length=4, max_tokens=8, causal=False):
         tokenizer=None,
         policy=policy_for(FAMILIES["llama" if causal else "sdar"], "block"),
     )
-    return Request(task, 0)
+    return Request(task, 0, streaming=False, every_step=False)
 
 
 class Simulation:
@@ -81,7 +83,7 @@ class Simulation:
             self.start_pass(None)
             batch = self.planner.settle(self.plan)
         assert batch, "no progress"
-        step, spans = Step(mirror, batch), batch.spans
+        step, spans = Step(mirror, batch), Spans(*map(np.ravel, batch.spans))
         longest_block = mirror.on_device[Fields._fields.index("block_length")].max()
         assert spans.length.sum() <= max(self.limits["max_step_tokens"], longest_block)
         live = np.flatnonzero((spans.length > 0) & (mirror.epoch == batch.epoch))

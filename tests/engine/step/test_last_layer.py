@@ -9,7 +9,6 @@ import jetjax
 from jetjax import Grammar
 from jetjax.bench.workloads import coin_flip
 from jetjax.engine.model_runner import ModelRunner
-from jetjax.engine.sizing import ResolvedConfig
 from jetjax.speculation import SelfVerify
 from tests.helpers import (
     GOLDEN,
@@ -92,10 +91,10 @@ def test_a_pass_with_more_logits_than_usual_finishes_every_token(family, setting
 
 
 def test_a_draw_from_an_unfinished_token_fails(sdar, monkeypatch):
-    def too_few(_, size, rows):
-        return 128 if size == 4096 else None
+    def too_few(runner, size, _, forward=ModelRunner.forward):
+        return forward(runner, size, 128 if size == 4096 else None)
 
-    monkeypatch.setattr(ResolvedConfig, "last_rows", too_few)
+    monkeypatch.setattr(ModelRunner, "forward", too_few)
     with pytest.raises(jetjax.NonFiniteLogitsError):
         small_engine(sdar, max_step_tokens=4096, **ROOM).generate(PROMPTS, config(block_length=32))
 

@@ -1,25 +1,20 @@
-"""`NGram` and `Drafter`: drafted tokens follow a causal sequence in its pass.
-
-They come without probabilities, so the rule is that of `rejection.sample` for such drafts: each
-position is drawn with its ordinary noise, and a drafted token stands if it equals the draw.
-"""
+"""`NGram` and `Drafter`: drafted tokens follow a causal sequence in its pass."""
 
 import jax.numpy as jnp
 import numpy as np
 
-from jetjax.decoding.ngrams import NGramIndex
+from jetjax.decoding.backoff import Backoff
+from jetjax.decoding.drafts import NGramIndex, accept_drafts, ask_drafter
 from jetjax.decoding.speculation import Drafter, NGram
-from jetjax.engine.features.feature import Parts
-from jetjax.engine.features.speculation.method import Backoff, Speculation, Speculator
+from jetjax.engine.features.speculation.method import Speculation, Speculator
 from jetjax.engine.programs.buckets import next_power_of_two
 from jetjax.engine.programs.program import program
 from jetjax.engine.request import Request
 from jetjax.engine.sampling_runner import Step
 from jetjax.engine.scheduling.planner import Plan
-from jetjax.engine.state.fields import MASKED
 from jetjax.engine.state.mirror import Report
 from jetjax.engine.state.slots import Draws, SlotRows, Slots
-from jetjax.engine.step.advance import Outcome, PackedReport, commit
+from jetjax.engine.step.advance import PackedReport, commit
 from jetjax.engine.step.draw import ENTROPY, TOKEN
 from jetjax.engine.step.sample import Members, MemberTable
 from jetjax.model.shards import Shards
@@ -39,23 +34,11 @@ class Drafts(Speculator):
         self._tokens += request.ids[len(self._tokens) : request.block_start].tolist()
         if self._index:
             return self._index.draft(self._tokens, len(self._tokens), count)
-        ids = np.asarray(draft := self.method.draft(list(self._tokens), count))
-        if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
-            raise ValueError(f"a drafter must return a list of token ids, not {draft!r:.80}")
-        if (outside := ids[(ids < 0) | (ids >= vocab_size)]).size:
-            raise ValueError(
-                f"a drafter returned token id {outside[0]}, which is out of range for a "
-                f"vocabulary of {vocab_size}"
-            )
-        return ids[:count].tolist()
+        return ask_drafter(self.method, self._tokens, count, vocab_size)
 
 
 class Drafting(Speculation):
     methods, speculator = (NGram, Drafter), Drafts
-
-    def __init__(self, parts: Parts) -> None:
-        super().__init__(parts)
-        self.reset_estimates()
 
     def reset_estimates(self) -> None:
         self._stalls = Backoff()
@@ -73,18 +56,16 @@ class Drafting(Speculation):
         """The verdict decides what is drafted next, so the host reads it before the next pass."""
         sampler, drawing = self.parts.sampler, step.drawing
         checked, longest = np.zeros_like(drawing), 0
-        for request in self.requests(drawing & (step.batch.spans.side > 0)):
-            drafts, start = request.features[self], request.block_start
+        for request in self.requests(drawing & (step.side > 0)):
+            drafts, start = self.state(request), request.block_start
             if request.ids[start - len(drafts.lead) : start].tolist() == drafts.lead:
                 checked[request.slot], longest = True, max(longest, drafts.method.num_tokens)
             else:
                 drafts.backoff.record(paid=False)
-                self.count(drafts.method, int(step.batch.spans.side[request.slot]), accepted=0)
+                self.count(drafts.method, int(step.side[request.slot]), accepted=0)
         for group, slots in sampler.groups.split(checked):
             self.sample_branches(step, group, slots)
-            sampler.report(
-                step, accept_drafts, group, slots, max(next_power_of_two(longest + 1), 8)
-            )
+            sampler.report(step, check_drafts, group, slots, max(next_power_of_two(longest + 1), 8))
             step.read_first, self._stalled = True, int(drawing.sum())
 
     def read(self, report: Report) -> Report:
@@ -93,7 +74,7 @@ class Drafting(Speculation):
 
     def _propose(self, plan: Plan, request: Request, most: int) -> None:
         slot = request.slot
-        drafts, planner, lag = request.features[self], self.parts.planner, int(plan.unread[slot])
+        drafts, planner, lag = self.state(request), self.parts.planner, int(plan.unread[slot])
         to_come = request.canvas_end - request.block_start - 1 - lag
         if (count := min(most, drafts.method.num_tokens, to_come)) <= 0 or drafts.backoff.rests():
             return
@@ -108,26 +89,12 @@ class Drafting(Speculation):
 
 
 @program("", "", "", "", donate=(0,))
-def accept_drafts(
+def check_drafts(
     _: Shards, slots: Slots, draws: Draws, slot_rows: SlotRows, table: MemberTable, width: int
 ) -> tuple[Slots, PackedReport]:
-    """Takes each member's draws up to the first that differs from its draft."""
-    members, index = Members(*table.T), jnp.arange(width)[None]
+    members = Members(*table.T)
     first_row, side = slot_rows[:, members.slot]
-    tokens, logprobs, entropies = draws[TOKEN : ENTROPY + 1, first_row[:, None] + index]
-    tokens = tokens.astype(jnp.int32)
-    # A draft that leads to NaN is left to the next pass, which a stop may make needless.
-    agrees = (tokens == slots.side_tokens[members.slot, :width]) & (index < side[:, None])
-    agrees &= ~jnp.isnan(jnp.roll(logprobs, -1, axis=1))
-    accepted = jnp.where(agrees, width, index).min(axis=1)
-    taken = index <= accepted[:, None]
-    outcome = Outcome(
-        tokens=jnp.where(taken, tokens, MASKED),
-        logprobs=jnp.where(taken, logprobs, 0),
-        entropies=jnp.where(taken, entropies, 0),
-        steps=(index + 1) * taken,
-        num_steps=accepted + 1,
-        proposed=side,
-        accepted=accepted,
-    )
+    tokens, *figures = draws[TOKEN : ENTROPY + 1, first_row[:, None] + jnp.arange(width)[None]]
+    drafts = slots.side_tokens[members.slot, :width]
+    outcome = accept_drafts(drafts, side, tokens.astype(jnp.int32), *figures)
     return commit(slots, members, outcome, length=1)

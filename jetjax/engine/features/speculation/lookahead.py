@@ -12,26 +12,23 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int32
 
-from jetjax.decoding import noise
-from jetjax.decoding.guesses import Guess, guess_order, guess_states, reached_states
-from jetjax.decoding.reveal import BlockState
+from jetjax.decoding.guesses import Guess, draw_ahead, follow_branches, guess_order, guess_states
+from jetjax.decoding.outcome import MASKED
 from jetjax.decoding.speculation import Lookahead
 from jetjax.engine.features.speculation.method import Speculation, Speculator
 from jetjax.engine.programs.buckets import next_power_of_two
 from jetjax.engine.programs.program import program
 from jetjax.engine.sampling_runner import Step
 from jetjax.engine.scheduling.planner import Plan
-from jetjax.engine.state.fields import MASKED
 from jetjax.engine.state.groups import Group
 from jetjax.engine.state.mirror import SlotList
-from jetjax.engine.state.slots import Draws, Rows, RowTable, SlotRows, Slots
-from jetjax.engine.step.advance import Outcome, PackedReport, commit, outcome_of
-from jetjax.engine.step.draw import Threshold
+from jetjax.engine.state.slots import Draws, Rows, SlotRows, Slots
+from jetjax.engine.step.advance import PackedReport, commit, leave_branches, outcome_of
+from jetjax.engine.step.draw import SCORED, Scored
 from jetjax.engine.step.sample import Leaves, Members, MemberTable, Sampling, read_blocks
 from jetjax.model.shards import Shards
-from pallas_kernels import remask
 from pallas_kernels.backends import Backend
-from pallas_kernels.remask import Allowed, Logits, RowSettings
+from pallas_kernels.remask import Allowed
 
 
 class Guesses(Speculator):
@@ -44,7 +41,7 @@ class LookingAhead(Speculation):
     def before_pass(self, plan: Plan) -> None:
         for request, most in self.shares(plan):
             slot = request.slot
-            ready = request.features[self].ready * request.block_length
+            ready = self.state(request).ready * request.block_length
             if side := min(most, ready if plan.unread[slot] else min(ready, request.side)):
                 self.parts.planner.lend(plan, request, side)
 
@@ -61,12 +58,12 @@ class LookingAhead(Speculation):
         share = (room // np.maximum(own, 1)).repeat(lengths.shape[1])
 
         by_order: dict[tuple[Guess, ...], Any] = defaultdict(lambda: np.zeros_like(drawing))
-        for request in self.requests(drawing & ((share > 0) | (step.batch.spans.side > 0))):
-            guesses, num_steps, slot = request.features[self], request.task.num_steps, request.slot
+        for request in self.requests(drawing & ((share > 0) | (step.side > 0))):
+            guesses, num_steps, slot = self.state(request), request.task.num_steps, request.slot
             order = guess_order(guesses.method.branches, num_steps)
             tries = share[slot] > 0 and request.step + 2 < num_steps and not guesses.backoff.rests()
             guesses.ready = min(int(share[slot]), len(order)) if tries else 0
-            if guesses.ready or step.batch.spans.side[slot]:
+            if guesses.ready or step.side[slot]:
                 by_order[order][slot] = True
         for order, chosen in by_order.items():
             for group, members in self.parts.sampler.groups.split(chosen):
@@ -78,20 +75,18 @@ class LookingAhead(Speculation):
         sampler, config = self.parts.sampler, self.parts.runner.config
         self.sample_branches(step, group, slots)
         fewest = 8 if config.buckets.tiny_model else 1
-        [places] = sampler.by_replica(
-            slots, len(slots), lambda n: max(next_power_of_two(n), fewest)
-        )
+        sizes = (len(slots), lambda count: max(next_power_of_two(count), fewest))
+        [places] = sampler.by_replica(slots, *sizes)
         size = len(places[0]) // config.replicas
         sharing = size if size > fewest else 1  # The smallest size also serves a request alone.
         # So that a number of requests has one shape, whatever else is in the batch.
         guessed = order[: max(config.speculation_tokens // (sharing * group.block_length), 1)]
-        assert step.scored is not None
-        arrays = (group.leaves, *step.scored, self.parts.runner.state.allowed)
+        arrays = (group.leaves, step.scored, self.parts.runner.state.allowed)
         static = (sampler.sampling(group), len(order), guessed, group.needs_logits, config.backend)
         sampler.report(step, look_ahead, group, slots, *arrays, *static, places=places)
 
 
-@program("", "", "", "", "", "logits", "rows", "rows", "allowed", donate=(0,), runs_sampler=True)
+@program("", "", "", "", "", SCORED, "allowed", donate=(0,), runs_sampler=True)
 def look_ahead(
     shards: Shards,
     slots: Slots,
@@ -99,9 +94,7 @@ def look_ahead(
     slot_rows: SlotRows,
     table: MemberTable,
     leaves: Leaves,
-    logits: Logits,
-    rows: RowTable,
-    threshold: Threshold,
+    scored: Scored,
     allowed: Allowed,
     sampling: Sampling,
     most_branches: int,
@@ -115,26 +108,13 @@ def look_ahead(
     branch = jnp.tile(jnp.arange(states), count)
     blocks = read_blocks(slots, slot_rows, slot.repeat(states), branch, length)
     blocks = jax.tree.map(lambda array: array.reshape(count, states, *array.shape[1:]), blocks)
-    outcome, last = jax.vmap(_follow, in_axes=(None, 0, 0))(draws, *blocks)
+    outcome, last = jax.vmap(follow_branches)(outcome_of(draws, blocks[0]), *blocks)
 
-    # The last state's logits are drawn from again, with the noise of the steps to come.
-    shape = (count, max(order).depth, length)
-    steps = last.step[:, None] + 1 + jnp.arange(shape[1])[None]
-    stream = (own.stream[0][:, None], own.stream[1][:, None])
-    positions = own.block_start[:, None, None] + jnp.arange(length)[None, None]
-    keys = noise.draw_keys(
-        (stream[0][..., None], stream[1][..., None]), positions, steps[..., None]
-    )
-    row = jnp.clip(
-        last.row - shards.index("data") * (draws.shape[1] // shards.data), 0, len(logits) - 1
-    )
-    source = jnp.broadcast_to(row[:, None], shape).ravel()
-    settings = RowSettings(*(column[source] for column in Rows.settings(rows)))
-    settings, axes = settings._replace(key=keys.reshape(-1, 2)), shards.axes("tensor")
-    drawn = remask.draw(
-        logits[source], allowed, settings, threshold[source], backend=backend, axes=axes
-    )
-    drawn = jax.tree.map(lambda field: field.reshape(shape), drawn)
+    (logits, rows, threshold), first_row = scored, shards.index("data") * draws.shape[1]
+    row = jnp.clip(last.row - first_row // shards.data, 0, len(logits) - 1)
+    steps = last.step[:, None] + 1 + jnp.arange(max(order).depth)[None]
+    sources = (logits, allowed, Rows.settings(rows), threshold, backend, shards.axes("tensor"))
+    drawn, keys = draw_ahead(own.stream, own.block_start, steps, row, *sources)
     shown = jnp.zeros((count, length, sampling.vocab_size))  # XLA never makes them.
     if needs_logits:
         whole = shards.gather(logits[row], "tensor", axis=2)
@@ -143,43 +123,11 @@ def look_ahead(
     def guess(own_leaves: Leaves, *arguments: Any) -> Int32[Array, "guesses block_length"]:
         return guess_states(sampling.structure.unflatten(own_leaves), order, *arguments)
 
-    sampler_keys = noise.sampler_keys(stream, own.block_start[:, None], steps)
     leaves = tuple(leaf[slot] for leaf in leaves)
-    guesses = jax.vmap(guess)(leaves, last, outcome.tokens, drawn, sampler_keys, shown)
-    guess_steps = last.step[:, None] + 1 + np.array([each.depth for each in order])[None]
-    is_open = (outcome.tokens == MASKED).any(axis=1)
-    outcome = outcome._replace(side=is_open * len(order) * length)
+    guesses = jax.vmap(guess)(leaves, last, outcome.tokens, drawn, keys, shown)
+    guess_steps = steps[:, :1] + np.array([each.depth for each in order])[None]
+    outcome = outcome._replace(side=(outcome.tokens == MASKED).any(axis=1) * len(order) * length)
 
     outcome, guesses, guess_steps = shards.gather((outcome, guesses, guess_steps), "data")
     members = Members(*table.T)
-    target = jnp.where(members.real != 0, members.slot, len(slots.tokens))
-    side_tokens = guesses.reshape(len(target), -1)[:, : slots.side_tokens.shape[1]]
-    slots = slots._replace(
-        side_tokens=slots.side_tokens.at[target, : side_tokens.shape[1]].set(
-            side_tokens, mode="drop"
-        ),
-        branch_steps=slots.branch_steps.at[target, : len(order)].set(guess_steps, mode="drop"),
-    )
-    return commit(slots, members, outcome, length)
-
-
-def _follow(draws: Draws, states: BlockState, is_branch: Array) -> tuple[Outcome, BlockState]:
-    """One slot's steps from its block through its right branches, and the last one's state."""
-    each, masked = outcome_of(draws, states), states.row >= 0
-    before = jnp.where(masked, MASKED, states.tokens)
-    # A branch that leads to NaN is left to the next pass, where it is the slot's own block.
-    usable = is_branch & ~jnp.isnan(each.logprobs).any(axis=1) & ~jnp.isnan(each.logprobs[0]).any()
-    reached, distinct = reached_states(before, each.tokens, states.step, usable)
-    taken = (states.step - states.step[0] + 1) * reached
-    last, index = taken.argmax(), jnp.arange(before.shape[1])
-    drawn_in = (taken[:, None] * masked).argmax(axis=0)  # The last state that had each masked.
-    outcome = Outcome(
-        tokens=each.tokens[last],
-        logprobs=each.logprobs[drawn_in, index],
-        entropies=each.entropies[drawn_in, index],
-        steps=each.steps[drawn_in, index] * taken[drawn_in],
-        num_steps=taken[last],
-        proposed=distinct.sum(),
-        accepted=taken[last] - 1,
-    )
-    return outcome, jax.tree.map(lambda array: array[last], states)
+    return commit(leave_branches(slots, members, guesses, guess_steps), members, outcome, length)

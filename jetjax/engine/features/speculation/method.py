@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from jetjax.decoding.backoff import Backoff
 from jetjax.decoding.speculation import name_of
 from jetjax.engine.features.feature import Feature, Parts
 from jetjax.engine.request import Request
@@ -14,25 +15,6 @@ from jetjax.engine.scheduling.planner import Plan
 from jetjax.engine.state.groups import Group
 from jetjax.engine.state.mirror import Report, SlotList
 from jetjax.outputs import Acceptance
-
-
-class Backoff:
-    """After several tries in a row that did not pay, rests for longer and longer."""
-
-    _PATIENCE, _LONGEST_REST = 4, 32
-
-    def __init__(self) -> None:
-        self._misses = self._rest = 0
-
-    def record(self, *, paid: bool) -> None:
-        self._misses = 0 if paid else self._misses + 1
-        if self._misses >= self._PATIENCE:
-            self._rest = min((self._misses - self._PATIENCE + 2) ** 2, self._LONGEST_REST)
-
-    def rests(self) -> bool:
-        """Whether to skip this chance to try, which counts towards the rest."""
-        resting, self._rest = self._rest > 0, max(self._rest - 1, 0)
-        return resting
 
 
 class Speculator:
@@ -59,7 +41,7 @@ class Speculation(Feature):
     def read(self, report: Report) -> Report:
         requests = self.parts.planner.mirror.requests
         for member in np.flatnonzero(self.slots[report.slots] & (report.proposed > 0)):
-            speculator = requests[report.slots[member]].features[self]
+            speculator = self.state(requests[report.slots[member]])
             proposed, accepted = int(report.proposed[member]), int(report.accepted[member])
             speculator.backoff.record(paid=accepted > 0)
             self.count(speculator.method, proposed, accepted)
@@ -86,6 +68,6 @@ class Speculation(Feature):
 
     def sample_branches(self, step: Step, group: Group, slots: SlotList) -> None:
         """Runs the sampler on each slot's own block and on all of its branches."""
-        counts = 1 + step.batch.spans.side[slots] // group.block_length
+        counts = 1 + step.side[slots] // group.block_length
         branches = np.arange(counts.sum()) - (counts.cumsum() - counts).repeat(counts)
         self.parts.sampler.sample(step, group, slots.repeat(counts), branches)

@@ -1,0 +1,21 @@
+"""`Outcome`: what a pass made of a block, by an ordinary step or by speculation."""
+
+from typing import Any, NamedTuple
+
+from jaxtyping import Array, Float, Int32
+
+MASKED = -1  # In place of a token. It is no id, since a prompt may hold the mask id itself.
+
+
+class Outcome(NamedTuple):
+    """Tokens are listed from the start of the block. A causal model's may run past its end."""
+
+    tokens: Int32[Array, "*blocks width"]  # MASKED where they stay so.
+    logprobs: Float[Array, "*blocks width"]  # These two are 0 where nothing was drawn.
+    entropies: Float[Array, "*blocks width"]
+    steps: Int32[Array, "*blocks width"]  # Which of this pass's steps revealed each, or 0.
+    num_steps: Any = 1  # Only speculation takes another number of steps, or sets the rest.
+    side: Any = 0  # Tokens that it leaves to run beside the block in the next pass.
+    verifying: Any = 0  # Whether those check a draft.
+    proposed: Any = 0  # Drafts or guesses that the pass checked.
+    accepted: Any = 0
