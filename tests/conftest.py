@@ -1,13 +1,21 @@
 import os
-import tempfile
+import shutil
+from pathlib import Path
 
 # Tests share a GPU between workers and with subprocesses.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-# Most of the tests' time goes into compiling, so workers and notebooks share one run's programs.
-if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
-    _programs = tempfile.TemporaryDirectory(prefix="jetjax-programs-")
-    os.environ["JAX_COMPILATION_CACHE_DIR"] = _programs.name
-    os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.1"
+# Most of the tests' time goes into compiling. So workers, notebooks and later runs share programs,
+# and XLA's CPU backend takes its quicker way to them, which halves that time.
+os.environ.setdefault(
+    "JAX_COMPILATION_CACHE_DIR", f"{Path(__file__).parents[1]}/.pytest_cache/programs"
+)
+os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.05")
+if not shutil.which("nvidia-smi"):
+    os.environ.setdefault(
+        "XLA_FLAGS",
+        "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters "
+        "--xla_backend_optimization_level=1 --xla_cpu_parallel_codegen_split_count=1",
+    )
 
 import jax
 import pytest

@@ -50,7 +50,9 @@ class ResolvedConfig:
     """Sequences, tokens and pages are counted for each replica."""
 
     max_sequences: int
+    slots_per_replica: int
     max_length: int
+    longest_slot: int  # Tokens, if the cache holds as many.
     max_step_tokens: int
     page_size: int
     num_pages: int
@@ -68,11 +70,6 @@ class ResolvedConfig:
         return self.placement.shards.data
 
     @property
-    def slots_per_replica(self) -> int:
-        """Every running sequence needs a token of each pass, so no more than those can run."""
-        return min(self.max_sequences, self.max_step_tokens)
-
-    @property
     def num_slots(self) -> int:
         return self.replicas * self.slots_per_replica
 
@@ -82,10 +79,9 @@ class ResolvedConfig:
 
     @property
     def slot_length(self) -> int:
-        """Tokens of the longest sequence, whose last block may run past `max_length`."""
-        # Only a long context is cut to what the cache holds, so that small engines share shapes.
+        """Only a long context is cut to what the cache holds, so small engines share shapes."""
         held = max(self.cache_positions + 1, _DEFAULT_CANVAS)
-        return min(self.max_length + MAX_BLOCK_LENGTH, held)
+        return min(self.longest_slot, held)
 
     @property
     def table_width(self) -> int:
@@ -172,10 +168,15 @@ def resolve(params: Params, config: EngineConfig, demand: Demand | None) -> Reso
     if model.experts:  # They skip the padding, and take long to compile.
         smallest = max(smallest, 32)
     max_step_tokens = config.max_step_tokens or (512 if on_cpu else GPU_STEP_TOKENS)
+    sequences = min(config.max_sequences or sequences, max_step_tokens)  # Each needs a token.
     speculation_tokens = config.speculation_tokens or (512 if tiny else 64 if on_cpu else 256)
     resolved = ResolvedConfig(
-        max_sequences=config.max_sequences or sequences,
+        max_sequences=sequences,
+        # Spare slots cost a CPU nothing, and let its engines share programs.
+        slots_per_replica=max(sequences, on_cpu * _default_max_sequences(device)),
         max_length=max_length,
+        # A last block may run past `max_length`.
+        longest_slot=max(max_length, min(context, Demand().length)) + MAX_BLOCK_LENGTH,
         max_step_tokens=max_step_tokens,
         page_size=config.page_size,
         num_pages=config.num_pages or 2**31,
@@ -212,7 +213,8 @@ def _count_pages(
         room = int(room * (config.memory_fraction or _DEFAULT_MEMORY_FRACTION))
     else:
         room = room // 2 if wanted_pages else min(room // 2, _CPU_CACHE_BYTES)
-    useful = wanted_pages or resolved.slots_per_replica * resolved.table_width
+    longest = -(-(resolved.max_length + MAX_BLOCK_LENGTH) // config.page_size)
+    useful = wanted_pages or resolved.max_sequences * longest
     return max(min(useful, room // page_bytes), 1)
 
 

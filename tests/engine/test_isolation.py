@@ -117,7 +117,10 @@ SETTINGS = {
 }
 
 
-@pytest.mark.parametrize("setting", SETTINGS)
+@pytest.mark.parametrize(
+    "setting",
+    [pytest.param(name, marks=[pytest.mark.slow] * (name == "no jit")) for name in SETTINGS],
+)
 def test_the_users_jax_settings_change_nothing(sdar, setting):
     cfg = config(max_tokens=3, temperature=3, sampler="random")
     expected, made = small_engine(sdar).generate([ids(5)], cfg), jetjax.init(sdar.config)

@@ -49,7 +49,9 @@ def check(backend, spans, dtype="bfloat16", **shape):
     np.testing.assert_allclose(attend(backend, *case), expected, atol=TOLERANCE[dtype], rtol=0)
 
 
-@pytest.mark.parametrize(("dtype", "head_dim"), [("bfloat16", 128), ("float16", 64)])
+@pytest.mark.parametrize(
+    ("dtype", "head_dim"), [("bfloat16", 128), pytest.param("float16", 64, marks=pytest.mark.slow)]
+)
 def test_denoising_prefill_and_commit_share_a_batch(backend, dtype, head_dim):
     check(backend, MIXED, dtype, head_dim=head_dim, kv_heads=2)
 
@@ -61,7 +63,14 @@ def test_group_sizes_and_block_lengths(backend, group, block_length):
     check(backend, spans, group=group)
 
 
-@pytest.mark.parametrize(("group", "head_dim", "padding"), [(4, 128, 0), (3, 64, 1), (1, 128, 0)])
+@pytest.mark.parametrize(
+    ("group", "head_dim", "padding"),
+    [
+        pytest.param(4, 128, 0, marks=pytest.mark.slow),
+        (3, 64, 1),
+        pytest.param(1, 128, 0, marks=pytest.mark.slow),
+    ],
+)
 def test_a_batch_with_fewer_rows_than_a_tile(backend, group, head_dim, padding):
     spans = [block_causal(132, 136, 4), block_causal(0, 4, 2)]
     check(backend, spans, kv_heads=2, group=group, head_dim=head_dim, padding=padding)
@@ -72,7 +81,9 @@ def test_a_block_of_1024(backend):
     check(backend, [block_causal(1024 if ON_GPU else 2028, 2048, 1024)], group=2)
 
 
-@pytest.mark.parametrize("page_size", [16, 24, 256])
+@pytest.mark.parametrize(
+    "page_size", [24, *(pytest.param(size, marks=pytest.mark.slow) for size in (16, 256))]
+)
 def test_page_sizes(backend, page_size):
     check(backend, [block_causal(292, 300, 4), block_causal(0, 4, 4)], page_size=page_size)
 

@@ -130,6 +130,7 @@ def compile_for_ampere(kernel, *arrays, out, grid, num_stages=1, **constants):
     return jnp.zeros(out.shape, out.dtype)
 
 
+@pytest.mark.slow
 def test_triton_kernels_compile_for_ampere_within_a_small_cards_shared_memory():
     pytest.importorskip("triton")
     # In a process of its own, since this one may have loaded Triton as an interpreter.

@@ -64,7 +64,8 @@ def random_case(rows, vocab, dtype):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "vocab"), [("float32", VOCAB), ("bfloat16", VOCAB), ("float16", 521)]
+    ("dtype", "vocab"),
+    [("float32", VOCAB), pytest.param("bfloat16", VOCAB, marks=pytest.mark.slow), ("float16", 521)],
 )
 def test_draw_and_statistics(backend, dtype, vocab):
     logits, allowed = random_case(4, vocab, dtype)
@@ -72,7 +73,9 @@ def test_draw_and_statistics(backend, dtype, vocab):
     check(backend, logits, settings, allowed, filtered=False)
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])  # The second is full of ties.
+@pytest.mark.parametrize(
+    "dtype", [pytest.param("float32", marks=pytest.mark.slow), "bfloat16"]
+)  # Full of ties.
 def test_top_k_and_top_p_are_exact(backend, dtype):
     logits, allowed = random_case(6, VOCAB, dtype)
     settings = make_settings(

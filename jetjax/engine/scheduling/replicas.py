@@ -12,18 +12,8 @@ class Replicas[S: Sequence]:
     """A sequence is dealt only once a replica has a place for it, so none runs dry early."""
 
     def __init__(self, config: ResolvedConfig, on_release: Callable[[S], None]) -> None:
-        self._max_sequences = config.slots_per_replica
-        self.schedulers = [
-            Scheduler[S](
-                num_pages=config.num_pages,
-                page_size=config.page_size,
-                max_sequences=config.slots_per_replica,
-                max_step_tokens=config.max_step_tokens,
-                prefix_cache=config.prefix_cache,
-                on_release=on_release,
-            )
-            for _ in range(config.replicas)
-        ]
+        self._max_sequences = config.max_sequences
+        self.schedulers = [Scheduler(config, on_release) for _ in range(config.replicas)]
         self.undealt: OrderedDict[S, None] = OrderedDict()
 
     def add(self, sequence: S) -> None:

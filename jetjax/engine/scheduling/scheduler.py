@@ -13,6 +13,7 @@ from typing import NamedTuple
 from jetjax.decoding.policies import Window
 from jetjax.engine.scheduling.pages import PagePool
 from jetjax.engine.scheduling.sequence import Sequence
+from jetjax.engine.sizing import ResolvedConfig
 
 
 class Grant[S: Sequence](NamedTuple):
@@ -37,24 +38,13 @@ class Grant[S: Sequence](NamedTuple):
 
 
 class Scheduler[S: Sequence]:
-    def __init__(
-        self,
-        *,
-        num_pages: int,
-        page_size: int,
-        max_sequences: int,
-        max_step_tokens: int,
-        prefix_cache: bool,
-        on_release: Callable[[S], None],
-    ) -> None:
+    def __init__(self, config: ResolvedConfig, on_release: Callable[[S], None]) -> None:
         """`on_release` is told of each sequence that is removed or preempted."""
-        self._page_size = page_size
-        self._max_sequences = max_sequences
-        self._max_step_tokens = max_step_tokens
-        self._prefix_cache = prefix_cache
+        self._page_size, self._prefix_cache = config.page_size, config.prefix_cache
+        self._max_sequences, self._max_step_tokens = config.max_sequences, config.max_step_tokens
         self._on_release = on_release
         self._ages = itertools.count()
-        self.pool = PagePool(num_pages)
+        self.pool = PagePool(config.num_pages)
         self.running: dict[S, int] = {}  # Oldest first, with the order of admission.
         self.waiting: OrderedDict[S, None] = OrderedDict()
         self.preemptions = 0

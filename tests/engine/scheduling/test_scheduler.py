@@ -48,7 +48,9 @@ class Simulation:
         self.limits = {"max_sequences": 8, "max_step_tokens": 64, "prefix_cache": True, **limits}
         config = ResolvedConfig(
             **self.limits,
+            slots_per_replica=self.limits["max_sequences"],
             max_length=64,
+            longest_slot=128,
             backend="xla",
             backend_reason="",
             buckets=SimpleNamespace(size=lambda count: count, free_tokens=1),  # No padding.
@@ -86,7 +88,7 @@ class Simulation:
         step, spans = Step(mirror, batch), Spans(*map(np.ravel, batch.spans))
         longest_block = mirror.on_device[Fields._fields.index("block_length")].max()
         assert spans.length.sum() <= max(self.limits["max_step_tokens"], longest_block)
-        live = np.flatnonzero((spans.length > 0) & (mirror.epoch == batch.epoch))
+        live = np.flatnonzero((spans.length > 0) & (mirror.epoch == self.plan.epoch))
         ran = [(mirror.requests[slot], spans.start[slot], spans.end[slot]) for slot in live]
         for request, start, end in ran:
             for position in range(start, end):

@@ -108,7 +108,8 @@ def look_ahead(
     branch = jnp.tile(jnp.arange(states), count)
     blocks = read_blocks(slots, slot_rows, slot.repeat(states), branch, length)
     blocks = jax.tree.map(lambda array: array.reshape(count, states, *array.shape[1:]), blocks)
-    outcome, last = jax.vmap(follow_branches)(outcome_of(draws, blocks[0]), *blocks)
+    follow = jax.vmap(lambda each, ran: follow_branches(outcome_of(draws, each), each, ran))
+    outcome, last = follow(*blocks)
 
     (logits, rows, threshold), first_row = scored, shards.index("data") * draws.shape[1]
     row = jnp.clip(last.row - first_row // shards.data, 0, len(logits) - 1)
