@@ -224,7 +224,7 @@ def trained(family="sdar", prefix=""):
     [
         ("sdar", "", "free_all_resources", "reload_from_hf_model"),
         ("sdar", "module._orig_mod.", "offload_parameters", "reload_parameters"),
-        ("sdar_moe", "", None, "reload_parameters"),
+        pytest.param("sdar_moe", "", None, "reload_parameters", marks=pytest.mark.slow),
     ],
 )
 def test_an_rl_loop_frees_the_engine_and_reloads_it(family, prefix, free, reload):

@@ -31,7 +31,10 @@ def test_alone(family, case):
 
 
 @pytest.mark.parametrize("cramped", [False, True])
-@pytest.mark.parametrize("family", CASES)
+@pytest.mark.parametrize(
+    "family",
+    ["sdar", "llada", *(pytest.param(f, marks=pytest.mark.slow) for f in ("sdar_moe", "dream"))],
+)
 def test_batched(family, cramped):
     params, cases = golden_model(family), CASES[family]
     arguments = ([*map(prompt_of, cases)], [*map(config_of, cases)])

@@ -74,7 +74,7 @@ def load(family, **sizes):
     ("family", "sizes"),
     [
         pytest.param("sdar", {"tensor": 2}, marks=pytest.mark.slow),
-        ("sdar", {"tensor": 4}),  # It has 2 KV heads.
+        pytest.param("sdar", {"tensor": 4}, marks=pytest.mark.slow),  # It has 2 KV heads.
         pytest.param("sdar", {"data": 2}, marks=pytest.mark.slow),
         pytest.param("sdar", {"data": 2, "tensor": 2}, marks=pytest.mark.slow),
         pytest.param("sdar_moe", {"expert": 2}, marks=pytest.mark.slow),

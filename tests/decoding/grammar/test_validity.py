@@ -66,7 +66,8 @@ def varied_runs(params, count, max_tokens):
 @pytest.mark.parametrize(
     ("family", "count"),
     [
-        ("sdar", 150),
+        ("sdar", 60),
+        pytest.param("sdar", 150, marks=pytest.mark.slow),
         ("causal", 60),
         pytest.param("sdar_moe", 60, marks=pytest.mark.slow),
         pytest.param("llada", 75, marks=pytest.mark.slow),

@@ -92,7 +92,9 @@ def test_a_pool_that_is_too_small(model):
     assert_idle(engine)
 
 
-@pytest.mark.parametrize("lose_pages", [preempt_all, sleep_and_wake])
+@pytest.mark.parametrize(
+    "lose_pages", [preempt_all, pytest.param(sleep_and_wake, marks=pytest.mark.slow)]
+)
 @pytest.mark.usefixtures("pace")
 def test_resuming_from_every_step(model, lose_pages):
     (prompts, configs), engine = mixed(model), small_engine(model)

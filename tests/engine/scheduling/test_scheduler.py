@@ -144,7 +144,9 @@ class Simulation:
         return history
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize(
+    "seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in range(1, 8))]
+)
 def test_progress_and_page_conservation(seed):
     rng = random.Random(seed)
     preemptions = hits = 0

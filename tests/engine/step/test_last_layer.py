@@ -62,10 +62,8 @@ def test_blocks_that_run_beside_prompts_come_out_the_same(sdar, shapes):
     assert [shape for shape in shapes if shape[0] > 3072] == [(4096, 128)] * 3
 
 
-@pytest.mark.parametrize(
-    "family",
-    ["causal", *(pytest.param(name, marks=pytest.mark.slow) for name in ("sdar_moe", "llada"))],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["causal", "sdar_moe", "llada"])
 def test_other_families_come_out_the_same(family, causal, shapes):
     params = causal if family == "causal" else golden_model(family)
     assert_same_as_in_short_passes(params, [config(cache="block" if family == "llada" else None)])

@@ -77,7 +77,16 @@ def coin_flip(block):
     return jax.random.bernoulli(block.key, 0.3, block.masked.shape)
 
 
-@pytest.mark.parametrize("sampler", ["low_confidence_static", coin_flip, loudest_logit])
+@pytest.mark.parametrize(
+    "sampler",
+    [
+        coin_flip,
+        *(
+            pytest.param(s, marks=pytest.mark.slow)
+            for s in ("low_confidence_static", loudest_logit)
+        ),
+    ],
+)
 def test_sampled_output_is_the_same_with_any_sampler_and_any_neighbours(sdar, sampler):
     prompts = [ids(9), [MASK, EOS, 3], ids(20), ids(6)]
     settings = [
