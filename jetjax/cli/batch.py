@@ -1,9 +1,9 @@
 """`jetjax generate` with files: its flags, and what it tells the user."""
 
 import argparse
-import functools
 import hashlib
 import os
+import re
 import sys
 from contextlib import closing
 from pathlib import Path
@@ -11,21 +11,38 @@ from typing import Any
 
 import jetjax
 from jetjax.cli import options
-from jetjax.jobs.formats import FOREIGN_SUFFIXES, FORMATS, read_items
+from jetjax.jobs.formats import FORMATS, NOT_JSON_SUFFIXES, read_items
 from jetjax.jobs.job import Job
+from jetjax.jobs.layouts import Layout
 from jetjax.jobs.output import Output
-from jetjax.jobs.prompts import PromptFile
+from jetjax.jobs.prompts import PromptFile, Shard
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("batch jobs")
     group.add_argument(
-        "--input", metavar="FILE", help="JSON Lines, a JSON array, or a prompt a line; - is stdin"
+        "--input",
+        metavar="FILE",
+        help="JSON Lines, a JSON array, CSV, TSV, Parquet or a prompt a line, also gzipped; - is stdin",
     )
     group.add_argument("--input-format", choices=FORMATS, help="default: by its name and start")
     group.add_argument(
         "--output", metavar="FILE", help="JSON Lines. The same command continues a job that was cut"
     )
+    group.add_argument("--prompt-field", metavar="KEY", help="the field that holds the prompt")
+    group.add_argument(
+        "--prompt-template", metavar="TEXT", help='a prompt made of fields, as "Q: {question}"'
+    )
+    group.add_argument("--shard", metavar="I/N", help="run only part I of N, counted from 0")
+
+
+def is_asked_for(arguments: argparse.Namespace) -> bool:
+    if arguments.input is not None:
+        return True
+    for name in ("input_format", "prompt_field", "prompt_template", "shard"):
+        if getattr(arguments, name) is not None and arguments.output is None:
+            raise ValueError(f"--{name.replace('_', '-')} needs --input FILE")
+    return arguments.output is not None
 
 
 def run(
@@ -34,14 +51,13 @@ def run(
     path = None if arguments.output in (None, "-") else Path(arguments.output).expanduser()
     if path is not None and (path.is_dir() or arguments.output.endswith(("/", os.sep))):
         raise ValueError(f"--output: {path} is a folder, not a file")
-    if path is not None and path.suffix.lower() in FOREIGN_SUFFIXES:
+    if path is not None and path.suffix.lower() in NOT_JSON_SUFFIXES:
         raise ValueError(f"--output is plain JSON Lines, so it cannot be a {path.suffix} file")
-    to_prompt = functools.partial(options.as_prompt, raw=arguments.raw)
     with (
         closing(_read_prompts(arguments, config)) as prompts,
         closing(Output(path, prompts.samples)) as output,
     ):
-        job = Job(prompts, output, config, _settings(arguments, config), limits, to_prompt)
+        job = Job(prompts, output, config, _settings(arguments, config), limits, arguments.raw)
         try:
             added = job.run(lambda: options.load(arguments))
         except KeyboardInterrupt:
@@ -55,19 +71,32 @@ def run(
 
 
 def _read_prompts(arguments: argparse.Namespace, config: jetjax.GenerationConfig) -> PromptFile:
+    layout, shard = Layout(arguments.prompt_field, arguments.prompt_template), _shard(arguments)
     if (name := arguments.input) is None:
-        return PromptFile("the prompts,", enumerate(arguments.prompts, 1), config)
+        given = ((f"line {number}", text) for number, text in enumerate(arguments.prompts, 1))
+        return PromptFile("the prompts,", given, config, layout, shard)
     if name != "-" and ((path := Path(name).expanduser()).is_dir() or not path.exists()):
         raise FileNotFoundError(f"--input: there is no file {name}")
     with open(0, "rb", closefd=False) if name == "-" else path.open("rb") as file:
-        items = read_items(file, name, arguments.input_format)
-        return PromptFile("standard input" if name == "-" else name, items, config)
+        name = "standard input" if name == "-" else name
+        items = read_items(file, name, arguments.input_format, layout.names)
+        return PromptFile(name, items, config, layout, shard)
+
+
+def _shard(arguments: argparse.Namespace) -> Shard | None:
+    if arguments.shard is None:
+        return None
+    match = re.fullmatch(r"(\d{1,9})/(\d{1,9})", arguments.shard)
+    if not match or int(match[1]) >= int(match[2]):
+        raise ValueError(f"--shard takes I/N, with I from 0 to N - 1, not {arguments.shard!r}")
+    return Shard(int(match[1]), int(match[2]))
 
 
 def _settings(arguments: argparse.Namespace, config: jetjax.GenerationConfig) -> dict[str, Any]:
     """All that can change a result and is not at its default, as JSON would read it back.
 
     The mesh and the engine's other sizes are left out, so that a job can move to another machine.
+    So is the shard, so that the parts' outputs can be joined.
     """
     defaults = vars(jetjax.GenerationConfig())
     settings = {name: value for name, value in vars(config).items() if value != defaults[name]}
@@ -79,6 +108,7 @@ def _settings(arguments: argparse.Namespace, config: jetjax.GenerationConfig) ->
     if isinstance(grammar := config.grammar, jetjax.Grammar):
         digest = hashlib.sha256(grammar.text.encode()).hexdigest()[:16]
         settings["grammar"] = f"{grammar.kind} {digest}"
-    others = {name: getattr(arguments, name) for name in ("raw", "quantize")}
+    flags = ("raw", "quantize", "prompt_field", "prompt_template")
+    others = {name: getattr(arguments, name) for name in flags}
     others["max_length"] = options.engine_config(arguments).max_length
     return settings | {name: value for name, value in others.items() if value}

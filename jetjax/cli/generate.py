@@ -8,6 +8,7 @@ import jetjax
 from jetjax import checks
 from jetjax.cli import batch, options
 from jetjax.cli.terminal import print_update
+from jetjax.jobs.layouts import as_prompt
 from jetjax.workbench.watch import watch
 
 
@@ -31,14 +32,14 @@ def run(arguments: argparse.Namespace) -> None:
         raise ValueError(f"give a prompt or --input FILE{', not both' if texts else ''}")
     if "" in texts:
         raise ValueError(f"prompt {texts.index('')} is empty")
-    if arguments.input is not None or arguments.output is not None:
+    if batch.is_asked_for(arguments):
         if arguments.watch:
             raise ValueError("--watch cannot be combined with --input or --output")
         batch.run(arguments, config, limits)
         return
     delay = checks.real_number("--delay", arguments.delay, 0, 60)
     params = options.load(arguments)
-    prompts = [options.as_prompt(params, text, raw=arguments.raw) for text in texts]
+    prompts = [as_prompt(params, text, raw=arguments.raw) for text in texts]
     if arguments.engine:
         updates = jetjax.Engine(params, limits).stream(prompts, config, every_step=arguments.watch)
     else:

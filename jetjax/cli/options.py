@@ -139,9 +139,3 @@ def _file_or_text(flag: str, value: str, mark: str) -> str:
         return data.decode(json.detect_encoding(data))  # It knows byte-order marks and UTF-16.
     except UnicodeDecodeError as error:
         raise ValueError(f"{flag}: {value} is neither UTF-8 nor UTF-16: {error}") from None
-
-
-def as_prompt(params: jetjax.Params, prompt: Any, *, raw: bool) -> Any:
-    """Text becomes a user's message, if the model has a chat template."""
-    chats = not raw and params.tokenizer is not None and params.tokenizer.chat_template
-    return [{"role": "user", "content": prompt}] if chats and isinstance(prompt, str) else prompt

@@ -7,7 +7,7 @@ a checkpoint's names and shapes, and not by the way in which jetjax joins the te
 import hashlib
 import json
 import math
-from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import jax.numpy as jnp
@@ -23,22 +23,43 @@ _CONFIG_KEYS = (
     *("model_type", "rms_norm_eps", "rope_theta", "rope_scaling", "block_length"),
     *("mask_token_id", "eos_token_id", "num_experts_per_tok", "norm_topk_prob"),
 )
+_HEAD_KEYS = ("num_attention_heads", "num_key_value_heads")  # No tensor's shape tells them.
+_PROBE = "It's 1,024 Tokens:\n\n  naïve ﬁ"  # Its ids show a tokenizer's start token and rules.
+_THREADS = 4  # Each holds one weight in host memory.
 
 
-def fingerprint(params: Params) -> str:
+def fingerprint(params: Params, *, sampled: bool = False) -> str:
+    """Covers every value. `sampled` gives format 1's digest, which covers a few of each tensor."""
     config, tokenizer = params.config.to_dict(), params.tokenizer
     facts = {key: config.get(key) for key in _CONFIG_KEYS}
     if tokenizer is not None:
         facts |= {"vocabulary": tokenizer.get_vocab(), "chat_template": tokenizer.chat_template}
-    weights = dict(jax.tree.leaves_with_path(params.weights))  # Float8's scales are left out.
+    weights = dict(jax.tree.leaves_with_path(params.weights))
     paths = (path for path, _ in jax.tree.leaves_with_path(weight_shapes(params.config)))
-    for path, source in zip(paths, sources(params.config), strict=True):
-        facts |= _digests(source, weights[path])
+    tensors = [weights.pop(path) for path in paths]  # That leaves float8's scales.
+    with ThreadPoolExecutor(_THREADS) as pool:
+        digest = _sampled_digests if sampled else _whole_digests
+        for digests in pool.map(digest, sources(params.config), tensors):
+            facts |= digests
+    if not sampled:
+        facts |= {key: config[key] for key in _HEAD_KEYS}
+        facts["probe"] = tokenizer and tokenizer.prompt_ids(_PROBE)
+        facts["scales"] = [_hash(np.asarray(scale)) for scale in weights.values()]
     return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:16]
 
 
-def _digests(source: Source, weight: Float[Array, "..."]) -> Iterator[tuple[str, str]]:
-    """Of each tensor in `weight`, as bfloat16 has it."""
+def _hash(values: Float[np.ndarray, "..."]) -> str:
+    return hashlib.sha256(np.ascontiguousarray(values).view(np.uint8).data).hexdigest()
+
+
+def _whole_digests(source: Source, weight: Float[Array, "..."]) -> dict[str, str]:
+    """Of each tensor in `weight`."""
+    on_host = np.asarray(weight.copy())  # The weight itself would keep its copy on the host.
+    return {name: _hash(tensor) for name, tensor in source.split(on_host).items()}
+
+
+def _sampled_digests(source: Source, weight: Float[Array, "..."]) -> dict[str, str]:
+    """Of some values of each tensor in `weight`, as bfloat16 has them."""
     places, start = [], 0
     for shape in source.tensors.values():
         size = math.prod(shape)
@@ -48,5 +69,4 @@ def _digests(source: Source, weight: Float[Array, "..."]) -> Iterator[tuple[str,
         start += size // source.groups
     values = np.asarray(weight[np.unravel_index(np.stack(places), weight.shape)])
     rows = values.astype(np.float32).astype(jnp.bfloat16)
-    for name, row in zip(source.tensors, rows, strict=True):
-        yield name, hashlib.sha256(row.tobytes()).hexdigest()
+    return {name: _hash(row) for name, row in zip(source.tensors, rows, strict=True)}

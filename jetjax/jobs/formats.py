@@ -1,159 +1,122 @@
-"""Reads the items of a file one at a time, each with the number of the line that it starts on."""
+"""Tells a file's format, and reads its items one at a time, each with its line or row."""
 
+import gzip
 import io
 import itertools
 import json
 import logging
 import re
-from collections.abc import Iterable, Iterator
+import zlib
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import PurePath
 from typing import Any, TextIO
 
-FORMATS = ("json", "text")
-_JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
-FOREIGN_SUFFIXES = (".csv", ".tsv", ".parquet", ".arrow", ".xlsx", ".yaml", ".gz", ".zst", ".zip")
+from jetjax.jobs import json_items, tables
+from jetjax.jobs.layouts import PROMPT_FIELDS
+from jetjax.jobs.parquet import read_parquet
+
+FORMATS = ("json", "text", "csv", "tsv", "parquet")
+_BY_SUFFIX = {
+    **dict.fromkeys((".json", ".jsonl", ".ndjson"), "json"),
+    **{f".{kind}": kind for kind in ("csv", "tsv", "parquet")},
+}
+_UNREAD_SUFFIXES = (".arrow", ".xls", ".xlsx", ".ods", ".yaml", ".zst", ".bz2", ".xz", ".zip")
+NOT_JSON_SUFFIXES = (".csv", ".tsv", ".parquet", ".gz", *_UNREAD_SUFFIXES)
 # Not just any bracket: a prompt may well start with "[INST]" or "{a, b}".
 _JSON_START = re.compile(
     r"""\s*(\{\s*["']|\[\s*["{]|\[\s*\[\s*(\{|\d+\s*,)|[\[{]\s*$|\[\s*\]\s*$)"""
 )
-# Any of these can be a prompt, but is more likely a JSON string, a comment or a table's header.
-_DATA_START = re.compile(r"""\s*(".*"\s*$|//|([\w" ]*[,;\t])*"?(prompt|question)"?\s*([,;\t]|$))""")
+# Either can be a prompt, but is more likely a JSON string or a comment.
+_DATA_START = re.compile(r"""\s*(".*"\s*$|//)""")
 _NOT_TEXT = re.compile("[\0\ud800-\udfff]")  # Bytes that could not be decoded become surrogates.
-_NOT_SPACE = re.compile(r"\S")
-_CHUNK = 1 << 16
-# A table with gaps writes them as NaN, which is not JSON and so may not reach the output.
-_DECODER = json.JSONDecoder(parse_constant=lambda name: None if name == "NaN" else float(name))
+_CHUNK = 1 << 14
+_START = 1 << 15  # Characters by which a format is told.
 
 logger = logging.getLogger("jetjax")
 
-
-class BadLine(ValueError):
-    def __init__(self, line: int, problem: object) -> None:
-        super().__init__(f"line {line}: {problem}")
+type Items = Iterator[tuple[str, Any]]
 
 
-def read_items(file: io.BufferedReader, name: str, kind: str | None) -> Iterator[tuple[int, Any]]:
-    """From JSON Lines, a JSON array or plain text. With no `kind`, the name and the start tell."""
-    suffix = PurePath(name).suffix.lower()
-    if kind is None and suffix in FOREIGN_SUFFIXES:
+def read_items(
+    file: io.BufferedReader, name: str, kind: str | None, fields: Collection[str] = ()
+) -> Items:
+    """With no `kind`, the name and the start tell. `fields` are those that the user asked for."""
+    suffix = PurePath(name.lower().removesuffix(".gz")).suffix
+    if kind is None and suffix in _UNREAD_SUFFIXES:
         raise ValueError(
-            f"is a {suffix} file: save it as JSON Lines, or pass --input-format text if each whole "
-            "line is a prompt"
+            f"is a {suffix} file: save it as JSON Lines, CSV or Parquet, or pass --input-format "
+            "text if each whole line is a prompt"
         )
-    encoding = json.detect_encoding(file.peek(4)[:4])  # It knows byte-order marks and UTF-16.
-    errors = "surrogateescape" if encoding.startswith("utf-8") else "surrogatepass"
-    text = _Text(io.TextIOWrapper(file, encoding, errors))
-    start = text.start()
-    if kind == "text" or not (kind or suffix in _JSON_SUFFIXES or _JSON_START.match(start)):
-        yield from text.lines()
-        if kind is None and _DATA_START.match(start):
-            message = "%s is read as plain text, so its first prompt is %.60r. See --input-format"
-            logger.warning(message, name, start)
+    kind, packed = kind or _BY_SUFFIX.get(suffix), file.peek(2).startswith(b"\x1f\x8b")
+    try:
+        data: Any = gzip.GzipFile(fileobj=file) if packed else file
+        start = data.peek(5)[:5]
+        if kind == "parquet" or (kind is None and start == b"PAR1\x15"):
+            yield from read_parquet(data, seekable=file.seekable() and not packed)
+            return
+        encoding = json.detect_encoding(start[:4])  # It knows byte-order marks and UTF-16.
+        errors = "surrogateescape" if encoding.startswith("utf-8") else "surrogatepass"
+        yield from _from_text(_chunks(io.TextIOWrapper(data, encoding, errors)), name, kind, fields)
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise ValueError(f"is a damaged gzip file: {error}") from None
+
+
+def _from_text(
+    chunks: Iterator[str], name: str, kind: str | None, fields: Collection[str]
+) -> Items:
+    start = ""
+    while len(start.lstrip()) < _START and (chunk := next(chunks, "")):
+        start += chunk
+    chunks, first = itertools.chain([start], chunks), start.lstrip().partition("\n")[0]
+    if kind == "json" or (kind is None and _JSON_START.match(first)):
+        try:
+            if first.startswith("["):
+                yield from json_items.from_array(chunks)
+            else:
+                yield from json_items.from_lines(_filled_lines(chunks))
+        except ValueError as error:
+            advice = "" if kind else ". If the file is plain text, pass --input-format text"
+            raise ValueError(f"{error}{advice}") from None
         return
+    if kind != "text":
+        header = tables.find_header(start, [field.lower() for field in fields or PROMPT_FIELDS])
+        if kind is None and header.is_convincing:
+            logger.warning("%s is read as a table. If it is not, pass --input-format text", name)
+        if kind or header.is_convincing:
+            yield from tables.read_table(_lines(chunks), header, name)
+            return
+    yield from ((f"line {number}", line) for number, line in _filled_lines(chunks))
+    if kind is None and _DATA_START.match(first):
+        message = "%s is read as plain text, so its first prompt is %.60r. See --input-format"
+        logger.warning(message, name, first)
+
+
+def _chunks(file: TextIO) -> Iterator[str]:
+    line = 1
     try:
-        if start.lstrip().startswith("["):
-            yield from _array(text)
-        else:
-            for number, line in text.lines():
-                yield number, _parse(number, line)
-    except BadLine as error:
-        if kind or suffix in _JSON_SUFFIXES:
-            raise
-        raise ValueError(f"{error}. If the file is plain text, pass --input-format text") from None
+        while chunk := file.read(_CHUNK):
+            if bad := _NOT_TEXT.search(chunk):
+                raise ValueError(
+                    f"line {line + chunk.count('\n', 0, bad.start())}: this is not UTF-8 or "
+                    "UTF-16 text. Save the file as UTF-8"
+                )
+            line += chunk.count("\n")
+            yield chunk
+    except UnicodeError as error:
+        raise ValueError(f"is damaged after line {line}: {error}") from None
 
 
-class _Text:
-    """A window that moves over a file, so that even a file of one long line is never held whole."""
-
-    def __init__(self, file: TextIO) -> None:
-        self._file = file
-        self.window, self.position = "", 0
-        self.line = 1  # That `position` is on.
-
-    def start(self) -> str:
-        """The first line that is not blank, or as much of it as the window holds."""
-        while not self.window.strip() and self.extend():
-            pass
-        return self.window.lstrip().partition("\n")[0]
-
-    def extend(self) -> bool:
-        """False at the end of the file. The window doubles, so a long item costs linear time."""
-        self.window, self.position = self.window[self.position :], 0
-        try:
-            more = self._file.read(max(_CHUNK, len(self.window)))
-        except UnicodeError as error:
-            raise ValueError(f"is damaged after line {self.line}: {error}") from None
-        self.window += more
-        if bad := _NOT_TEXT.search(self.window, len(self.window) - len(more)):
-            line = self.line + self.window.count("\n", 0, bad.start())
-            raise BadLine(line, "this is not UTF-8 or UTF-16 text. Save the file as UTF-8")
-        return bool(more)
-
-    def move_to(self, position: int) -> None:
-        self.line += self.window.count("\n", self.position, position)
-        self.position = position
-
-    def next_character(self) -> str:
-        """Moves to the next that is not a space. Empty at the end of the file."""
-        while not (found := _NOT_SPACE.search(self.window, self.position)):
-            self.move_to(len(self.window))
-            if not self.extend():
-                return ""
-        self.move_to(found.start())
-        return found[0]
-
-    def lines(self) -> Iterator[tuple[int, str]]:
-        """Those that are not blank. Files that were joined end to end have marks inside."""
-        more = True
-        while more:
-            while (end := self.window.find("\n", self.position)) < 0 and (more := self.extend()):
-                pass
-            end = end if more else len(self.window)
-            if (line := self.window[self.position : end].removeprefix("\ufeff")).strip():
-                yield self.line, line
-            self.move_to(end + 1)
+def _lines(chunks: Iterable[str]) -> Iterator[str]:
+    """With their line breaks. Files that were joined end to end have byte-order marks inside."""
+    parts = []
+    for part in itertools.chain.from_iterable(map(io.StringIO, chunks)):
+        parts.append(part)
+        if part.endswith("\n"):
+            yield "".join(parts).removeprefix("\ufeff")
+            parts.clear()
+    yield "".join(parts).removeprefix("\ufeff")
 
 
-def _parse(number: int, line: str) -> Any:
-    try:
-        return _DECODER.decode(line)
-    except (ValueError, RecursionError) as error:
-        problem = f"this is not one whole JSON value ({_reason(error)}): {line.strip():.60}"
-        raise BadLine(number, problem) from None
-
-
-def _array(text: _Text) -> Iterable[tuple[int, Any]]:
-    text.next_character()
-    text.move_to(text.position + 1)
-    for count in itertools.count():
-        if (mark := text.next_character()) == "]":
-            break
-        if count and mark == ",":
-            text.move_to(text.position + 1)
-            if text.next_character() == "]":  # A comma after the last item can mean nothing else.
-                break
-        elif count or not mark:
-            found = repr(mark) if mark else "the end of the file"
-            raise BadLine(text.line, f"the array needs a comma or its closing bracket, not {found}")
-        yield text.line, _value(text)
-    text.move_to(text.position + 1)
-    if text.next_character():
-        advice = 'In JSON Lines each line is an object, such as {"messages": [...]}'
-        raise BadLine(text.line, f"there is more after the end of the array. {advice}")
-
-
-def _value(text: _Text) -> Any:
-    while True:
-        try:
-            value, end = _DECODER.raw_decode(text.window, text.position)
-        except (ValueError, RecursionError) as error:
-            line = text.line + text.window.count("\n", text.position, getattr(error, "pos", 0))
-            if not text.extend():
-                raise BadLine(line, f"this is not valid JSON ({_reason(error)})") from None
-        else:
-            text.move_to(end)
-            return value
-
-
-def _reason(error: Exception) -> str:
-    return getattr(error, "msg", str(error)).removesuffix(" at").removesuffix(" starting")
+def _filled_lines(chunks: Iterable[str]) -> Iterator[tuple[int, str]]:
+    numbered = enumerate(_lines(chunks), 1)
+    return ((number, line.removesuffix("\n")) for number, line in numbered if line.strip())

@@ -16,12 +16,13 @@ from jetjax.engine.outputs import Failure
 from jetjax.engine.request import Task
 from jetjax.engine.sizing import Demand
 from jetjax.jobs.fingerprint import fingerprint
+from jetjax.jobs.layouts import as_prompt
 from jetjax.jobs.output import FORMAT_VERSION, Output, Stamp
 from jetjax.jobs.prompts import Entry, PromptFile
 from jetjax.model.params import Params
 from jetjax.progress import progress_bar
 
-_MOST_FAILURES_IN_A_ROW = 20  # Of prompts. Past that, the fault is the model's.
+_MOST_FAILURES_REPORTED = 20
 
 logger = logging.getLogger("jetjax")
 
@@ -33,7 +34,7 @@ class Job:
     config: GenerationConfig  # An entry's own settings replace its fields.
     settings: dict[str, Any]  # For the stamp, without the seed and the dtype.
     engine: EngineConfig
-    to_prompt: Callable[[Params, Any], Any]  # Applies the chat template, or does not.
+    raw: bool  # Text does not go through the chat template.
 
     def run(self, load: Callable[[], Params]) -> int:
         """Returns how many completions it added. `load` is called once the files are in order."""
@@ -74,18 +75,27 @@ class Job:
 
     def _stamp(self, params: Params) -> Stamp:
         self._require_same_settings(params.dtype.name)
-        old, model = self.output.stamp, fingerprint(params)
+        old = self.output.stamp
+        model = fingerprint(params, sampled=old is not None and old.format == 1)
         if old is not None and old.model != model:
             raise ValueError(f"{self.output.path} was made by another model: choose a new --output")
-        # A fresh seed is short enough for readers that hold every number as a float.
-        seed = secrets.randbits(48) if self.config.seed is None else self.config.seed
         settings = self.settings | {"dtype": params.dtype.name}
-        return old or Stamp(FORMAT_VERSION, self.prompts.digest, model, settings, seed)
+        return old or Stamp(FORMAT_VERSION, self.prompts.digest, model, settings, self._seed())
+
+    def _seed(self) -> int:
+        """One that is made here is short enough for readers that hold every number as a float."""
+        if self.config.seed is not None:
+            return self.config.seed
+        if self.prompts.shard is None:
+            return secrets.randbits(48)
+        logger.warning("the shards share a seed made from the input. For other samples, use --seed")
+        return int(self.prompts.digest[:12], 16)
 
     def _task(self, params: Params, entry: Entry, seed: int) -> Task:
         """Seeded as `generate` would seed the same list of prompts."""
         settings = {"seed": seed_for_prompt(seed, entry.index), **entry.settings}
-        prompt, length = self.to_prompt(params, entry.prompt), self.engine.max_length
+        prompt = as_prompt(params, entry.prompt, raw=self.raw or entry.raw)
+        length = self.engine.max_length
         try:
             config = dataclasses.replace(self.config, **settings)
             [task] = make_tasks(params, [prompt], [config], length, entry.index, warn=False)
@@ -97,12 +107,11 @@ class Job:
         """Names the line in place of the index, unless only the command can be at fault."""
         message, mentions = re.subn(rf"\bprompt {entry.index}\b", "the prompt", str(error), count=1)
         own = always or mentions or entry.settings
-        return f"{self.prompts.name} line {entry.line}: {message}" if own else message
+        return f"{self.prompts.name} {entry.place}: {message}" if own else message
 
     def _check(self, params: Params, seed: int) -> tuple[Entry, Task]:
         """Finds what only the model can object to, now and not hours in. Returns the longest."""
-        total = len(self.prompts.samples)
-        bar = progress_bar(None, iterable=self.prompts, total=total, desc="Checking", leave=False)
+        bar = progress_bar(None, iterable=self.prompts, desc="Checking", leave=False)
         pairs = ((entry, self._task(params, entry, seed)) for entry in bar)
         entry, longest = max(pairs, key=lambda pair: pair[1].cache_positions)
         warn_past_trained_context(params, [longest])
@@ -120,24 +129,25 @@ class Job:
 
         # Twice what can run, so that the scheduler never finds its queue empty.
         window = 2 * engine.core.config.num_slots
-        failed: set[int] = set()  # Since the last success.
+        failures = 0
+        reported: set[int] = set()
         with progress_bar(None, desc="Generating", total=total, initial=output.count) as bar:
             for result in calls.as_completed(engine.core, tasks(), window):
                 entry, left = under_way.pop(index := result.prompt_index)
                 if left > 1:
                     under_way[index] = (entry, left - 1)
                 if isinstance(result, Failure):
-                    if index not in failed:
+                    failures += 1
+                    if index not in reported and len(reported) < _MOST_FAILURES_REPORTED:
+                        reported.add(index)
                         logger.error("%s", self._blame(entry, result.error, always=True))
-                    failed.add(index)
-                    if len(failed) >= _MOST_FAILURES_IN_A_ROW:
-                        break
+                    bar.set_postfix_str(f"{failures:,} failed")
                 elif not output.has(index, result.sample_index):
                     output.write(entry, result, stamp)
-                    failed.clear()
                     bar.update()
         if output.count < total:
             raise ValueError(
                 f"{total - output.count:,} of {total:,} completions are missing, since prompts "
-                "failed. The same command tries those again"
+                f"failed (up to {_MOST_FAILURES_REPORTED} are named above). The same command tries "
+                "those again"
             )

@@ -13,9 +13,11 @@ from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 from jetjax.jobs.prompts import Entry
+from jetjax.jobs.strict_json import strict_json
 from jetjax.outputs import Completion
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+_VERSIONS = (1, 2)  # They differ only in how the model's digest is made.
 _LINE_START = b'{"index": '
 _STAMP_START = b'"jetjax": {"format": '
 _SYNC_SECONDS = 5  # The most that a power cut can undo. A kill undoes nothing.
@@ -80,7 +82,7 @@ class Output:
         return bool(self._whole[index]) or sample in self._partial.get(index, ())
 
     def write(self, entry: Entry, completion: Completion, stamp: Stamp) -> None:
-        line = json.dumps(_record(entry, completion, stamp), ensure_ascii=False)
+        line = strict_json(json.dumps(_record(entry, completion, stamp), ensure_ascii=False))
         # A lone surrogate in a field that passes through becomes the escape that it came as.
         data = f"{line.translate(_ESCAPES)}\n".encode(errors="backslashreplace")
         with self._writing():
@@ -127,7 +129,7 @@ class Output:
         try:
             record = json.loads(line)
             version = record["jetjax"]["format"]
-            stamp = Stamp(**record["jetjax"]) if version == FORMAT_VERSION else None
+            stamp = Stamp(**record["jetjax"]) if version in _VERSIONS else None
         except (ValueError, LookupError, TypeError, RecursionError):
             if self.stamp is None and _STAMP_START not in line + self._file.readline():
                 raise ValueError(f"{self.path} is not a job's output: choose another") from None
@@ -143,6 +145,8 @@ class Output:
         sound = sound and isinstance(stamp.settings, dict) and 0 <= index < len(self._samples)
         if not sound or sample < 0:
             raise ValueError(f"{place} is damaged: delete that line to have it redone")
+        if not self._samples[index]:
+            raise ValueError(f"{place} belongs to another --shard: give each its own --output")
         self.stamp = stamp
         self._mark(index, sample)
 

@@ -8,15 +8,13 @@ import json
 import logging
 import tempfile
 from array import array
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from jetjax import checks
 from jetjax.config import GenerationConfig
-from jetjax.jobs.formats import BadLine
-from jetjax.text.chat import check_messages
+from jetjax.jobs.layouts import SETTINGS, Layout
 
-_SETTINGS = [field.name for field in dataclasses.fields(GenerationConfig)]
 # What other engines' files say, and what does that here. A dataset's columns have such names too.
 _FOREIGN_KEYS = {
     key: advice
@@ -39,39 +37,45 @@ class Entry(NamedTuple):
     """One item of the input."""
 
     index: int  # type: ignore[assignment]
-    line: int
+    place: str  # Its line or row.
     fields: dict[str, Any]
+    prompt: Any
+    settings: Mapping[str, Any]
+    raw: bool
 
-    @property
-    def prompt(self) -> Any:
-        messages = self.fields.get("messages")
-        return self.fields["prompt"] if messages is None else messages
 
-    @property
-    def settings(self) -> dict[str, Any]:
-        """A table with gaps writes the whole numbers beside them as floats."""
-        given = ((name, self.fields.get(name)) for name in _SETTINGS)
-        return {
-            name: int(value) if isinstance(value, float) and value.is_integer() else value
-            for name, value in given
-            if value is not None
-        }
+class Shard(NamedTuple):
+    """One of `count` parts of a job. The parts take turns, so that each gets a like share."""
+
+    number: int = 0
+    count: int = 1  # type: ignore[assignment]
 
 
 class PromptFile:
     """Reads its input once, so that may be a pipe, or be edited while the job runs."""
 
-    def __init__(self, name: str, items: Iterable[tuple[int, Any]], base: GenerationConfig) -> None:
-        self.name = name
-        self.samples = array("Q")  # The `n` of each entry.
+    def __init__(
+        self,
+        name: str,
+        items: Iterable[tuple[str, Any]],
+        base: GenerationConfig,
+        layout: Layout | None = None,
+        shard: Shard | None = None,
+    ) -> None:
+        self.name, self.shard = name, shard
+        self.samples = array("Q")  # The `n` of each entry, or 0 if it is another shard's.
+        self._layout = layout or Layout()
         self._copy = tempfile.TemporaryFile("w+", encoding="ascii")  # noqa: SIM115
-        self._judged = {"prompt", "messages", *_SETTINGS}
+        self._judged = {"prompt", "messages", *SETTINGS, *self._layout.names}
         digest = hashlib.sha256()  # Of the values, so that saving the file again changes nothing.
         try:
-            for line, item in items:
-                entry = self._checked(line, item, base)
-                with self._copying():
-                    self._copy.write(json.dumps(entry) + "\n")
+            for place, item in items:
+                entry, samples = self._checked(place, item, base)
+                own = shard is None or entry.index % shard.count == shard.number
+                self.samples.append(samples * own)
+                if own:
+                    with self._copying():
+                        self._copy.write(json.dumps(entry) + "\n")
                 digest.update(json.dumps(entry.fields, sort_keys=True).encode())
             if not self.samples:
                 raise ValueError("holds no prompts")
@@ -81,6 +85,9 @@ class PromptFile:
             self.close()
             raise ValueError(f"{name} {error}") from None
         self.digest = digest.hexdigest()[:16]
+
+    def __len__(self) -> int:
+        return len(self.samples) - self.samples.count(0)
 
     def __iter__(self) -> Iterator[Entry]:
         self._copy.seek(0)
@@ -101,68 +108,29 @@ class PromptFile:
                 "Make room there, or set TMPDIR to another folder"
             ) from None
 
-    def _checked(self, line: int, item: Any, base: GenerationConfig) -> Entry:
+    def _checked(self, place: str, item: Any, base: GenerationConfig) -> tuple[Entry, int]:
+        """The entry, and how many samples it asks for."""
         fields = {"prompt": item} if isinstance(item, str | list) else item
-        entry = Entry(len(self.samples), line, fields)
         try:
-            _check_prompt(entry)
-            settings = entry.settings
+            if not isinstance(fields, dict):
+                raise ValueError(f"expected an object or a string, not {json.dumps(fields):.60}")
+            prompt, settings, raw, notes = self._layout.read(fields)
             config = dataclasses.replace(base, **settings) if settings else base
-            self.samples.append(checks.whole_number("n", config.n, 1, 2**20))
+            samples = checks.whole_number("n", config.n, 1, 2**20)
         except ValueError as error:
-            raise BadLine(line, error) from None
-        self._warn_of_near_misses(entry)
-        return entry
+            raise ValueError(f"{place}: {error}") from None
+        for warning in (*self._near_misses(fields), *filter(self._is_new, notes)):
+            logger.warning("%s %s: %s", self.name, place, warning)
+        return Entry(len(self.samples), place, fields, prompt, settings, raw), samples
 
-    def _warn_of_near_misses(self, entry: Entry) -> None:
-        """Warns of what runs, but is unlikely to be meant, such as a misspelt setting."""
-        place = (self.name, entry.line)
-        for key in filter(self._is_new, entry.fields):
-            near = difflib.get_close_matches(key.lower(), _SETTINGS, 1, 0.82)
+    def _near_misses(self, fields: dict[str, Any]) -> Iterator[str]:
+        """What runs, but is unlikely to be meant, such as a misspelt setting."""
+        for key in filter(self._is_new, fields):
+            near = difflib.get_close_matches(key.lower(), SETTINGS, 1, 0.82)
             if advice := _FOREIGN_KEYS.get(key.lower(), near and f"The setting is {near[0]!r}"):
-                message = "%s line %d: %r is only copied to the output. %s"
-                logger.warning(message, *place, key, advice)
-        last = entry.prompt[-1]
-        if (
-            isinstance(last, dict)
-            and last["role"] == "assistant"
-            and self._is_new("answered already")
-        ):
-            message = "%s line %d: the model sees the last message, its own, and answers anew"
-            logger.warning(message, *place)
+                yield f"{key!r} is only copied to the output. {advice}"
 
     def _is_new(self, name: str) -> bool:
         if new := name not in self._judged and len(self._judged) < _MOST_NAMES_JUDGED:
             self._judged.add(name)
         return new
-
-
-def _check_prompt(entry: Entry) -> None:
-    if not isinstance(entry.fields, dict):
-        raise ValueError(f"expected an object or a string, not {json.dumps(entry.fields):.60}")
-    given = [key for key in ("prompt", "messages") if entry.fields.get(key) is not None]
-    if not given:
-        keys = ", ".join(key for key, value in entry.fields.items() if value is not None) or "none"
-        raise ValueError(
-            f'it needs a "prompt" or "messages", and the keys with a value are {keys:.80}'
-        )
-    if len(given) > 1:
-        raise ValueError('it has both "prompt" and "messages": rename the one that is not to run')
-    [key], prompt = given, entry.prompt
-    if prompt in ("", []):
-        raise ValueError(f"{key} is empty")
-    if isinstance(prompt, list) and (key == "messages" or isinstance(prompt[0], dict)):
-        try:
-            check_messages(prompt)
-        except ValueError as error:
-            raise ValueError(f"{key}: {error}") from None
-    elif key == "messages":
-        raise ValueError(f"messages must be a list, not {prompt!r:.60}")
-    elif isinstance(prompt, list):
-        checks.token_ids("prompt", prompt)
-    elif not isinstance(prompt, str):
-        raise ValueError(f"prompt must be a string, token ids or messages, not {prompt!r:.60}")
-    try:
-        json.dumps(prompt, ensure_ascii=False).encode()
-    except UnicodeEncodeError:
-        raise ValueError(f"{key} holds half of a character (a lone surrogate)") from None

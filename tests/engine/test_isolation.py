@@ -1,6 +1,5 @@
 """A mistake stays with its request, and the user's process and the engine leave each other alone."""
 
-import dataclasses
 import gc
 import weakref
 
@@ -53,7 +52,9 @@ class FailsLater:
 
     def __call__(self, block):
         if self.how == "in a callback":
-            return jax.pure_callback(self.fail, block.masked, block.masked, vmap_method="sequential")
+            return jax.pure_callback(
+                self.fail, block.masked, block.masked, vmap_method="sequential"
+            )
         if self.how == "on logits":
             return self.fail(block.logits.max(axis=1) > 0)
         return self.fail(block.masked)

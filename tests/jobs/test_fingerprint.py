@@ -29,6 +29,14 @@ def test_a_change_to_any_one_tensor_shows(family):
     assert len(seen) == count > len(leaves) + 1
 
 
+@pytest.mark.parametrize("place", [(10, 3), (511, 63)])
+def test_the_least_change_to_one_value_shows(sdar, place):
+    head = np.array(sdar.weights["head"])
+    head[place] = np.nextafter(head[place], np.float32(9))
+    changed = dataclasses.replace(sdar, weights=sdar.weights | {"head": head})
+    assert fingerprint(changed) != fingerprint(sdar)
+
+
 def test_the_config_and_the_chat_template_count(sdar):
     tokenizer = copy.deepcopy(sdar.tokenizer)
     tokenizer.chat_template += " "

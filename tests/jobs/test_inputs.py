@@ -1,5 +1,7 @@
 """Files of prompts as people save them, and what is said of a bad one."""
 
+import datetime
+import gzip
 import io
 import json
 import tracemalloc
@@ -29,6 +31,7 @@ SAVED = {
     "utf-16-be": lambda text: f"\ufeff{text}".encode("utf-16-be"),
     "utf-16 without a mark": lambda text: text.encode("utf-16-le"),
     "blank lines": lambda text: ("\n \n" + text.replace("\n", "\n\n\t\n")).encode(),
+    "gzip": lambda text: gzip.compress(text.encode("utf-8-sig")),
     "no final newline": lambda text: text.rstrip("\n").encode(),
 }
 
@@ -43,6 +46,7 @@ def read(data, name="prompts", kind=None):
 @pytest.mark.parametrize("saved", SAVED)
 def test_every_form_gives_the_same_prompts(monkeypatch, saved, chunk):
     monkeypatch.setattr(formats, "_CHUNK", chunk)
+    monkeypatch.setattr(formats, "_START", 8 * chunk)
     for text in CLEAN.values():
         entries, digest = read(SAVED[saved](text))
         assert [(entry.index, entry.fields) for entry in entries] == list(enumerate(RECORDS))
@@ -58,10 +62,84 @@ def test_the_format_can_be_given():
 def test_files_that_were_joined_and_tables_with_gaps():
     row = '{"prompt": "a", "messages": NaN, "max_tokens": 8.0, "seed": null, "top_p": NaN}\n'
     entries, _ = read(row.encode("utf-8-sig") * 2)
-    assert [(entry.line, entry.settings) for entry in entries] == [
-        (line, {"max_tokens": 8}) for line in (1, 2)
+    assert [(entry.place, entry.settings) for entry in entries] == [
+        (f"line {line}", {"max_tokens": 8}) for line in (1, 2)
     ]
     assert entries[0].fields["top_p"] is None
+
+
+@pytest.mark.parametrize("chunk", [3, formats._CHUNK])
+def test_an_array_keeps_its_numbers_and_what_python_wrote(monkeypatch, chunk):
+    monkeypatch.setattr(formats, "_CHUNK", chunk)
+    monkeypatch.setattr(formats, "_START", chunk)
+    fields = {"prompt": 'NaN \\" ,]', "x": [0.1, 10**30, -float("inf"), {"y": []}], "z": "\ud83d"}
+    item = json.dumps(fields | {"gap": float("nan")})
+    entries, _ = read(f"[{item},\n\n{item},\n]".encode(), "a.json")
+    assert [(entry.place, entry.fields) for entry in entries] == [
+        (place, fields | {"gap": None}) for place in ("line 1", "line 3")
+    ]
+
+
+ROWS = [{"Name": "Ada", "Question": 'Say "hi", then;\nstop'}, {"Name": "", "Question": " 1,5 é"}]
+TABLE = 'Name|Question\nAda|"Say ""hi"", then;\nstop"\n|" 1,5 é"\n'
+TABLES = {
+    "clean": TABLE,
+    "title": "Questions for March|\n|\n" + TABLE,
+    "title as wide as the table": "Exported:|2024-03-01\n" + TABLE,
+    "excel's hint": "sep=|\n" + TABLE,
+    "empty rows": TABLE.replace("Question\n", "Question\n|\n\n") + "|\n|\n",
+    "empty columns": TABLE.replace("Question\n", "Question||\n").replace('"\n', '"||\n'),
+    "joined": TABLE.replace('stop"\n', 'stop"\n\ufeffName|Question\n'),
+    "spaces": TABLE.replace("|", "| "),
+}
+
+
+@pytest.mark.parametrize("delimiter", ",;\t|")
+@pytest.mark.parametrize("table", TABLES)
+def test_a_table_as_a_spreadsheet_saves_it_gives_the_same_rows(table, delimiter):
+    for saved in ("clean", "byte-order mark", "crlf", "utf-16", "gzip"):
+        entries, _ = read(SAVED[saved](TABLES[table].replace("|", delimiter)), "table.csv")
+        assert [entry.fields for entry in entries] == ROWS
+        assert [entry.prompt for entry in entries] == [row["Question"] for row in ROWS]
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["Name,Question\nAda,hi", "id,prompt\n1,hi", "question\tid\nhi\t1", "prompt\nhi\n"],
+)
+def test_a_table_is_known_without_its_name(caplog, text):
+    assert [entry.prompt for entry in read(text.encode())[0]] == ["hi"]
+    assert "is read as a table" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["Hello, world\nHi, there\n", "Sort: 4,7\nSort: 1,2\n", "1,2\n3,4\n", "a, b\nprompt\nc\n"],
+)
+def test_prompts_with_commas_stay_text(caplog, text):
+    assert [entry.prompt for entry in read(text.encode())[0]] == text.splitlines()
+    assert not caplog.records
+
+
+def test_a_tables_cells_are_text_but_for_its_settings():
+    data = b"prompt,id,max_tokens,ignore_eos,stop,sampler\n12,007,8,TRUE,9,random\nNaN,,,,,\n"
+    first, second = read(data, "a.csv")[0]
+    assert (first.prompt, first.fields["id"]) == ("12", "007")
+    assert first.settings == {"max_tokens": 8, "ignore_eos": True, "stop": "9", "sampler": "random"}
+    assert (second.prompt, second.settings) == ("NaN", {})
+    assert read(b"prompt\nOne, two\n", "a.csv")[0][0].prompt == "One, two"
+
+
+def test_parquet_gives_what_json_would():
+    import pyarrow.parquet
+
+    chat = [{"role": "user", "content": "a"}]
+    row = {"messages": chat, "day": datetime.date(2024, 3, 1), "gap": float("nan"), "raw": b"x"}
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist([row]), file := io.BytesIO())
+    for data in (file.getvalue(), gzip.compress(file.getvalue())):
+        [entry], _ = read(data)
+        assert entry.place == "row 1"
+        assert entry.fields == {"messages": chat, "day": "2024-03-01", "gap": None, "raw": "x"}
 
 
 def test_an_array_of_conversations_or_of_token_ids_needs_no_suffix():
@@ -70,7 +148,7 @@ def test_an_array_of_conversations_or_of_token_ids_needs_no_suffix():
     assert read(b"[[Paris]] is a link")[0][0].prompt == "[[Paris]] is a link"
 
 
-@pytest.mark.parametrize("first", ['"quoted"', "// prompts", "id,prompt", "question\tid", "prompt"])
+@pytest.mark.parametrize("first", ['"quoted"', "// prompts"])
 def test_text_that_looks_like_data_is_pointed_out(caplog, first):
     data = f"{first}\nmore\n".encode()
     read(b"Write a prompt, then stop\n" + data)
@@ -122,15 +200,29 @@ GOOD = b'{"prompt": "fine"}\n\n'
         ("a.jsonl", GOOD + b"7", "line 3: expected an object or a string"),
         ("a.jsonl", b'["a"]\n["b"]\n', "line 2: there is more after the end of the array"),
         ("a.json", b'[\n"a",\n{"prompt": "b",\n oops}]', "line 4: this is not valid JSON"),
-        ("a.json", b'[\n"a"\n"b"]', "line 3: the array needs a comma"),
-        ("a.json", b'[\n"a",\n"b"', "line 3: the array needs a comma or its closing bracket"),
+        ("a.json", b'[\n"a"\n"b"]', "line 3: this is not valid JSON (Unexpected symbol '\"b"),
+        ("a.json", b'[\n"a",\n"b"', "line 3: this is not valid JSON (Incomplete JSON"),
         ("a.json", b'[\n"a",\n', "line 3: this is not valid JSON"),
         ("a.json", b'[\n"a",\n{"n": 1}]', 'line 3: it needs a "prompt"'),
         ("a.txt", GOOD + b"and text", "pass --input-format text"),
         ("a.txt", "one\ntwo\ncafé\n".encode("cp1252"), "line 3: this is not UTF-8"),
         ("a.txt", "one\ntwo\n".encode("utf-16")[:-1], "is damaged"),
         ("a.txt", b"PK\x03\x04\x00\x00", "line 1: this is not UTF-8"),
-        ("a.csv", b"prompt,id\nhi,1\n", "is a .csv file"),
+        ("a.xlsx", b"PK", "is a .xlsx file"),
+        ("a.json", b'["\\ud83d"]', "line 1: prompt holds half of a character"),
+        ("a.json", b"[" * 100_000, "line 1: this JSON is nested more than"),
+        ("a.jsonl.gz", gzip.compress(GOOD * 9, mtime=0)[:-9], "is a damaged gzip file"),
+        ("a.parquet", b"version https://git-lfs", "cannot be read as Parquet"),
+        ("a.csv", b"prompt,id\nhi,1\nhi, you,2\n", "line 3: the row has 3 cells, and the header 2"),
+        ("a.csv", b'prompt,id\nhi,1\n"open,2\nhi,3\n', "line 3: a cell's quotes do not pair up"),
+        ("a.csv", b"prompt,id,id\nhi,1,2\n", "line 1: two columns are called 'id'"),
+        ("a.csv", b'prompt,id\n"a\nb",1\n,2\n', "line 4: prompt is empty"),
+        ("a.csv", b"prompt;top_p\nhi;0,5\n", "line 2: top_p must be a finite number, not '0,5'"),
+        ("a.csv", b"id,kind,body\n1,question,hi\n", "are id, kind, body. Name one with --prompt-f"),
+        ("a", b"Name,Text\nAda,hi\nBo,ho\n", "The fields are Name, Text."),
+        ("a.csv", b"question,choices\nhi,a\n", "it is not clear which field is the prompt"),
+        ("a.csv", b"prompt,id\n", "holds no prompts"),
+        ("a.csv", b"", "holds no prompts"),
         ("a.txt", b"\n \n", "holds no prompts"),
         ("a.json", b"[]", "holds no prompts"),
     ],
@@ -145,10 +237,13 @@ def test_a_bad_line_is_named_before_the_model_loads(tmp_path, capsys, name, data
     assert not (tmp_path / "out.jsonl").exists()
 
 
-@pytest.mark.parametrize("form", ["array", "lines"])
+@pytest.mark.slow
+@pytest.mark.parametrize("form", ["array", "lines", "table"])
 def test_a_file_is_never_held_whole(tmp_path, form):
     records = [{"prompt": f"{number} {'word ' * 200}"} for number in range(10_000)]
     text = json.dumps(records) if form == "array" else "\n".join(map(json.dumps, records))
+    if form == "table":
+        text = "\n".join(["prompt", *(record["prompt"] for record in records)])
     (path := tmp_path / "ten megabytes").write_text(text)
     tracemalloc.start()
     with path.open("rb") as file:

@@ -1,8 +1,10 @@
 """A job from start to end, however often it is cut."""
 
+import csv
 import dataclasses
 import errno
 import gc
+import gzip
 import io
 import json
 import re
@@ -92,6 +94,83 @@ def test_a_job_gives_what_generate_gives_and_keeps_every_key(job, sdar):
     assert (rows[0]["prompt"], rows[1]["messages"]) == ("hi", chat)
 
 
+def user(text):
+    return [{"role": "user", "content": text}]
+
+
+def turns(*texts):
+    return [{"from": ("human", "gpt")[n % 2], "value": text} for n, text in enumerate(texts)]
+
+
+def request(url, **body):
+    return {"custom_id": "r1", "method": "POST", "url": url, "body": {"model": "m", **body}}
+
+
+CHAT = [*user("hi"), {"role": "assistant", "content": "yes"}, *user("go")]
+# A file's name, its one item, the flag that it takes, and the prompt that the model should get.
+DATA_SETS = [
+    ("gsm8k.jsonl.gz", {"question": "hi", "answer": "#### 4"}, [], user("hi")),
+    ("math500.jsonl", {"problem": "hi", "solution": "s", "level": 2}, [], user("hi")),
+    ("mt_bench.jsonl", {"question_id": 81, "turns": ["hi", "again"]}, [], user("hi")),
+    ("alpaca.json", {"instruction": "Add", "input": "1 2", "output": "3"}, [], user("Add\n\n1 2")),
+    ("alpaca.json", {"instruction": "hi", "input": "", "output": "3"}, [], user("hi")),
+    ("sharegpt.json", {"id": "a", "conversations": turns("hi", "yes", "go", "no")}, [], CHAT),
+    ("batch.jsonl", request("/v1/chat/completions", messages=CHAT), [], CHAT),
+    ("batch.jsonl", request("/v1/completions", prompt="hi"), [], "hi"),
+    ("humaneval.jsonl", {"task_id": "H/0", "prompt": "def f("}, ["--raw"], "def f("),
+    ("table.csv", {"id": "1", "Body": "a, b"}, ["--prompt-field=Body"], user("a, b")),
+    (
+        "table.parquet",
+        {"q": "hi", "o": [4, 5]},
+        ["--prompt-template={q} {{{o.1}}}"],
+        user("hi {5}"),
+    ),
+]
+
+
+@pytest.mark.parametrize(("name", "item", "flags", "prompt"), DATA_SETS)
+def test_a_data_set_runs_as_it_comes(job, sdar, tmp_path, name, item, flags, prompt):
+    path = tmp_path / name
+    if path.suffix == ".parquet":
+        import pyarrow.parquet
+
+        pyarrow.parquet.write_table(pyarrow.Table.from_pylist([item]), path)
+    elif path.suffix == ".csv":
+        with path.open("w", newline="") as file:
+            csv.writer(file).writerows([item, item.values()])
+    else:
+        data = json.dumps([item] if path.suffix == ".json" else item).encode()
+        path.write_bytes(gzip.compress(data) if path.suffix == ".gz" else data)
+    assert job.run("--input", str(path), "--seed", "0", *flags) == 0
+    [row], [expected] = job.rows(), jetjax.generate(sdar, [prompt], config(max_tokens=6))
+    assert row["token_ids"] == expected.token_ids
+    np.testing.assert_allclose(row["logprobs"], expected.logprobs, atol=1e-3)
+    assert row.items() >= item.items()
+
+
+def test_a_batch_requests_settings_apply_and_the_rest_are_named(job, caplog):
+    job.write([request("", messages=CHAT, max_completion_tokens=3, n=2, user="u", seed=None)])
+    assert job.run() == 0
+    assert [len(row["token_ids"]) for row in job.rows()] == [3, 3]
+    [warning] = caplog.messages
+    assert warning.endswith("line 1: 'user' in the body has no effect")
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--prompt-field", "text"], "line 1: it has no field 'text'. The fields are prompt, n."),
+        (["--prompt-field", "n"], "line 1: n must be a string, token ids or messages"),
+        (["--prompt-template", "\\boxed{x} {prompt}"], "A brace that is text is written twice"),
+        (["--prompt-template", "Q:"], "--prompt-template names no field"),
+        (["--prompt-template", "{n}", "--prompt-field", "n"], "not both"),
+    ],
+)
+def test_a_wrong_choice_of_prompt_is_explained(job, capsys, flags, cause):
+    assert job.run(*flags) == 1
+    assert cause in capsys.readouterr().err
+
+
 def test_it_continues_from_a_cut_at_any_place(job, capsys):
     assert job.run() == 0
     whole, expected = job.output.read_bytes(), job.results()
@@ -117,13 +196,15 @@ def test_it_continues_from_a_cut_at_any_place(job, capsys):
         (["--seed", "1"], ", and is now 1. Restore"),
         (["--regex", "a+"], "grammar was the default"),
         (["--raw"], "raw was the default"),
+        (["--prompt-template", "Q: {prompt}"], "prompt_template was the default"),
+        (["--shard", "1/2"], "belongs to another --shard"),
         (["--engine", "max_length=32"], "max_length was 64"),
         (["--model", str(GOLDEN / "sdar_moe")], "made by another model"),
         (lambda job: job.write([{"prompt": "other"}] * 4), "the output of another input"),
         (lambda job: job.output.write_text("my notes"), "is not a job's output"),
         (lambda job: job.output.write_text('{"index": 0, "text": "a"}'), "is not a job's output"),
         (lambda job: shutil.copy(job.input, job.output), "is not a job's output"),
-        (lambda job: edit(job, b'"format": 1', b'"format": 2'), "upgrade jetjax"),
+        (lambda job: edit(job, b'"format": 2', b'"format": 3'), "upgrade jetjax"),
         (lambda job: edit(job, b"}}\n", b"}}\nhalf a li\n"), "line 2 is damaged"),
         (lambda job: edit(job, b'{"index": ', b'{"index": 9'), "line 1 is damaged"),
         (lambda job: edit(job, b'{"index": ', b'{"in\ndex": '), "line 1 is damaged"),
@@ -213,15 +294,47 @@ def test_a_second_job_cannot_write_beside_the_first(job, capsys):
     assert job.run("--engine", "max_sequences=2") == 0
 
 
-def test_format_1_is_still_continued(job):
+@pytest.mark.parametrize("version", [1, 2])
+def test_each_format_is_still_continued(job, version):
     shutil.copy(FORMATS / "job-1-input.jsonl", job.input)
     job.output.parent.mkdir()
-    stored = (FORMATS / "job-1-output.jsonl").read_bytes()
+    stored = (FORMATS / f"job-{version}-output.jsonl").read_bytes()
     job.output.write_bytes(stored)
     expected = job.results()
     job.output.write_bytes(b"".join(stored.splitlines(keepends=True)[:2]))
     assert job.run("--top-k", "50") == 0
     assert job.results() == expected
+    assert {row["jetjax"]["format"] for row in job.rows()} == {version}
+
+
+@pytest.mark.parametrize("seed", [["--seed", "4"], []])
+def test_the_shards_joined_are_the_whole_job(job, capsys, seed):
+    parts = []
+    for number in range(5):  # The last has no prompt.
+        assert job.run("--shard", f"{number}/5", *seed) == 0
+        parts.append(job.output.read_bytes())
+        job.output.unlink()
+    assert [len(part.splitlines()) for part in parts] == [1, 2, 1, 2, 0]
+    job.output.write_bytes(b"".join(parts))
+    assert job.run() == 0
+    assert "with 6 completions (0 new)" in capsys.readouterr().err.splitlines()[-1]
+    joined, stamp = job.results(), job.rows()[0]["jetjax"]
+    job.output.unlink()
+    assert job.run(*seed or ["--seed", str(stamp["seed"])]) == 0
+    assert job.results() == joined
+
+
+@pytest.mark.parametrize("shard", ["2/2", "0/0", "1", "a/b"])
+def test_a_bad_shard_is_refused(job, capsys, shard):
+    assert job.run("--shard", shard) == 1
+    assert "--shard takes I/N" in capsys.readouterr().err
+
+
+def test_the_output_is_strict_json(job):
+    job.input.write_text('{"prompt": "NaN Infinity", "far": [1e999, -Infinity], "gap": NaN}')
+    assert job.run() == 0
+    row = json.loads(job.output.read_text(), parse_constant=pytest.fail)
+    assert (row["prompt"], row["far"], row["gap"]) == ("NaN Infinity", [np.inf, -np.inf], None)
 
 
 def test_what_only_the_model_can_object_to_is_named_before_any_work(job, capsys):
@@ -246,10 +359,14 @@ def test_a_prompt_that_fails_does_not_stop_the_rest(job, sdar, monkeypatch, caps
     assert "line 2: the prompt: the model gave non-finite" in caplog.text
     assert [index for index, *_ in job.results()] == [0, *range(2, 12)]
     job.output.unlink()
-    job.write([{"prompt": [VOCAB - 1] * 4}] * 500)
+    job.write([{"prompt": [VOCAB - 1] * 4}] * 60 + [{"prompt": [5] * 4}] * 2)
     caplog.clear()
     assert job.run() == 1
     assert len(caplog.records) == 20
+    assert [index for index, *_ in job.results()] == [60, 61]
+    job.output.write_bytes(job.output.read_bytes()[:-40])
+    assert job.run() == 1
+    assert [index for index, *_ in job.results()] == [60, 61]
 
 
 def test_only_a_window_of_the_prompts_is_held(job, monkeypatch):
