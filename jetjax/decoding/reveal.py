@@ -12,7 +12,6 @@ from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from jetjax.decoding.block import Block, Opaque, Positions, Sampler, Tokens, ask
 from jetjax.decoding.samplers import BY_NAME, time_share
-from jetjax.jax_settings import own_settings
 from pallas_kernels.remask import Draw
 
 CONFIDENCES = ("unfiltered", "filtered", "untempered")
@@ -98,6 +97,26 @@ def reveal(
     return masked & jnp.where(state.constrained, run, chosen | last), tokens
 
 
+def reveal_blocks(
+    structure: Any,
+    leaves: tuple[Array, ...],
+    states: BlockState,
+    draws: Float[Array, "fields rows"],
+    logits: Float[Array, "blocks block_length vocab"],
+) -> tuple[Bool[Array, "blocks block_length"], Int[Array, "blocks block_length"] | None]:
+    """`reveal` for each block, under the sampler that `structure` makes of that block's leaves."""
+    draw = Draw(*draws)
+    draw = draw._replace(token=draw.token.astype("int32"), top_token=draw.top_token.astype("int32"))
+
+    def one(block: tuple[tuple[Array, ...], BlockState, Array]) -> Any:
+        own_leaves, state, own_logits = block
+        return reveal(structure.unflatten(own_leaves), state, draw, own_logits)
+
+    if jax.config.jax_disable_jit:  # A loop then shows the sampler plain arrays, for debugging.
+        return jax.lax.map(one, (leaves, states, logits))
+    return jax.vmap(one)((leaves, states, logits))
+
+
 def split_sampler(sampler: Sampler | str, block_length: int, vocab_size: int) -> SplitSampler:
     """Also traces it, so that a broken sampler fails before it can stop a shared batch."""
     if isinstance(sampler, str):
@@ -129,8 +148,7 @@ def _trace(kind: Any, block_length: int, vocab_size: int) -> tuple[Any, bool, bo
     shape = jax.ShapeDtypeStruct((block_length, vocab_size), jnp.float32)
     try:
         # Twice, as an engine will: a sampler that keeps an array fails only on meeting it again.
-        with own_settings():
-            _, traced = (jax.make_jaxpr(functools.partial(run))(shape) for _ in range(2))
+        _, traced = (jax.make_jaxpr(functools.partial(run))(shape) for _ in range(2))
         if any(isinstance(constant, jax.core.Tracer) for constant in traced.consts):
             raise TypeError(_KEEPS_AN_ARRAY)
     except Exception as error:

@@ -1,4 +1,4 @@
-"""A mistake stays with its request, and the user's process and the engine leave each other alone."""
+"""A mistake stays with its request. The user's process and the engine leave each other alone."""
 
 import gc
 import weakref
