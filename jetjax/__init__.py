@@ -15,6 +15,7 @@ from jetjax.model.sharding import make_mesh
 from jetjax.outputs import Completion, EngineStats, NonFiniteLogitsError, Update
 from jetjax.rollouts.batch import ReplayBatch
 from jetjax.rollouts.replay import replay
+from jetjax.scoring.score import Score, score
 from jetjax.workbench.compare import compare_samplers
 from jetjax.workbench.html import show
 from jetjax.workbench.report import Comparison
@@ -33,6 +34,7 @@ __all__ = [
     "OutOfMemoryError",
     "Params",
     "ReplayBatch",
+    "Score",
     "Update",
     "compare_samplers",
     "compat",
@@ -47,6 +49,7 @@ __all__ = [
     "replay",
     "samplers",
     "save",
+    "score",
     "show",
     "speculation",
     "stream",

@@ -23,7 +23,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--input",
         metavar="FILE",
-        help="JSON Lines, a JSON array, CSV, TSV, Parquet or a prompt a line, also gzipped; - is stdin",
+        help="JSON Lines, JSON, CSV, TSV, Parquet or a prompt a line, also gzipped; - is stdin",
     )
     group.add_argument("--input-format", choices=FORMATS, help="default: by its name and start")
     group.add_argument(

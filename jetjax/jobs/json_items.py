@@ -1,5 +1,6 @@
 """Reads JSON Lines, or the items of one JSON array, without holding the file whole."""
 
+import contextlib
 import json
 import re
 from collections.abc import Iterable, Iterator
@@ -65,6 +66,9 @@ def _events(chunks: Iterable[str]) -> Iterator[tuple[int, str, Any]]:
                 'is an object, such as {"messages": [...]}'
             ) from None
         raise ValueError(f"line {line}: this is not valid JSON ({reason:.80})") from None
+    finally:
+        with contextlib.suppress(ijson.JSONError):  # Left unfinished, it would complain when freed.
+            parser.close()
 
 
 def _cut_between_values(chunks: Iterable[str]) -> Iterator[str]:

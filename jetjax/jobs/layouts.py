@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import json
 import re
+import types
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -31,7 +32,7 @@ class Reading(NamedTuple):
     """What an item asks for."""
 
     prompt: Any  # Text, token ids or messages.
-    settings: Fields = {}
+    settings: Fields = types.MappingProxyType({})
     raw: bool = False  # Text that must not go through the chat template.
     notes: Sequence[str] = ()  # What the user should know of how it was read.
 

@@ -11,9 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
-from jaxtyping import Array, ArrayLike, Float, Int, UInt32
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, UInt32
 
-from jetjax import memory
+from jetjax import checks, memory
 from jetjax.jax_settings import own_settings
 from jetjax.model import transformer
 from jetjax.model.config import ModelConfig
@@ -166,9 +166,17 @@ def _random_weight(
 
 @own_settings()
 def logits(
-    params: Params, token_ids: Int[ArrayLike, "batch length"], *, block_length: int | None = None
+    params: Params,
+    token_ids: Int[ArrayLike, "batch length"],
+    *,
+    block_length: int | None = None,
+    lengths: Int[ArrayLike, "batch"] | None = None,
 ) -> Float[Array, "batch length vocab"]:
-    """Float32 logits under the family's attention mask, before any shift. Pure and cache-free."""
+    """Float32 logits under the family's attention mask, before any shift. Pure and cache-free.
+
+    With `lengths`, rows are padded on the right with any ids. Each gives what it gives alone, and
+    its padding gives 0.
+    """
     check_weights(params)
     config = params.config
     # Under jit the ids cannot be checked, and one out of range gives NaN.
@@ -178,14 +186,28 @@ def logits(
             f"token_ids must be integers of shape [batch, length], "
             f"not {tokens.dtype} of shape {list(tokens.shape)}"
         )
-    if isinstance(tokens, np.ndarray):
-        check_token_ids("token_ids", tokens, config)
+    real = None if lengths is None else _within_lengths(lengths, *tokens.shape)
+    if isinstance(tokens, np.ndarray) and not isinstance(real, jax.core.Tracer):
+        check_token_ids("token_ids", tokens if real is None else tokens[real], config)
     block_length = config.resolve_block_length(block_length)
     if config.full_attention:
         block_length = tokens.shape[1]
     ids = tokens.astype(np.int32)
     with memory.advising("Pass fewer or shorter rows of token_ids at a time"):
-        return transformer.dense_logits(config, params.weights, ids, block_length)
+        return transformer.dense_logits(config, params.weights, ids, block_length, real)
+
+
+def _within_lengths(lengths: Any, rows: int, length: int) -> Bool[Any, "rows length"]:
+    traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(lengths))
+    given = jnp.asarray(lengths) if traced else np.asarray(lengths)
+    if given.shape != (rows,) or not jnp.issubdtype(given.dtype, jnp.integer):
+        raise ValueError(
+            f"lengths must be an integer for each of the {rows} rows, "
+            f"not {given.dtype} of shape {list(given.shape)}"
+        )
+    for each in () if traced else given:
+        checks.whole_number("each of lengths", each, 0, length)
+    return given[:, None] > np.arange(length, dtype=np.int32)[None]
 
 
 def check_token_ids(name: str, ids: Int[np.ndarray, "..."], config: ModelConfig) -> None:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from jetjax.model.attention import Attention, DenseAttention, PagedAttention, Selection
 from jetjax.model.config import ModelConfig
@@ -115,12 +115,21 @@ def hidden_states(
 
 @functools.partial(jax.jit, static_argnums=(0, 3))
 def dense_logits(
-    config: ModelConfig, weights: Weights, tokens: Int[Array, "batch length"], block_length: int
+    config: ModelConfig,
+    weights: Weights,
+    tokens: Int[Array, "batch length"],
+    block_length: int,
+    real: Bool[Array, "batch length"] | None = None,
 ) -> Float[Array, "batch length vocab"]:
     positions = jnp.arange(tokens.shape[1], dtype=jnp.int32)
     block = positions // block_length
-    attention = DenseAttention((block[None, :] <= block[:, None])[None])
-    hidden = hidden_states(config, weights, tokens, positions[None], attention)
+    visible = (block[None, :] <= block[:, None])[None]
+    if real is not None:  # Only padding sees padding, since a token that sees nothing gives NaN.
+        visible &= real[:, None, :] | ~real[:, :, None]
+        tokens = jnp.where(real, tokens, 0)
+    hidden = hidden_states(config, weights, tokens, positions[None], DenseAttention(visible))
+    if real is not None:
+        hidden = jnp.where(real[..., None], hidden, 0)
     return head(head_weight(weights), hidden)
 
 

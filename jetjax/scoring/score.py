@@ -1,0 +1,146 @@
+"""`score`: how likely a model is to write given continuations."""
+
+import collections
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+from jaxtyping import Bool, Float
+
+from jetjax import checks, hosts, memory
+from jetjax.jax_settings import own_settings
+from jetjax.model.config import ModelConfig
+from jetjax.model.params import Params, check_weights, require_concrete
+from jetjax.outputs import NonFiniteLogitsError
+from jetjax.progress import progress_bar
+from jetjax.scoring import spans
+from jetjax.scoring.pairs import Pair, check_pairs
+from jetjax.scoring.runner import Runner
+from jetjax.scoring.states import EXACT, Method, States, standard_error, states_for
+from jetjax.text.prompts import Prompts
+
+METHODS = ("left_to_right", "elbo")
+_MOST_SAMPLES = 2**16
+
+
+class Score(NamedTuple):
+    logprob: float  # Of the whole continuation, in nats.
+    standard_error: float  # 0 where it is exact.
+    is_greedy: bool  # Whether greedy decoding from left to right writes the continuation.
+
+
+def score(
+    params: Params,
+    prompts: Prompts,
+    continuations: Any,
+    *,
+    method: Literal["left_to_right", "elbo"] | None = None,
+    samples: int = 128,
+    seed: int = 0,
+    block_length: int | None = None,
+    progress: bool | None = None,
+) -> list[Score]:
+    """A `Score` for each prompt and its continuation, which is text or token ids.
+
+    `"left_to_right"` is the log-probability that the `sequential` sampler writes the continuation.
+    `"elbo"`, the default for diffusion models, is a Monte Carlo bound from `samples` maskings.
+    """
+    check_weights(params)
+    require_concrete(params, "score")
+    checked = check_method(params.config, method, samples, seed, block_length)
+    with own_settings():
+        pairs = check_pairs(params, prompts, continuations)
+    return Scorer(params, checked).score(pairs, progress)
+
+
+def check_method(
+    config: ModelConfig, method: str | None, samples: int, seed: int, block_length: int | None
+) -> Method:
+    return Method(
+        elbo=checks.one_of("method", "elbo" if method is None else method, METHODS) == "elbo",
+        samples=checks.whole_number("samples", samples, 1, _MOST_SAMPLES),
+        seed=checks.whole_number("seed", seed, 0),
+        block_length=None if block_length is None else config.resolve_block_length(block_length),
+    )
+
+
+class Scorer:
+    """Scores checked pairs, and counts the work that they take."""
+
+    def __init__(self, params: Params, method: Method, backend: str = "auto") -> None:
+        self._config, self._method = params.config, method
+        with own_settings():
+            self.runner = Runner(params, backend)
+        self.passes = self.tokens = self.reads = 0  # Without padding.
+
+    def score(self, pairs: Sequence[Pair], progress: bool | None = None) -> list[Score]:
+        tallies: dict[int, _Tally] = {}
+        scores: dict[int, Score] = {}
+        with (
+            own_settings(self.runner.placement.device),
+            memory.advising("Score shorter texts, or free memory with jetjax.release()"),
+            progress_bar(progress, desc="Scoring", total=len(pairs), leave=False) as bar,
+        ):
+            if self.runner.placement.spans_hosts:
+                given = [[ids.tolist() for ids in pair] for pair in pairs]
+                hosts.require_same("prompts, continuations and settings", [given, self._method])
+            for done, logprobs, greedy in self.runner.run(self._spans(pairs, tallies)):
+                start = 0
+                for reads in (span.reads for span in done.spans if span.reads):
+                    own = slice(start, start := start + len(reads.state))
+                    if result := tallies[reads.pair].add(reads, logprobs[own], greedy[own]):
+                        scores[reads.pair] = result
+                        del tallies[reads.pair]
+                        bar.update()
+                self.passes += 1
+                self.tokens += done.tokens
+                self.reads += start
+        return [scores[index] for index in range(len(pairs))]
+
+    def _spans(self, pairs: Sequence[Pair], tallies: dict[int, "_Tally"]) -> Iterator[spans.Span]:
+        """Pairs with one prompt come together, so that they can share it."""
+        config, by_prompt = self._config, collections.defaultdict(list)
+        for index, pair in enumerate(pairs):
+            by_prompt[pair.prompt.tobytes()].append(index)
+        block_length = config.resolve_block_length(self._method.block_length)
+        for indices in by_prompt.values():
+            shared = spans.shared_span(config, pairs[indices[0]].prompt, block_length)
+            for index in indices:
+                (prompt, continuation), text = pairs[index], np.concatenate(pairs[index])
+                if config.causal:  # There is one order, so both methods are exact.
+                    tallies[index] = _Tally([], reads=len(continuation))
+                    yield spans.causal_span(shared, text, len(prompt), index)
+                else:
+                    parts = states_for(config, self._method, prompt, len(continuation))
+                    tallies[index] = _Tally(parts, reads=sum(part.read.sum() for part in parts))
+                    yield from spans.diffusion_spans(config, shared, text, parts, index)
+
+
+class _Tally:
+    """Adds up one pair's log-probabilities, as its passes come back."""
+
+    def __init__(self, parts: Sequence[States], reads: int) -> None:
+        self._start = np.concatenate([part.start for part in parts] or [[0]])
+        self._stratum = np.concatenate([part.stratum for part in parts] or [[EXACT]])
+        self._values, self._greedy, self._left = np.zeros(len(self._start)), True, reads
+
+    def add(
+        self,
+        reads: spans.Reads,
+        logprobs: Float[np.ndarray, "reads"],
+        greedy: Bool[np.ndarray, "reads"],
+    ) -> Score | None:
+        """Returns the score once it is complete."""
+        if not np.isfinite(logprobs).all():
+            raise NonFiniteLogitsError(
+                f"continuation {reads.pair}: the model gave non-finite logits. If its dtype is "
+                "float16, use bfloat16 or float32"
+            )
+        np.add.at(self._values, reads.state, reads.weight * logprobs)
+        self._greedy &= bool(greedy[reads.in_order].all())
+        self._left -= len(logprobs)
+        if self._left:
+            return None
+        error = standard_error(self._values, self._start, self._stratum)
+        return Score(math.fsum(self._values), error, self._greedy)

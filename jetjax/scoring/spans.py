@@ -1,0 +1,177 @@
+"""Who sees what: a prompt and its continuations as a tree of spans.
+
+A span is a run of tokens whose keys follow its parent's, from the next page on. So continuations
+share their prompt's pages, and the states of a block share the pages of the text before it.
+"""
+
+import dataclasses
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Bool, Float, Int
+
+from jetjax.model.config import ModelConfig
+from jetjax.scoring.states import States
+
+PAGE = 16  # Tokens. Continuations share the whole pages of their prompt.
+NO_TARGET = -1
+_BRANCH_TOKENS = 256  # In one span, since attention steps over the keys of its earlier states.
+
+type Ids = Int[np.ndarray, "tokens"]
+
+
+class Tokens[A](NamedTuple):
+    """A token sees the keys `[0, prefix_end)` and `[own_start, own_end)`."""
+
+    ids: A
+    position: A
+    prefix_end: A
+    own_start: A
+    own_end: A
+    target: A  # The token whose log-probability is read from this one's logits.
+
+
+class Reads(NamedTuple):
+    """What the tokens of a span that have a target count for, in their order."""
+
+    pair: int
+    state: Int[np.ndarray, "reads"]  # Counted through all of the pair's `States`.
+    weight: Float[np.ndarray, "reads"]
+    in_order: Bool[np.ndarray, "reads"]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Span:
+    parent: "Span | None"
+    columns: Int[np.ndarray, "6 tokens"]  # Those of `Tokens`.
+    reads: Reads | None = None
+
+    @property
+    def length(self) -> int:
+        return self.columns.shape[1]
+
+    @property
+    def lineage(self) -> list["Span"]:
+        """From the root down to itself."""
+        return [*(self.parent.lineage if self.parent else ()), self]
+
+
+def shared_span(config: ModelConfig, prompt: Ids, block_length: int) -> Span | None:
+    """The start of the prompt, as far as its keys do not depend on the continuation."""
+    end = len(prompt) - 1  # A causal model reads the first new token off the prompt's last.
+    end -= end % math.lcm(PAGE, block_length)
+    if config.full_attention or not end:
+        return None
+    return Span(None, _block_causal(prompt, 0, end, block_length))
+
+
+def causal_span(shared: Span | None, text: Ids, prompt_length: int, pair: int) -> Span:
+    """`text` is the prompt and the continuation. Its one state is the text itself."""
+    columns, count = (
+        _block_causal(text, _keys_in(shared), len(text) - 1, 1),
+        len(text) - prompt_length,
+    )
+    Tokens(*columns).target[-count:] = text[prompt_length:]
+    reads = Reads(pair, np.zeros(count, int), np.ones(count), np.ones(count, bool))
+    return Span(shared, columns, reads)
+
+
+def diffusion_spans(
+    config: ModelConfig, shared: Span | None, text: Ids, parts: Sequence[States], pair: int
+) -> Iterator[Span]:
+    """The spans that have targets. Each leads to those that it needs."""
+    first_state = 0
+    for number, states in enumerate(parts):
+        read, width = states.read, states.masked.shape[1]
+        position = states.start[:, None] + np.arange(width)[None]
+        true = text[np.minimum(position, len(text) - 1)]
+        ids = np.where(states.masked, config.mask_token_id or 0, true)
+        target = np.where(read, true, NO_TARGET)
+        if not config.full_attention:
+            trunk = _trunk(shared, text, states.start.max(), width)
+            laid_out = _branches(trunk, ids, position, target)
+        elif config.family.caches[0] == "var" and not number and states.in_order.any():
+            trunk = _var_trunk(config, text, states.start.min(), states.start.max(), width)
+            laid_out = _branches(trunk, ids, position, target)
+        else:
+            trunk, before = None, text[: states.start[0]]
+            laid_out = _canvases(before, ids, target, int(config.family.shifted))
+        for rows, columns in laid_out:
+            own = read[rows]
+            state = first_state + rows.start + own.nonzero()[0]
+            reads = Reads(pair, state, states.weight[rows][own], states.in_order[rows][own])
+            yield Span(trunk, columns, reads)
+        first_state += len(read)
+
+
+def _columns(
+    ids: Ids,
+    position: Ids,
+    prefix_end: Ids | int,
+    own_start: Ids | int = 0,
+    own_end: Ids | int = 0,
+    target: Ids | int = NO_TARGET,
+) -> Int[np.ndarray, "6 tokens"]:
+    columns = np.broadcast_arrays(ids, position, prefix_end, own_start, own_end, target)
+    return np.array(columns, np.int32).reshape(len(columns), -1)
+
+
+def _keys_in(span: Span | None) -> int:
+    """Where the keys of its children start."""
+    return sum(each.length + -each.length % PAGE for each in span.lineage) if span else 0
+
+
+def _block_causal(text: Ids, start: int, end: int, length: int) -> Int[np.ndarray, "6 tokens"]:
+    position = np.arange(start, end)
+    return _columns(text[start:end], position, (position // length + 1) * length)
+
+
+def _trunk(shared: Span | None, text: Ids, end: int, block_length: int) -> Span | None:
+    """The true text before the last block."""
+    start = _keys_in(shared)
+    return Span(shared, _block_causal(text, start, end, block_length)) if end > start else shared
+
+
+def _var_trunk(config: ModelConfig, text: Ids, first: int, end: int, length: int) -> Span:
+    """dLLM-Var keeps the keys of the prompt, and of each block, from beside the next one's masks.
+
+    So the true text up to `end` is followed by a masked copy of each block.
+    """
+    true, masks = np.arange(end), np.arange(first, end + length)
+    next_block = np.where(true < first, first, true + length - (true - first) % length)
+    block_start = np.concatenate([next_block, masks - (masks - first) % length])
+    ids = np.concatenate([text[:end], np.full(len(masks), config.mask_token_id)])
+    position, own_start = np.concatenate([true, masks]), end + block_start - first
+    return Span(None, _columns(ids, position, block_start, own_start, own_start + length))
+
+
+def _branches(
+    trunk: Span | None,
+    ids: Int[np.ndarray, "states width"],
+    position: Int[np.ndarray, "states width"],
+    target: Int[np.ndarray, "states width"],
+) -> Iterator[tuple[slice, Int[np.ndarray, "6 tokens"]]]:
+    """Each state sees the trunk up to its start, and itself."""
+    width = ids.shape[1]
+    at_once = max(_BRANCH_TOKENS // width, 1)
+    for first in range(0, len(ids), at_once):
+        rows = slice(first, first + at_once)
+        own = _keys_in(trunk) + width * np.arange(len(ids[rows]))[:, None]
+        start = position[rows, :1]
+        yield rows, _columns(ids[rows], position[rows], start, own, own + width, target[rows])
+
+
+def _canvases(
+    before: Ids,
+    ids: Int[np.ndarray, "states width"],
+    target: Int[np.ndarray, "states width"],
+    shift: int,
+) -> Iterator[tuple[slice, Int[np.ndarray, "6 tokens"]]]:
+    """Under full attention a mask changes every key, so each state repeats the text before it."""
+    position = np.arange(len(before) + ids.shape[1])
+    for row, state in enumerate(ids):
+        columns = _columns(np.concatenate([before, state]), position, len(position))
+        Tokens(*columns).target[len(before) - shift :][: len(state)] = target[row]
+        yield slice(row, row + 1), columns
