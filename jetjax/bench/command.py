@@ -11,14 +11,14 @@ from jax.sharding import Mesh
 
 import jetjax
 from jetjax import checks, devices
-from jetjax.bench import grammar, rejection, start
+from jetjax.bench import grammar, rejection, scoring, start
 from jetjax.bench.measure import HEADER, cached_tokens, measure
 from jetjax.bench.roofline import ceilings_of
 from jetjax.bench.workloads import DEFAULT_WORKLOADS, WORKLOADS
 from jetjax.model.transformer import count_weights
 from pallas_kernels.backends import BACKENDS
 
-_EXTRAS = ("start", "rejection", "grammar")
+_EXTRAS = ("start", "rejection", "grammar", "score")
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -27,7 +27,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         nargs="*",
         metavar="WORKLOAD",
         help=f"{', '.join(WORKLOADS)}, start for a new process's first call, rejection for that "
-        "kernel, or grammar for what one costs (default: those of SDAR-4B)",
+        "kernel, grammar for what one costs, or score (default: those of SDAR-4B)",
     )
     parser.add_argument("--model", help="a config.json or its folder (default: the workload's)")
     parser.add_argument(
@@ -54,6 +54,7 @@ def run(arguments: argparse.Namespace, mesh: Mesh | None) -> None:
         _starts(arguments) if "start" in wanted else (),  # While the card is still empty.
         _workloads(arguments, mesh, [name for name in wanted if name in WORKLOADS]),
         _grammars(arguments, mesh) if "grammar" in wanted else (),
+        _scoring(arguments, mesh) if "score" in wanted else (),
         _rejection(arguments) if "rejection" in wanted else (),
     ):
         if not isinstance(item, str):
@@ -101,6 +102,14 @@ def _grammars(arguments: argparse.Namespace, mesh: Mesh | None) -> Iterator[Any]
     params = grammar.with_tokenizer(params, arguments.tokenizer)
     yield _heading(grammar.HEADER, params)
     yield from grammar.measure_grammars(params, batch, arguments.backend, arguments.runs)
+
+
+def _scoring(arguments: argparse.Namespace, mesh: Mesh | None) -> Iterator[Any]:
+    params = jetjax.init(arguments.model or WORKLOADS["batch"].model, mesh=mesh)
+    ceilings = ceilings_of(devices.default_device(), params.dtype)
+    yield _heading(scoring.HEADER, params)
+    sizes = (arguments.runs, arguments.shrink)
+    yield from scoring.measure_scoring(params, arguments.backend, *sizes, ceilings)
 
 
 def _rejection(arguments: argparse.Namespace) -> Iterator[Any]:

@@ -85,11 +85,14 @@ def engine_config(arguments: argparse.Namespace, **defaults: Any) -> jetjax.Engi
     return jetjax.EngineConfig(**defaults)
 
 
-def add_sampling(parser: argparse.ArgumentParser) -> None:
+def add_sampling(parser: argparse.ArgumentParser, *, for_tasks: bool = False) -> None:
+    """With `for_tasks`, a number that is not given stays None, and so is left to each task."""
     group = parser.add_argument_group("sampling")
     for name, kind in _NUMBERS.items():
         default = getattr(jetjax.GenerationConfig, name)
         unset = "a fresh one" if name == "seed" else "the model's"
+        if for_tasks:
+            default, unset = None, "0" if name == "seed" else "the task's, or else the model's"
         note = f"default: {unset if default is None else default}"
         group.add_argument(f"--{name.replace('_', '-')}", type=kind, default=default, help=note)
     group.add_argument("--sampler", help=f"one of {', '.join(BY_NAME)}")
@@ -113,8 +116,15 @@ def add_sampling(parser: argparse.ArgumentParser) -> None:
 
 
 def generation_config(arguments: argparse.Namespace, **more: Any) -> jetjax.GenerationConfig:
+    return jetjax.GenerationConfig(**sampling_settings(arguments), **more)
+
+
+def sampling_settings(arguments: argparse.Namespace) -> dict[str, Any]:
+    """Without those that are unset, and switches that were not thrown."""
     settings = {name: getattr(arguments, name) for name in _SETTINGS}
-    return jetjax.GenerationConfig(**settings, grammar=_grammar(arguments), **more)
+    settings["grammar"] = _grammar(arguments)
+    unset = {"ignore_eos": False, "jump_forward": True}
+    return {name: value for name, value in settings.items() if value is not unset.get(name)}
 
 
 def _grammar(arguments: argparse.Namespace) -> jetjax.Grammar | None:

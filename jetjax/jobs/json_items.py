@@ -54,7 +54,7 @@ def _events(chunks: Iterable[str]) -> Iterator[tuple[int, str, Any]]:
         for text in _cut_between_values(chunks):
             for part in filter(None, re.split("(?<=\n)", strict_json(text))):
                 parser.send(part.encode())
-                yield from ((line, *event) for event in events)
+                yield from ((line, event, value) for event, value in events)
                 events.clear()
                 line += part.endswith("\n")
         parser.close()

@@ -1,5 +1,6 @@
 """Which part of an item is its prompt: as the user says, or as a known kind of data set has it."""
 
+import copy
 import dataclasses
 import functools
 import json
@@ -27,12 +28,14 @@ _PLACEHOLDER = re.compile(r"\{\{|\}\}|\{([^{}]*)\}")
 
 type Fields = Mapping[str, Any]
 
+_NOTHING: Fields = types.MappingProxyType({})
+
 
 class Reading(NamedTuple):
     """What an item asks for."""
 
     prompt: Any  # Text, token ids or messages.
-    settings: Fields = types.MappingProxyType({})
+    settings: Fields = _NOTHING
     raw: bool = False  # Text that must not go through the chat template.
     notes: Sequence[str] = ()  # What the user should know of how it was read.
 
@@ -62,6 +65,14 @@ class Layout:
             if not self.names:
                 raise ValueError(f"{flags[1]} names no field. Write one in braces: {{question}}")
 
+    def for_columns(self, columns: Sequence[str]) -> "Layout":
+        """A copy for a table's rows, which refuses a table that lacks the prompt's columns."""
+        layout, fields = copy.copy(self), dict.fromkeys(columns, _NOTHING)
+        layout._read = self._read or self._choose(fields)
+        for name in self.names:
+            self._get(name if name in fields else re.split(r"[.\[]", name)[0], fields)
+        return layout
+
     def read(self, fields: Fields) -> Reading:
         self._read = self._read or self._choose(fields)
         reading = self._read(fields)
@@ -82,7 +93,7 @@ class Layout:
     def _choose(self, fields: Fields) -> Callable[[Fields], Reading]:
         if any(fields.get(key) is not None for key in ("prompt", "messages")):
             return self._from_prompt_or_messages
-        if isinstance(fields.get("body"), Mapping):
+        if isinstance(fields.get("body"), Mapping) and {"custom_id", "url"} & fields.keys():
             return _from_openai_request
         keys = {key.lower(): key for key in fields}
         found = [key for key in fields if key.lower() in PROMPT_FIELDS]

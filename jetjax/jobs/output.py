@@ -8,7 +8,7 @@ import json
 import os
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -183,10 +183,14 @@ def _record(entry: Entry, completion: Completion, stamp: Stamp) -> dict[str, Any
         "forward_passes": completion.forward_passes,
         "jetjax": stamp._asdict(),
     }
-    passed = {}
-    for key, value in entry.fields.items():
+    names = beside_results(entry.fields, place.keys() | result.keys())
+    return place | dict(zip(names, entry.fields.values(), strict=True)) | result
+
+
+def beside_results(keys: Collection[str], taken: Collection[str]) -> Iterator[str]:
+    """An item's keys, with a prefix for any that a result also has."""
+    for key in keys:
         name = key
-        while name in place or name in result or (name != key and name in entry.fields):
+        while name in taken or (name != key and name in keys):
             name = f"input_{name}"
-        passed[name] = value
-    return place | passed | result
+        yield name

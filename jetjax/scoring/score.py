@@ -121,8 +121,8 @@ class _Tally:
     """Adds up one pair's log-probabilities, as its passes come back."""
 
     def __init__(self, parts: Sequence[States], reads: int) -> None:
-        self._start = np.concatenate([part.start for part in parts] or [[0]])
-        self._stratum = np.concatenate([part.stratum for part in parts] or [[EXACT]])
+        self._start = np.concatenate([part.start for part in parts] or [np.array([0])])
+        self._stratum = np.concatenate([part.stratum for part in parts] or [np.array([EXACT])])
         self._values, self._greedy, self._left = np.zeros(len(self._start)), True, reads
 
     def add(

@@ -41,7 +41,7 @@ class Method(NamedTuple):
 
 class _Block(NamedTuple):
     given: int  # The prompt's tokens at its start.
-    count: int  # The continuation's tokens, which follow. Later positions are always masked.
+    tokens: int  # The continuation's tokens, which follow. Later positions are always masked.
     width: int
 
 
@@ -103,7 +103,7 @@ def _reveal_steps(masks: int, *, time_schedule: bool) -> Sequence[int]:
 
 
 def _left_to_right(block: _Block, steps: Sequence[int]) -> States:
-    own = np.array(steps[: block.count])
+    own = np.array(steps[: block.tokens])
     step = np.unique(own)[:, None]
     revealed = own[None] == step
     return _in_block(block, own[None] >= step, revealed, revealed, np.full(len(step), EXACT))
@@ -114,7 +114,7 @@ def _elbo(block: _Block, samples: int, rng: np.random.Generator) -> States:
 
     k is uniform, and is drawn in strata of two samples, the fewest that show a variance.
     """
-    count = block.count
+    count = block.tokens
     if 2**count - 1 <= samples:
         return _every_state(block)
     stratum = np.minimum(np.arange(samples) // 2, max(samples // 2 - 1, 0))
@@ -128,7 +128,7 @@ def _elbo(block: _Block, samples: int, rng: np.random.Generator) -> States:
 @functools.lru_cache(maxsize=64)
 def _every_state(block: _Block) -> States:
     """The bound's exact value. The states of the left-to-right order are among these."""
-    count, place = block.count, np.arange(block.count)[None]
+    count, place = block.tokens, np.arange(block.tokens)[None]
     masked = np.arange(1, 2**count)[:, None] >> place & 1 == 1
     masks = masked.sum(axis=1, keepdims=True)
     weight = masked / (masks * np.array([math.comb(count, k) for k in range(count + 1)])[masks])
@@ -143,7 +143,7 @@ def _in_block(
     in_order: Bool[np.ndarray, "states count"],
     stratum: Int[np.ndarray, "states"],
 ) -> States:
-    shape, own = (len(masked), block.width), slice(block.given, block.given + block.count)
+    shape, own = (len(masked), block.width), slice(block.given, block.given + block.tokens)
     states = States(
         start=np.zeros(len(masked), int),
         masked=np.zeros(shape, bool),

@@ -121,13 +121,14 @@ def test_the_batch_changes_nothing_and_a_prompt_is_run_once_in_a_pass(sdar):
 
 
 @pytest.mark.slow
-def test_a_continuation_can_take_many_passes_and_fill_the_context(sdar):
-    prompt, ending = ids(1500), ids(548)
+@pytest.mark.parametrize(("given", "new", "passes"), [(40, 160, 2), (2040, 8, 1)])
+def test_a_continuation_can_take_several_passes_or_fill_the_context(sdar, given, new, passes):
+    prompt, ending = ids(given), ids(new)
     whole = scorer(sdar)
     [got] = whole.score(check_pairs(sdar, prompt, ending))
-    cuts = range(0, 548, 4)
+    cuts = range(0, new, 4)
     blocks = jetjax.score(sdar, [prompt + ending[:n] for n in cuts], [ending[n:][:4] for n in cuts])
-    assert whole.passes > 2
+    assert whole.passes == passes
     assert got.logprob == pytest.approx(sum(logprobs_of(blocks)), rel=1e-5)
 
 

@@ -1,0 +1,191 @@
+"""`JetjaxLM`: the harness's interface of a model."""
+
+import time
+from collections.abc import Sequence
+from typing import Any, Self
+
+import lm_eval.models  # noqa: F401  # Or registering a model would hide the harness's own.
+from lm_eval import utils
+from lm_eval.api.model import LM
+from lm_eval.api.registry import register_model
+
+import jetjax
+from jetjax import checks
+from jetjax.config import EngineConfig, GenerationConfig
+from jetjax.evaluation import answers
+from jetjax.evaluation.cache import CacheKeys
+from jetjax.evaluation.work import Work
+from jetjax.jobs.fingerprint import fingerprint
+from jetjax.model.params import Params, check_weights
+from jetjax.scoring.pairs import Pair, check_pair, continuation_ids
+from jetjax.scoring.score import Score, Scorer, check_method
+
+
+@register_model("jetjax")
+class JetjaxLM(LM):
+    """`settings` are fields of `GenerationConfig`, which replace those of each task.
+
+    `method` and `samples` are `score`'s. Under full attention `is_greedy` takes a pass for each
+    token, which `check_greedy=False` saves where no metric reads it.
+    """
+
+    def __init__(
+        self,
+        params: Params,
+        *,
+        engine_config: EngineConfig | None = None,
+        method: str | None = None,
+        samples: int = 128,
+        check_greedy: bool = True,
+        **settings: Any,
+    ) -> None:
+        super().__init__()
+        check_weights(params)
+        if params.tokenizer is None:
+            raise ValueError("evaluation needs a tokenizer, and this model has none")
+        for name in settings:
+            checks.one_of("setting", name, answers.SETTINGS)
+        self.params, self.tokenizer, self.work = params, params.tokenizer, Work()
+        self._limits = engine_config or EngineConfig()
+        context = params.config.max_position_embeddings
+        self.max_length = checks.whole_number(
+            "max_length", self._limits.max_length or context, 2, context
+        )
+        # A task's `max_tokens` is not known yet, so it must not clash with `min_tokens` here.
+        stand_in: dict[str, Any] = {"max_tokens": max(settings.get("block_length") or 1, context)}
+        given = {name: value for name, value in settings.items() if value is not None}
+        config = GenerationConfig(**stand_in | given)
+        config.for_model(params.config)
+        self._settings = {name: getattr(config, name) for name in given}
+        checked = check_method(
+            params.config, method, samples, config.seed or 0, config.block_length
+        )
+        self._method = checked._replace(check_greedy=checks.flag("check_greedy", check_greedy))
+        self._cache_keys: CacheKeys | None = None
+
+    @classmethod
+    def create_from_arg_obj(cls, arg_dict: dict[str, Any], additional_config: Any = None) -> Self:
+        """From `model_args`. The harness adds a batch size and a device, which JAX settles."""
+        given = dict(arg_dict)
+        if "pretrained" not in given:
+            raise ValueError("model_args needs pretrained=, with a hub id or a folder")
+        options = {name: given.pop(name) for name in ("dtype", "quantize") if name in given}
+        limits = {name: given.pop(name) for name in vars(EngineConfig()) if name in given}
+        params = jetjax.load(given.pop("pretrained"), **options)
+        return cls(params, engine_config=EngineConfig(**limits), **given)
+
+    @classmethod
+    def create_from_arg_string(cls, arg_string: str, additional_config: Any = None) -> Self:
+        return cls.create_from_arg_obj(utils.simple_parse_args_string(arg_string))
+
+    def generate_until(self, requests: Sequence[Any]) -> list[str]:
+        configs = [answers.config_for(request.args[1], self._settings) for request in requests]
+        if self._cache_keys is not None:
+            pairs = zip(requests, configs, strict=True)
+            self._cache_keys.never_reuse(
+                r for r, c in pairs if c.temperature or (r.repeats or 1) > 1
+            )
+        if not requests:
+            return []
+        return answers.answer(self.params, requests, configs, self._limits, self.work)
+
+    def loglikelihood(self, requests: Sequence[Any]) -> list[tuple[float, bool]]:
+        encoded = [self._encode(*request.args) for request in requests]
+        room = self.max_length + self.params.config.causal
+        pairs, cut = {}, 0
+        for index, (request, (prompt, ending)) in enumerate(zip(requests, encoded, strict=True)):
+            name = f"{request.task_name}, document {request.doc_id}: the continuation"
+            if len(ending) >= room:
+                raise ValueError(f"{name} has {len(ending)} tokens, and max_length is {room - 1}")
+            if ending:
+                cut += len(prompt) + len(ending) > room
+                pairs[index] = check_pair(self.params, prompt[len(ending) - room :], ending, name)
+        total, notify = len(requests), self.work.notify
+        notify(cut, total, f"contexts lost their start, to fit in {self.max_length:,} tokens")
+        notify(total - len(pairs), total, "continuations are empty, and so score 0")
+        scores = dict(zip(pairs, self._score([*pairs.values()], self._method), strict=True))
+        listed = (scores.get(index, Score(0.0, 0.0, True)) for index in range(total))
+        return [(each.logprob, each.is_greedy and self._method.check_greedy) for each in listed]
+
+    def loglikelihood_rolling(self, requests: Sequence[Any]) -> list[float]:
+        """Each token is scored once, in windows that are as long as the context."""
+        length, owners, pairs = self.max_length - (not self.params.config.causal), [], []
+        for index, request in enumerate(requests):
+            ids = self.tokenizer.prompt_ids(request.args[0])
+            name = f"{request.task_name}, document {request.doc_id}: the text"
+            for window in utils.get_rolling_token_windows(ids, self.prefix_token_id, length, 1):
+                context, predicted = utils.make_disjoint_window(window)
+                owners.append(index)
+                pairs.append(check_pair(self.params, context, predicted, name))
+        totals, method = [0.0] * len(requests), self._method._replace(check_greedy=False)
+        for index, each in zip(owners, self._score(pairs, method), strict=True):
+            totals[index] += each.logprob
+        return totals
+
+    @property
+    def prefix_token_id(self) -> int:
+        """What a text without a context follows."""
+        found = (self.tokenizer.bos_token_id, *self.tokenizer.find_stop_ids())
+        if (token := next((each for each in found if each is not None), None)) is None:
+            raise ValueError("text without a context needs a start or end token, and there is none")
+        return token
+
+    def apply_chat_template(
+        self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True
+    ) -> str:
+        """Without `add_generation_prompt`, the model goes on with the last message."""
+        try:
+            return self.tokenizer.apply_chat_template(
+                chat_history,
+                tokenize=False,
+                add_generation_prompt=add_generation_prompt,
+                continue_final_message=not add_generation_prompt,
+            )
+        except Exception as error:  # A template may raise anything.
+            raise ValueError(f"the chat template fails: {error}") from error
+
+    def chat_template(self, chat_template: bool | str = False) -> str | None:
+        if isinstance(chat_template, str):
+            raise ValueError("to choose a chat template, set params.tokenizer.chat_template")
+        if chat_template and not self.tokenizer.chat_template:
+            raise ValueError("this model has no chat template to apply")
+        return self.tokenizer.get_chat_template() if chat_template else None
+
+    @property
+    def tokenizer_name(self) -> str:
+        """The harness keys its cache of prompts on this."""
+        rules = (self.tokenizer.chat_template, self.tokenizer.special_tokens_map)
+        return f"jetjax-{utils.hash_string(repr(rules))[:16]}"
+
+    def set_cache_hook(self, cache_hook: Any) -> None:
+        super().set_cache_hook(cache_hook)
+        if cache_hook.dbdict is not None:
+            model = (jetjax.__version__, fingerprint(self.params), self.max_length)
+            self._cache_keys = CacheKeys([model, self._settings, self._method])
+            cache_hook.dbdict.encode_key = self._cache_keys
+
+    def get_model_info(self) -> dict[str, Any]:
+        """The harness adds this to its results' `config`."""
+        settings = {name: repr(value) for name, value in self._settings.items()}
+        about = {"model": repr(self.params), "dtype": self.params.dtype.name, "settings": settings}
+        return {"jetjax": about | {"scoring": self._method._asdict()} | self.work.to_dict()}
+
+    def _encode(self, context: str, continuation: str) -> tuple[list[int], list[int]]:
+        """As the harness's own models cut the two, unless a token spans the join."""
+        kept = context.rstrip()
+        continuation = context[len(kept) :] + continuation
+        if not kept:
+            ids = self.tokenizer.codec.encode(continuation)
+            return [self.prefix_token_id], ids[ids[:1] == [self.prefix_token_id] and len(ids) > 1 :]
+        prompt, whole = map(self.tokenizer.prompt_ids, (kept, kept + continuation))
+        if whole[: len(prompt)] == prompt:
+            return prompt, whole[len(prompt) :]
+        return prompt, continuation_ids(self.tokenizer, continuation)
+
+    def _score(self, pairs: Sequence[Pair], method: Any) -> list[Score]:
+        started, scorer = time.perf_counter(), Scorer(self.params, method, self._limits.backend)
+        scores = scorer.score(pairs)
+        self.work.scoring_seconds += time.perf_counter() - started
+        self.work.scoring_passes += scorer.passes
+        self.work.scoring_tokens += scorer.tokens
+        return scores

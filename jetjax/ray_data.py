@@ -1,0 +1,156 @@
+"""Generation over a Ray Data set, with an engine in each actor. It needs the `ray` extra.
+
+jetjax never starts Ray: Ray Data schedules the batches, and runs those of a dead actor again.
+"""
+
+import asyncio
+import dataclasses
+import hashlib
+import inspect
+import os
+import secrets
+from collections.abc import AsyncIterator, Callable, Mapping
+from typing import Any
+
+from jetjax import checks
+from jetjax.config import EngineConfig, GenerationConfig
+from jetjax.decoding.noise import seed_for_prompt
+from jetjax.engine import calls
+from jetjax.engine.engine import Engine
+from jetjax.engine.intake import make_tasks, require_fit
+from jetjax.engine.outputs import Failure
+from jetjax.engine.request import Task
+from jetjax.extras import require_extra
+from jetjax.jobs.layouts import Layout, as_prompt
+from jetjax.jobs.output import beside_results
+from jetjax.model.loading import load
+from jetjax.model.params import Params
+
+require_extra("ray", "ray", "jetjax.ray_data")
+
+import pyarrow  # noqa: E402
+
+# Typed in advance, since blocks with and without errors must fit in one Parquet data set.
+RESULTS = pyarrow.schema(
+    {
+        "text": pyarrow.string(),
+        "finish_reason": pyarrow.string(),
+        "token_ids": pyarrow.list_(pyarrow.int32()),
+        "logprobs": pyarrow.list_(pyarrow.float32()),
+        "entropies": pyarrow.list_(pyarrow.float32()),
+        "steps": pyarrow.list_(pyarrow.int32()),
+        "forward_passes": pyarrow.int32(),
+        "error": pyarrow.string(),
+    }
+)
+_BLOCKS_AT_ONCE = 2  # In an actor, so that the next fills the engine as one drains.
+
+type Model = str | os.PathLike[str] | Callable[[], Params]
+
+
+def generate(
+    dataset: Any,
+    model: Model,
+    cfg: GenerationConfig | None = None,
+    *,
+    actors: int = 1,
+    num_gpus: float = 1,
+    batch_size: int = 256,
+    **options: Any,
+) -> Any:
+    """`dataset.map_batches` with a `Generator`, which takes the `options`, in each actor."""
+    import ray.data
+
+    size = checks.whole_number("actors", actors, 1)
+    inspect.signature(Generator).bind(model, **options)  # So that a misspelt name fails here.
+    return dataset.map_batches(
+        Generator,
+        fn_constructor_args=(model, _seeded(cfg)),
+        fn_constructor_kwargs=options,
+        compute=ray.data.ActorPoolStrategy(
+            size=size, max_concurrent_calls_per_actor=_BLOCKS_AT_ONCE
+        ),
+        batch_format="pyarrow",
+        batch_size=batch_size,
+        num_gpus=num_gpus,
+    )
+
+
+class Generator:
+    """For `map_batches`. Each row comes back once, with the columns of `RESULTS` added.
+
+    `model` is a hub id, a folder, or a function that returns `params`. A row is seeded by
+    `cfg.seed` and by its value in `id_column`, or without one by its prompt.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        cfg: GenerationConfig | None = None,
+        *,
+        engine_config: EngineConfig | None = None,
+        prompt_field: str | None = None,
+        prompt_template: str | None = None,
+        id_column: str | None = None,
+        raw: bool = False,
+    ) -> None:
+        self._config, self._id_column, self._raw = _seeded(cfg), id_column, checks.flag("raw", raw)
+        self._layout = Layout(prompt_field, prompt_template, ("prompt_field", "prompt_template"))
+        self._params = model() if callable(model) else load(model)
+        self.engine = Engine(self._params, engine_config)
+        make_tasks(self._params, [[0]], self._config)  # Settings that would fail every row.
+
+    async def __call__(self, batch: Any) -> AsyncIterator[pyarrow.Table]:
+        """Ray keeps several calls under way, and their threads share the engine's passes."""
+        yield await asyncio.to_thread(self.complete, batch)
+
+    def complete(self, batch: Any) -> pyarrow.Table:
+        """`batch` is in any of Ray's formats: a table, a data frame or a dict of arrays."""
+        if isinstance(batch, Mapping):
+            batch = {k: list(v) if getattr(v, "ndim", 1) > 1 else v for k, v in batch.items()}
+        table = pyarrow.table(batch)
+        layout = self._layout.for_columns(table.column_names)
+        if self._id_column is not None:
+            checks.one_of("id_column", self._id_column, table.column_names)
+        results: list[dict[str, Any]] = [{}] * len(table)
+        tasks = []
+        for index, row in enumerate(table.to_pylist()):
+            try:
+                tasks.append(self._task(layout, row, index))
+            except ValueError as error:
+                results[index] = _failed(index, error)
+        for result in calls.as_completed(self.engine.core, tasks, max(len(tasks), 1)):
+            if isinstance(result, Failure):
+                results[result.prompt_index] = _failed(*result)
+            else:
+                results[result.prompt_index] = vars(result)
+        added = pyarrow.Table.from_pylist(results, RESULTS)
+        names = [*beside_results(table.column_names, RESULTS.names), *RESULTS.names]
+        return pyarrow.table([*table.columns, *added.columns], names)
+
+    def _task(self, layout: Layout, row: dict[str, Any], index: int) -> Task:
+        reading = layout.read(row)
+        key = reading.prompt if self._id_column is None else row[self._id_column]
+        if not isinstance(key, int):
+            key = int.from_bytes(hashlib.sha256(repr(key).encode()).digest()[:8])
+        settings = {"seed": seed_for_prompt(self._config.seed or 0, key), **reading.settings}
+        config = _seeded(dataclasses.replace(self._config, **settings))
+        prompt = as_prompt(self._params, reading.prompt, raw=self._raw or reading.raw)
+        limits = self.engine.core.config
+        [task] = make_tasks(self._params, [prompt], [config], limits.max_length, index, warn=False)
+        require_fit([task], limits.cache_positions)
+        return task
+
+
+def _seeded(cfg: GenerationConfig | None) -> GenerationConfig:
+    cfg = GenerationConfig() if cfg is None else cfg
+    if not isinstance(cfg, GenerationConfig):
+        raise ValueError(f"cfg must be one GenerationConfig, not {cfg!r:.80}")
+    if cfg.n != 1:
+        raise ValueError(f"a row gives one completion, so n cannot be {cfg.n}: repeat the row")
+    return dataclasses.replace(cfg, seed=secrets.randbits(48)) if cfg.seed is None else cfg
+
+
+def _failed(index: int, error: Exception) -> dict[str, str]:
+    """Without the row's place in its batch, which depends on the run."""
+    return {"error": str(error).replace(f"prompt {index}", "the prompt", 1)}

@@ -1,0 +1,132 @@
+"""The harness's three kinds of request. The harness is imported late, since that takes seconds."""
+
+import dataclasses
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+import jetjax
+from jetjax.engine import calls
+from tests.helpers import config, small_engine
+
+LIMITS = jetjax.EngineConfig(page_size=16, num_pages=32, max_sequences=8, max_step_tokens=128)
+
+
+def model(params, max_length=None, **options):
+    from jetjax.evaluation import JetjaxLM
+
+    limits = dataclasses.replace(LIMITS, max_length=max_length)
+    return JetjaxLM(params, engine_config=limits, **options)
+
+
+def requests(*arguments, repeats=1):
+    return [
+        SimpleNamespace(args=each, task_name="quiz", doc_id=number, repeats=repeats)
+        for number, each in enumerate(arguments)
+        for _ in range(repeats)
+    ]
+
+
+def test_answers_are_greedy_and_cut_at_until_unless_the_user_says_otherwise(sdar):
+    cfg = config(temperature=0, sampler="sequential")
+    [whole] = small_engine(sdar).generate(["one two"], cfg)
+    stop = whole.token_texts[5]
+    lm = model(sdar, sampler="sequential", ignore_eos=True, max_tokens=12)
+    got = lm.generate_until(
+        requests(
+            ("one two", {"max_gen_toks": 3}), ("one two", {"until": [stop, ""], "num_beams": 1})
+        )
+    )
+    assert got == [whole.text, whole.text.partition(stop)[0]]
+    assert lm.work.by_task["quiz"].answers == 2
+    with pytest.raises(ValueError, match="unknown generation setting of a task 'num_beams'"):
+        lm.generate_until(requests(("a", {"num_beams": 4})))
+    with pytest.raises(ValueError, match="unknown setting 'temperatur'"):
+        model(sdar, temperatur=1)
+
+
+def test_repeats_differ_and_other_requests_change_nothing(sdar):
+    sampled = {"do_sample": True, "temperature": 2.0, "max_gen_toks": 8}
+    got = model(sdar).generate_until(requests(("a", sampled), ("b", sampled), repeats=3))
+    assert len(set(got)) == 6
+    assert model(sdar).generate_until(requests(("b", sampled), repeats=3)) == got[3:]
+    assert model(sdar, seed=1).generate_until(requests(("b", sampled))) != got[3:4]
+
+
+def test_the_prompt_is_kept_and_the_answer_shortened(sdar):
+    lm, prompt = model(sdar, 16, ignore_eos=True), "x" * 10
+    [expected] = small_engine(sdar).generate([prompt], config(max_tokens=6, temperature=0))
+    assert lm.generate_until(requests((prompt, {"max_gen_toks": 32768}))) == [expected.text]
+    assert lm.work.notices == [
+        "1 of 1 answers had only the rest of the context, such as 6 tokens in place of 32,768"
+    ]
+    with pytest.raises(ValueError, match=r"quiz, document 0: .* 20 tokens, and max_length.* 16"):
+        lm.generate_until(requests(("x" * 20, {})))
+
+
+@pytest.mark.parametrize(
+    ("prompt", "written", "expected"),
+    [
+        ("Q", "<think>a\n\nQuestion: b</think>\n\n42\n\nmore", "42"),
+        ("Q<think>\n", "a\n\nb</think> 42", "42"),
+        ("Q", "<think>a\n\nand on", ""),
+        ("Q", "42\n\n<think>", "42"),
+    ],
+)
+def test_stop_strings_apply_after_the_reasoning(sdar, monkeypatch, prompt, written, expected):
+    [real] = small_engine(sdar).generate(["Q"], config())
+
+    def write(core, tasks, progress):
+        """As an engine whose model always writes the same."""
+        [task] = tasks
+        end = min((written.find(s) for s in task.config.stop if s in written), default=None)
+        pieces = list(written[: end and end + 2])
+        fields = {"text": written[:end], "token_texts": pieces, "config": task.config}
+        return [dataclasses.replace(real, **fields)]
+
+    monkeypatch.setattr(calls, "generate", write)
+    lm = model(sdar)
+    assert lm.generate_until(requests((prompt, {"until": ["\n\n", "Question:"]}))) == [expected]
+    assert ("never closed" in "".join(lm.work.notices)) == (expected == "")
+
+
+def test_every_continuation_has_a_token_whatever_the_join(sdar):
+    encode, lm = sdar.tokenizer.codec.encode, model(sdar, 12)
+    assert len(encode(" the")) == 1
+    given = [(" th", "e"), ("a ", "the"), ("", " the"), ("x" * 20, " the"), ("a", "")]
+    prompts = [encode(" th"), encode("a"), [lm.prefix_token_id], encode("x" * 11)]
+    expected = jetjax.score(sdar, prompts, [encode("e"), *[encode(" the")] * 3])
+    got = lm.loglikelihood(requests(*given))
+    np.testing.assert_allclose(got, [*[(s.logprob, s.is_greedy) for s in expected], (0, 1)], 1e-4)
+    assert [notice.split()[:4] for notice in lm.work.notices] == [
+        ["1", "of", "5", "contexts"],
+        ["1", "of", "5", "continuations"],
+    ]
+
+
+def test_a_rolling_text_has_each_token_scored_once(sdar):
+    lm, ids = model(sdar, 9), sdar.tokenizer.prompt_ids(text := "QWERTYUIOPZ")
+    assert len(ids) == 11
+    windows = jetjax.score(sdar, [[lm.prefix_token_id], ids[2:8]], [ids[:8], ids[8:]])
+    total = sum(each.logprob for each in windows)
+    assert lm.loglikelihood_rolling(requests((text,), ("",))) == pytest.approx([total, 0], 1e-4)
+
+
+def test_the_harnesss_cache_serves_only_the_same_model_and_settings(sdar, tmp_path):
+    from lm_eval.api.model import CachingLM
+
+    def run(params=sdar, repeats=1, **options):
+        lm = model(params, **options)
+        cached = CachingLM(lm, str(tmp_path / "answers.db"))
+        got = cached.generate_until(requests(("a", {"max_gen_toks": 8}), repeats=repeats))
+        cached.dbdict.close()
+        return got, bool(lm.work.by_task)
+
+    first, ran = run()
+    assert (ran, run()) == (True, (first, False))
+    assert run(denoising_steps=1)[1]
+    assert run(dataclasses.replace(sdar, weights=sdar.weights | {"head": -sdar.weights["head"]}))[1]
+    for _ in range(2):
+        got, ran = run(repeats=3, temperature=2.0)
+        assert (len(set(got)), ran) == (3, True)
