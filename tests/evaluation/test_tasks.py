@@ -56,7 +56,8 @@ def test_the_command_reports_the_cost_beside_the_accuracy(tmp_path, capsys, monk
     assert [s["resps"] for s in results["samples"]["quiz_answer"]] == [[[c.text]] for c in expected]
     passes = np.mean([completion.forward_passes for completion in expected])
     assert re.search(rf"forward_passes[ |]+{passes:.4f}", printed)
-    assert all(word in printed for word in ("exact_match", "tokens_per_second", "Scoring: 1 "))
+    assert re.search(r"exact_match.*tokens_per_second.*\|acc ", printed, re.DOTALL)
+    assert f"Scoring: {results['config']['jetjax']['scoring_passes']} forward passes" in printed
     assert os.environ["LOCAL_RANK"] == "1"
 
 

@@ -34,6 +34,7 @@ def test_two_actors_give_one_processs_results_even_if_one_is_killed(tmp_path, de
     (tmp_path / "ray_bootstrap_config.yaml").write_text("{}")  # Or it asks for cloud metadata.
     with tempfile.TemporaryDirectory() as short:  # The path of a socket must be short.
         own = {"HOME": str(tmp_path), "RAY_TMPDIR": short, "JAX_PLATFORMS": "cpu"}
+        own["RAY_raylet_start_wait_time_s"] = "300"  # A busy machine is slow to start it.
         done = subprocess.run(
             [*ISOLATED, sys.executable, Path(__file__).with_name("cluster.py")],
             cwd=tmp_path,
