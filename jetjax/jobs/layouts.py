@@ -98,7 +98,7 @@ class Layout:
         keys = {key.lower(): key for key in fields}
         found = [key for key in fields if key.lower() in PROMPT_FIELDS]
         if len(found) == 1 and found[0].lower() == "instruction":
-            extra = keys.get("input", keys.get("context"))
+            extra = keys.get("input", keys.get("context", "input"))
             return functools.partial(self._from_instruction, found[0], extra)
         if len(found) == 1 and _OTHER_PARTS.isdisjoint(keys):
             return functools.partial(self._from_field, found[0])
@@ -144,12 +144,10 @@ class Layout:
         notes = [f"only the first of the user's turns in {path!r} is run"] * (len(value) > 1)
         return _checked(path, value[0])._replace(notes=notes)
 
-    def _from_instruction(self, key: str, extra: str | None, fields: Fields) -> Reading:
+    def _from_instruction(self, key: str, extra: str, fields: Fields) -> Reading:
         """Alpaca's: an instruction, and the input that it applies to, if any."""
-        parts = {key: self._get(key, fields)}
-        if (more := fields.get(extra or "input")) not in (None, ""):
-            parts[extra or "input"] = more
-        return _checked(key, "\n\n".join(map(_as_text, parts.values())))
+        parts = (self._get(key, fields), fields.get(extra))
+        return _checked(key, "\n\n".join(_as_text(p) for p in parts if p not in (None, "")))
 
     def _from_template(self, template: str, fields: Fields) -> Reading:
         def fill(match: re.Match[str]) -> str:

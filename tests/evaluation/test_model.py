@@ -5,9 +5,11 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import tokenizers
 
 import jetjax
 from jetjax.engine import calls
+from jetjax.model.tokenizer import wrap_backend
 from tests.helpers import config, small_engine
 
 LIMITS = jetjax.EngineConfig(page_size=16, num_pages=32, max_sequences=8, max_step_tokens=128)
@@ -103,6 +105,19 @@ def test_every_continuation_has_a_token_whatever_the_join(sdar):
         ["1", "of", "5", "contexts"],
         ["1", "of", "5", "continuations"],
     ]
+
+
+def test_a_start_token_and_sentencepieces_space_do_not_shift_the_cut(sdar):
+    pieces = {piece: index for index, piece in enumerate(["<s>", "▁", "\n", "a", "b", "ab"])}
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(pieces, [("a", "b")]))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace()
+    backend.decoder = tokenizers.decoders.Metaspace()
+    backend.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", None, [("<s>", 0)])
+    params = dataclasses.replace(sdar, tokenizer=wrap_backend(backend, bos_token="<s>"))
+    expected = jetjax.score(sdar, [[0, 1, 3]] * 2, [[4], [1, 4]])
+    assert jetjax.score(params, ["a", "a"], ["b", " b"]) == expected
+    got = model(params).loglikelihood(requests(("a", "b"), ("a", " b")))
+    assert got == [(each.logprob, each.is_greedy) for each in expected]
 
 
 def test_a_rolling_text_has_each_token_scored_once(sdar):
