@@ -128,7 +128,7 @@ class Job:
                     yield self._task(params, entry, stamp.seed)
 
         # Twice what can run, so that the scheduler never finds its queue empty.
-        window = 2 * engine.core.config.num_slots
+        window = 2 * engine.core.config.max_sequences * engine.core.config.replicas
         failures = 0
         reported: set[int] = set()
         with progress_bar(None, desc="Generating", total=total, initial=output.count) as bar:

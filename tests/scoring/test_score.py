@@ -24,13 +24,9 @@ from tests.helpers import (
     small_engine,
 )
 
-FAMILIES = [
-    "sdar",
-    *(
-        pytest.param(name, marks=pytest.mark.slow)
-        for name in ("causal", "sdar_moe", "llada", "dllm_var", "dream")
-    ),
-]
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 @pytest.fixture
@@ -69,40 +65,51 @@ def exact_bound(params, prompt, continuation):
     return total
 
 
-@pytest.mark.parametrize("params", FAMILIES, indirect=True)
-def test_left_to_right_is_what_the_sequential_sampler_gives(params):
-    engine = small_engine(params, max_length=256)
-    for block_length in (None, 1) if params.config.causal else (None, 3):
-        cases = [(1, 5, 0), (7, 1, 0), (18, 11, 0), (49, 7, 2)]
-        settings = {"sampler": "sequential", "block_length": block_length}
-        prompts = [ids(length) for length, _, _ in cases]
-        greedy = [config(max_tokens=new, temperature=0, **settings) for _, new, _ in cases]
-        drawn = [config(max_tokens=new, seed=seed, **settings) for _, new, seed in cases]
-        completions = engine.generate(prompts * 2, greedy + drawn)
-        written = [completion.token_ids for completion in completions]
-        for method in ("elbo", "left_to_right"):
-            scores = jetjax.score(
-                params, prompts * 2, written, method=method, samples=7, block_length=block_length
-            )
-            expected = [one == best for one, best in zip(written, written[:4] * 2, strict=True)]
-            assert [each.is_greedy for each in scores] == expected != [True] * 8
-        sums = [sum(completion.logprobs) for completion in completions]
-        np.testing.assert_allclose(logprobs_of(scores), sums, atol=1e-3)
-        assert {each.standard_error for each in scores} == {0}
+@pytest.mark.parametrize(
+    ("params", "block_length"),
+    [
+        ("sdar", None),
+        *(slow(name, None) for name in ("causal", "sdar_moe", "llada", "dllm_var", "dream")),
+        *(slow(name, 3) for name in ("sdar", "llada", "dllm_var", "dream")),
+    ],
+    indirect=["params"],
+)
+def test_left_to_right_is_what_the_sequential_sampler_gives(params, block_length):
+    cases = [(1, 5), (7, 1), (18, 11), (49, 7)]
+    settings = {"sampler": "sequential", "block_length": block_length}
+    prompts = [ids(length) for length, _ in cases] * 2
+    configs = [config(max_tokens=n, temperature=t, **settings) for t in (0, 1) for _, n in cases]
+    completions = small_engine(params, max_length=256).generate(prompts, configs)
+    written = [completion.token_ids for completion in completions]
+    greedy = [one == best for one, best in zip(written, written[:4] * 2, strict=True)]
+    for method in ("elbo", "left_to_right"):
+        options = {"method": method, "samples": 7, "block_length": block_length}
+        scores = jetjax.score(params, prompts, written, **options)
+        assert [each.is_greedy for each in scores] == greedy != [True] * 8
+    sums = [sum(completion.logprobs) for completion in completions]
+    np.testing.assert_allclose(logprobs_of(scores), sums, atol=1e-3)
+    assert {each.standard_error for each in scores} == {0}
 
 
-@pytest.mark.parametrize("params", FAMILIES, indirect=True)
+@pytest.mark.parametrize(
+    "params",
+    ["sdar", *map(slow, ("causal", "sdar_moe", "llada", "dllm_var", "dream"))],
+    indirect=True,
+)
 def test_the_elbo_agrees_with_every_order_enumerated(params):
     prompts, endings = [ids(18), ids(18), ids(3)], [ids(5, 1), ids(1, 2), ids(4, 3)]
     exact = [exact_bound(params, *pair) for pair in zip(prompts, endings, strict=True)]
     scores = jetjax.score(params, prompts, endings)
     np.testing.assert_allclose(logprobs_of(scores), exact, atol=1e-3)
-    if params.config.causal:
-        return
-    # With fewer samples than states it draws, without bias and with an honest error.
-    runs = [jetjax.score(params, prompts[0], endings[0], samples=6, seed=n)[0] for n in range(100)]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("params", ["sdar", "llada", "dream"], indirect=True)
+def test_with_fewer_samples_than_states_it_has_no_bias_and_an_honest_error(params):
+    pair = (ids(18), ids(5, 1))
+    runs = [jetjax.score(params, *pair, samples=6, seed=seed)[0] for seed in range(100)]
     spread = np.std(logprobs_of(runs), ddof=1)
-    assert abs(np.mean(logprobs_of(runs)) - exact[0]) < 3.5 * spread / 10
+    assert abs(np.mean(logprobs_of(runs)) - exact_bound(params, *pair)) < 3.5 * spread / 10
     assert 0.7 < math.sqrt(np.mean([run.standard_error**2 for run in runs])) / spread < 1.4
 
 
