@@ -4,6 +4,7 @@ import datetime
 import gzip
 import io
 import json
+import sys
 import tracemalloc
 from contextlib import closing
 
@@ -254,3 +255,9 @@ def test_a_file_is_never_held_whole(tmp_path, form):
     tracemalloc.stop()
     assert count == 10_000
     assert peak < 1_000_000
+
+
+def test_parquet_without_pyarrow_names_the_extra(monkeypatch):
+    monkeypatch.setitem(sys.modules, "pyarrow", None)
+    with pytest.raises(ValueError, match=r"needs pyarrow: pip install 'jetjax\[parquet\]'"):
+        read(b"PAR1", "a.parquet")
