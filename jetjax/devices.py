@@ -18,13 +18,13 @@ def jax_has_started() -> bool:
 
 
 def default_device() -> Any:
-    dispatches_aside()
+    dispatches_in_thread()
     device = jax.config.jax_default_device
     return device if isinstance(device, jax.Device) else jax.local_devices(backend=device)[0]
 
 
 @functools.cache
-def dispatches_aside() -> bool:
+def dispatches_in_thread() -> bool:
     """Whether XLA launches a GPU's programs from a thread of its own, beside Python's work.
 
     If JAX has yet to start, this starts it that way. `make_mesh` does not, since it has only run

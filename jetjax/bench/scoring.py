@@ -73,7 +73,7 @@ def measure_scoring(
             forward_passes=scorer.passes,
             flops=flops,
             matmul_share=flops / ceilings.flops / (mesh.size if mesh else 1),
-            compile_seconds=times[0] - seconds,
+            compile_seconds=max(times[0] - seconds, 0),
             backend=scorer.runner.backend,
         )
 

@@ -55,7 +55,7 @@ os.environ.pop(name, None)
 jax.extend.backend.register_backend_factory("spy", lambda: seen.append(os.environ.get(name)))
 {first}
 jetjax.devices.default_device()
-print(seen, jetjax.devices.dispatches_aside(), os.environ.get(name))"""
+print(seen, jetjax.devices.dispatches_in_thread(), os.environ.get(name))"""
     environment = {name: value for name, value in os.environ.items() if name != "JAX_PLATFORMS"}
     printed = subprocess.check_output([sys.executable, "-c", code], text=True, env=environment)
     assert printed.strip() == expected
