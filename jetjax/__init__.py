@@ -12,10 +12,11 @@ from jetjax.model.loading import init, load
 from jetjax.model.params import Params, logits
 from jetjax.model.saving import save
 from jetjax.model.sharding import make_mesh
-from jetjax.outputs import Completion, EngineStats, NonFiniteLogitsError, Update
+from jetjax.outputs import Completion, Edit, EngineStats, Metrics, NonFiniteLogitsError, Update
 from jetjax.rollouts.batch import ReplayBatch
 from jetjax.rollouts.replay import replay
 from jetjax.scoring.score import Score, score
+from jetjax.text.template import Hole, Template
 from jetjax.workbench.compare import compare_samplers
 from jetjax.workbench.html import show
 from jetjax.workbench.report import Comparison
@@ -24,17 +25,21 @@ __version__ = "0.1.0"
 __all__ = [
     "Comparison",
     "Completion",
+    "Edit",
     "Engine",
     "EngineConfig",
     "EngineStats",
     "GenerationConfig",
     "Grammar",
+    "Hole",
+    "Metrics",
     "ModelConfig",
     "NonFiniteLogitsError",
     "OutOfMemoryError",
     "Params",
     "ReplayBatch",
     "Score",
+    "Template",
     "Update",
     "compare_samplers",
     "compat",

@@ -14,8 +14,8 @@ from jetjax.engine.core import EngineCore
 from jetjax.engine.engine import Engine
 from jetjax.engine.intake import Configs, make_tasks, require_fit
 from jetjax.engine.programs.background import compiler_for
-from jetjax.engine.request import Task
 from jetjax.engine.sizing import Demand, placement_of
+from jetjax.engine.task import Task
 from jetjax.model.params import Params, check_weights
 from jetjax.outputs import Completion, Update
 from jetjax.text.prompts import Prompts
@@ -87,7 +87,7 @@ def _core_for(params: Params, tasks: Sequence[Task]) -> Iterator[EngineCore]:
         kept = _take_engine(params, tasks)
     core = kept.engine.core
     try:
-        require_fit(tasks, core.config.cache_positions)
+        require_fit(tasks, core.config)
         yield core
     except BaseException as error:
         if not isinstance(error, GeneratorExit | ValueError):  # The device may have failed.

@@ -2,27 +2,38 @@
 
 import dataclasses
 import functools
+import json
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
 from jetjax import checks
 from jetjax.decoding.block import Sampler
 from jetjax.decoding.grammar.grammar import Grammar, check_grammar
-from jetjax.decoding.policies import CACHES
+from jetjax.decoding.named import check_sampler
+from jetjax.decoding.policies import CACHES, WHOLE_CANVAS
 from jetjax.decoding.reveal import CONFIDENCES
-from jetjax.decoding.samplers import check_sampler
-from jetjax.decoding.speculation import Method, check_method, name_of, require_suited
+from jetjax.decoding.speculation import Method, check_method, require_suited
+from jetjax.frozen import FrozenDict
 from jetjax.model.config import MAX_BLOCK_LENGTH, ModelConfig
 from pallas_kernels.backends import BACKENDS, Backend
 
+MOST_BIASES = 1024
+MOST_TOP_LOGPROBS = 20
 _INT32_MAX = 2**31 - 1
+# Arguments of transformers' `apply_chat_template` that are not for the template.
+_NOT_FOR_TEMPLATES = {
+    *("conversation", "messages", "chat_template", "tokenize", "padding", "truncation"),
+    *("max_length", "return_tensors", "return_dict", "return_assistant_tokens_mask"),
+    "tokenizer_kwargs",
+}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class GenerationConfig:
     """How to complete a prompt. A field left as None takes the model's own value."""
 
-    max_tokens: int = 256
+    max_tokens: int | None = 256  # None runs to the end of the context.
     min_tokens: int = 0
     temperature: float = 1.0
     top_k: int = 0
@@ -41,13 +52,24 @@ class GenerationConfig:
     grammar: Grammar | Mapping[str, Any] | Sequence[str] | type | None = None
     jump_forward: bool = True
     speculation: str | Method | None = None
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: Mapping[int, float] | None = None
+    allowed_token_ids: Sequence[int] | None = None
+    skip_special_tokens: bool = True
+    top_logprobs: int = 0
+    cfg_scale: float = 0.0
+    chat_template_kwargs: Mapping[str, Any] | None = None
+    trace: bool = False
 
     def __post_init__(self) -> None:
         check = functools.partial(_check_field, self)
-        check("max_tokens", checks.whole_number, 1)
+        if self.max_tokens is not None:
+            check("max_tokens", checks.whole_number, 1)
         check("min_tokens", checks.whole_number, 0)
         check("temperature", checks.real_number, 0)
-        check("top_k", checks.whole_number, 0, _INT32_MAX)
+        check("top_k", _top_k)
         check("top_p", functools.partial(checks.real_number, above_low=True), 0, 1)
         check("repetition_penalty", functools.partial(checks.real_number, above_low=True), 0)
         check("block_length", checks.whole_number, 1)
@@ -65,13 +87,20 @@ class GenerationConfig:
         check("grammar", check_grammar)
         check("jump_forward", checks.flag)
         check("speculation", check_method)
-        if self.min_tokens > self.max_tokens:
+        check("min_p", checks.real_number, 0, 1)
+        check("presence_penalty", checks.real_number, -2, 2)
+        check("frequency_penalty", checks.real_number, -2, 2)
+        check("logit_bias", _logit_bias)
+        check("allowed_token_ids", _allowed_ids)
+        check("skip_special_tokens", checks.flag)
+        check("top_logprobs", checks.whole_number, 0, MOST_TOP_LOGPROBS)
+        check("cfg_scale", checks.real_number, 0)
+        check("chat_template_kwargs", _template_arguments)
+        check("trace", checks.flag)
+        if self.min_tokens > (self.max_tokens or math.inf):
             raise ValueError(
                 f"min_tokens ({self.min_tokens}) exceeds max_tokens ({self.max_tokens})"
             )
-        if self.grammar is not None and self.speculation is not None:
-            method = name_of(check_method("speculation", self.speculation))
-            raise ValueError(f"grammar cannot be combined with speculation={method}")
 
     def for_model(self, model: ModelConfig) -> "GenerationConfig":
         """This config with the model's defaults filled in."""
@@ -81,10 +110,16 @@ class GenerationConfig:
                 f"cache={self.cache!r} does not apply to model_type {model.model_type!r}, "
                 f"which takes {', '.join(family.caches)}"
             )
-        for token in self.stop_token_ids:
-            checks.whole_number("each of stop_token_ids", token, 0, model.vocab_size - 1)
-        block_length = model.resolve_block_length(self.block_length, self.max_tokens)
+        for name in ("stop_token_ids", "logit_bias", "allowed_token_ids"):
+            if ids := getattr(self, name):
+                checks.whole_number(f"each of {name}", max(ids), 0, model.vocab_size - 1)
         cache = self.cache or family.caches[0]
+        if self.max_tokens is None and cache in WHOLE_CANVAS:
+            raise ValueError(
+                f"max_tokens=None cannot be combined with cache={cache!r}, under which the model "
+                "sees a mask for every token to come: give a number"
+            )
+        block_length = model.resolve_block_length(self.block_length, self.max_tokens or 1)
         if self.speculation is not None:
             require_suited(
                 check_method("speculation", self.speculation), model, cache, block_length
@@ -138,3 +173,36 @@ def _stop_strings(name: str, value: Any) -> tuple[str, ...]:
     if not all(isinstance(string, str) and string for string in strings):
         raise ValueError(f"{name} must hold non-empty strings, not {value!r}")
     return strings
+
+
+def _top_k(name: str, value: Any) -> int:
+    """-1 is vLLM's way to turn it off."""
+    return max(checks.whole_number(name, value, -1, _INT32_MAX), 0)
+
+
+def _logit_bias(name: str, value: Any) -> FrozenDict | None:
+    if not isinstance(value, Mapping):
+        raise ValueError(f"{name} must be a dict of token ids to numbers, not {value!r:.80}")
+    if len(value) > MOST_BIASES:
+        raise ValueError(f"{name} takes up to {MOST_BIASES:,} tokens, not {len(value):,}")
+    # JSON makes strings of the keys.
+    keys = (int(key) if isinstance(key, str) and key.isdecimal() else key for key in value)
+    biases = (checks.real_number(f"each value of {name}", v, -1e30, 1e30) for v in value.values())
+    return FrozenDict(zip(checks.token_ids(name, keys), biases, strict=True)) or None
+
+
+def _allowed_ids(name: str, value: Any) -> tuple[int, ...]:
+    if not (ids := checks.token_ids(name, value)):
+        raise ValueError(f"{name} is empty: pass None to allow all tokens")
+    return ids
+
+
+def _template_arguments(name: str, value: Any) -> FrozenDict | None:
+    if not isinstance(value, Mapping):
+        raise ValueError(f"{name} must be a dict, not {value!r:.80}")
+    if refused := sorted(_NOT_FOR_TEMPLATES & value.keys()):
+        raise ValueError(f"{name} cannot set {refused[0]}, which is not a template's variable")
+    try:
+        return FrozenDict(json.loads(json.dumps(dict(value)))) or None
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{name} must hold only what JSON can: {error}") from None

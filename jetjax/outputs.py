@@ -4,9 +4,32 @@ import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal
 
+import numpy as np
+
 from jetjax.config import GenerationConfig
 
 type FinishReason = Literal["stop", "length", "abort"]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Edit:
+    """A token that a sampler overwrote or reopened."""
+
+    index: int  # In the completion. It may lie among the cut tokens.
+    token_id: int
+    step: int  # That wrote it.
+    logprob: float
+    removed_at: int  # The step that overwrote or reopened it, which still saw it.
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Metrics:
+    """What a sample cost. Times count from its arrival, so they include waiting and compiling."""
+
+    first_block_seconds: float
+    seconds: float
+    cached_tokens: int  # Of its prompt, which the prefix cache had.
+    forward_tokens: int  # That passes ran for it.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -15,22 +38,32 @@ class Completion:
 
     prompt_index: int
     sample_index: int
-    text: str  # Without the stop token, the stop string or any special token.
+    text: str  # Without the stop token, the stop string or, by default, any special token.
     finish_reason: FinishReason
     forward_passes: int  # Those that drew tokens for it.
     prompt_token_ids: list[int] = dataclasses.field(repr=False)
     token_ids: list[int]  # Through the stop token, or the token that completed the stop string.
     logprobs: list[float] = dataclasses.field(repr=False)
     entropies: list[float] = dataclasses.field(repr=False)
-    steps: list[int]  # The denoising step that revealed each token, from 1, across blocks.
+    steps: list[int]  # The denoising step that last wrote each token, from 1, across blocks.
     # The rest of the last block, which the kept tokens were revealed beside.
     cut_token_ids: list[int] = dataclasses.field(repr=False)
     cut_steps: list[int] = dataclasses.field(repr=False)
     config: GenerationConfig = dataclasses.field(repr=False)  # Resolved, with this prompt's seed.
     # What each of `token_ids` reads as, special ones too. Empty if the model has no tokenizer.
     token_texts: Sequence[str] = dataclasses.field(default=(), repr=False, compare=False)
-    # Whether jump-forward wrote each token. Such a token has log-probability and entropy 0.
+    # Whether jump-forward or a template wrote each token. Its figures are then 0.
     forced: Sequence[bool] = dataclasses.field(default=(), repr=False)
+    edits: Sequence[Edit] = dataclasses.field(default=(), repr=False)  # In the order of removal.
+    block_steps: Sequence[int] = dataclasses.field(default=(), repr=False)  # That each block took.
+    holes: Sequence[str] = dataclasses.field(default=(), repr=False)  # A `Template`'s, filled.
+    # For each token, the likeliest ids with their log-probabilities, best first.
+    top_logprobs: Sequence[list[tuple[int, float]]] = dataclasses.field(default=(), repr=False)
+    # With `trace=True`: columns with a row for each masked position in each step.
+    trace: Mapping[str, np.ndarray] | None = dataclasses.field(
+        default=None, repr=False, compare=False
+    )
+    metrics: Metrics | None = dataclasses.field(default=None, repr=False, compare=False)
 
     def _repr_html_(self) -> str:
         from jetjax.workbench.html import show  # It imports this module.
@@ -47,7 +80,7 @@ class Update:
     text: str
     token_ids: list[int]
     completion: Completion | None = None
-    # With `every_step`: the unfinished block past the prompt, with None where it is still masked.
+    # With `every_step`: the unfinished block past the prompt, with None where it is masked.
     block: Sequence[int | None] = ()
 
 

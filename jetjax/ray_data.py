@@ -17,9 +17,9 @@ from jetjax.config import EngineConfig, GenerationConfig
 from jetjax.decoding.noise import seed_for_prompt
 from jetjax.engine import calls
 from jetjax.engine.engine import Engine
-from jetjax.engine.intake import make_tasks, require_fit
+from jetjax.engine.intake import check_config, make_tasks, require_fit
 from jetjax.engine.outputs import Failure
-from jetjax.engine.request import Task
+from jetjax.engine.task import Task
 from jetjax.extras import require_extra
 from jetjax.jobs.layouts import Layout, as_prompt
 from jetjax.jobs.output import beside_results
@@ -98,7 +98,7 @@ class Generator:
         self._layout = Layout(prompt_field, prompt_template, ("prompt_field", "prompt_template"))
         self._params = model() if callable(model) else load(model)
         self.engine = Engine(self._params, engine_config)
-        make_tasks(self._params, [[0]], self._config)  # Settings that would fail every row.
+        check_config(self._params, self._config)  # Settings that would fail every row.
 
     async def __call__(self, batch: Any) -> AsyncIterator[pyarrow.Table]:
         """Ray keeps several calls under way, and their threads share the engine's passes."""
@@ -138,7 +138,7 @@ class Generator:
         prompt = as_prompt(self._params, reading.prompt, raw=self._raw or reading.raw)
         limits = self.engine.core.config
         [task] = make_tasks(self._params, [prompt], [config], limits.max_length, index, warn=False)
-        require_fit([task], limits.cache_positions)
+        require_fit([task], limits)
         return task
 
 
@@ -146,6 +146,8 @@ def _seeded(cfg: GenerationConfig | None) -> GenerationConfig:
     cfg = GenerationConfig() if cfg is None else cfg
     if not isinstance(cfg, GenerationConfig):
         raise ValueError(f"cfg must be one GenerationConfig, not {cfg!r:.80}")
+    if cfg.trace or cfg.top_logprobs:
+        raise ValueError("the results have no column for trace or top_logprobs")
     if cfg.n != 1:
         raise ValueError(f"a row gives one completion, so n cannot be {cfg.n}: repeat the row")
     return dataclasses.replace(cfg, seed=secrets.randbits(48)) if cfg.seed is None else cfg

@@ -1,7 +1,7 @@
 """The sampler interface and the built-in samplers, under the name that users import."""
 
-from jetjax.decoding.block import Block, Sampler, highest
-from jetjax.decoding.exploration import EpsilonRandom, SequentialFirst
+from jetjax.decoding.block import Block, Decision, Sampler, highest
+from jetjax.decoding.combinators import EndLast, EpsilonRandom, SequentialFirst
 from jetjax.decoding.samplers import (
     AntiSequential,
     CausalWaterfall,
@@ -16,23 +16,30 @@ from jetjax.decoding.samplers import (
     Sequential,
     Top2Margin,
 )
+from jetjax.decoding.stateful import Credit, Klass, Remasking, TokenEditing
 
 __all__ = [
     "AntiSequential",
     "Block",
     "CausalWaterfall",
     "ConfidenceThreshold",
+    "Credit",
+    "Decision",
     "DynamicPmax",
+    "EndLast",
     "EntropyBounded",
     "EpsilonRandom",
+    "Klass",
     "LeastEntropy",
     "LowConfidenceDynamic",
     "LowConfidenceStatic",
     "Origin",
     "Random",
+    "Remasking",
     "Sampler",
     "Sequential",
     "SequentialFirst",
+    "TokenEditing",
     "Top2Margin",
     "highest",
 ]

@@ -17,8 +17,9 @@ import psutil
 
 import jetjax
 from jetjax import Grammar
-from jetjax.bench.compilations import watch_compilations
-from jetjax.decoding.samplers import BY_NAME, LowConfidenceDynamic
+from jetjax.compilations import watch_compilations
+from jetjax.decoding.named import BY_NAME
+from jetjax.samplers import LowConfidenceDynamic
 from tests.engine.scenarios import oracle
 from tests.helpers import (
     EOS,
@@ -31,6 +32,7 @@ from tests.helpers import (
 )
 
 PAGES, MOST_WAITING, SAMPLED = 14, 24, 0.1  # The eight that may run could fill 56 pages.
+STATEFUL = ("token_editing", "remasking", "klass", "credit")
 
 
 class Plan(NamedTuple):
@@ -102,6 +104,8 @@ class Soak:
             settings |= {"sampler": sampler, "block_length": block_length}
             settings["denoising_steps"] = self.random.randint(1, block_length)
         kind = choice(["plain", "stop string", "grammar", "speculation"])
+        if not causal and sampler in STATEFUL and kind in ("grammar", "speculation"):
+            kind = "plain"
         if kind == "stop string":
             settings["stop"] = choice(["e", "th", " a"])
         elif kind == "grammar":  # Never the same for long, so that its caches have to let go.

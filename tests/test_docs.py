@@ -87,7 +87,12 @@ def test_the_jetengine_page(run):
 def test_the_sampler_page(run, tmp_path):
     names = run("samplers.md")
     assert (tmp_path / "samplers.png").read_bytes().startswith(b"\x89PNG")
-    entries = [names["min_p"], names["SureOrLeftmost"](0.9)]
+    entries = [
+        names["min_p"],
+        names["SureOrLeftmost"](0.9),
+        names["Settled"](),
+        names["Doubting"](),
+    ]
     quiz = jetjax.demo.quiz(8, "sort")
     result = jetjax.compare_samplers(
         names["params"], quiz.prompts, entries, quiz.score, names["cfg"]

@@ -16,7 +16,14 @@ assert [completion.text for completion in completions] == [
     "samplers": """
 *others, own = result.rows
 assert own.accuracy >= 0.9
-assert all(own.forward_passes < row.forward_passes for row in others if row.accuracy >= 0.9)""",
+assert all(own.forward_passes < row.forward_passes for row in others if row.accuracy >= 0.9)
+by_name = {row.sampler: row for row in everything.rows}
+assert by_name["take back"].accuracy >= 0.9
+assert by_name["take back"].forward_passes < by_name["settled"].forward_passes""",
+    "evaluation": """
+assert all(row["exact_match,none"] >= 0.95 for row in figures.values())
+assert min(figures, key=lambda name: figures[name]["forward_passes,none"]) == "clear lead"
+""",
     "grammars": """
 assert (order.count, order.city) == (12, "Lisbon")
 assert all(own[0] >= free[0] and own[1] > free[1] for free, own in figures)

@@ -11,8 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
-from jetjax.bench.compilations import watch_compilations
 from jetjax.bench.workloads import Workload
+from jetjax.compilations import watch_compilations
 from jetjax.config import EngineConfig
 from jetjax.decoding.block import Block, Positions
 from jetjax.engine.core import EngineCore
@@ -20,8 +20,8 @@ from jetjax.engine.engine import Engine
 from jetjax.engine.intake import make_tasks
 from jetjax.engine.outputs import Inbox
 from jetjax.engine.programs.background import wait_until_quiet
-from jetjax.engine.request import Task
 from jetjax.engine.sizing import Demand
+from jetjax.engine.task import Task
 from jetjax.model.files import Checkpoint
 from jetjax.model.params import Params
 from jetjax.model.tokenizer import load_tokenizer, with_token_range

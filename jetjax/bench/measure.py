@@ -4,10 +4,10 @@ import statistics
 import time
 from typing import NamedTuple
 
-from jetjax.bench.compilations import watch_compilations
 from jetjax.bench.idle import Idleness
 from jetjax.bench.roofline import Ceilings, floor_seconds
 from jetjax.bench.workloads import Workload
+from jetjax.compilations import watch_compilations
 from jetjax.config import EngineConfig
 from jetjax.engine.engine import Engine
 from jetjax.engine.intake import make_tasks

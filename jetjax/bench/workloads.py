@@ -8,11 +8,14 @@ from typing import Any
 
 import jax
 import numpy as np
+from flax import struct
 from jaxtyping import Array, Bool
 
 from jetjax.config import GenerationConfig
+from jetjax.decoding.block import Decision, highest
 from jetjax.decoding.policies import CACHES
 from jetjax.decoding.samplers import Block
+from jetjax.decoding.stateful import TokenEditing
 
 SDAR_4B: dict[str, Any] = {
     "model_type": "sdar",
@@ -93,6 +96,18 @@ def coin_flip(block: Block) -> Bool[Array, "block_length"]:
     return jax.random.bernoulli(block.key, 0.5, block.masked.shape)
 
 
+@struct.dataclass
+class Steady:
+    """A sampler with state that fills just its quota: first where the top token has not changed."""
+
+    def init(self, block: Block) -> Array:
+        return block.top_token
+
+    def __call__(self, block: Block) -> Decision:
+        score = block.confidence + (block.top_token == block.state)
+        return Decision(highest(block, score, block.quota), state=block.top_token)
+
+
 WORKLOADS = {
     "batch": Workload(128),
     "two-step": Workload(128, settings={"denoising_steps": 2}),
@@ -103,6 +118,8 @@ WORKLOADS = {
     "single": Workload(1),
     "nucleus": Workload(128, settings={"temperature": 0.6, "top_k": 20, "top_p": 0.95}),
     "uneven": Workload(128, settings={"sampler": coin_flip}),
+    "stateful": Workload(128, settings={"sampler": Steady()}),
+    "editing": Workload(128, settings={"sampler": TokenEditing()}),
     "single-lookahead": Workload(1, settings={"speculation": "lookahead"}),
     "batch-lookahead": Workload(128, settings={"speculation": "lookahead"}),
     "stream": Workload(1024, (64, 1024), (64, 1024)),

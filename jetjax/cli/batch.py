@@ -2,6 +2,7 @@
 
 import argparse
 import hashlib
+import json
 import os
 import re
 import sys
@@ -101,8 +102,6 @@ def _settings(arguments: argparse.Namespace, config: jetjax.GenerationConfig) ->
     defaults = vars(jetjax.GenerationConfig())
     settings = {name: value for name, value in vars(config).items() if value != defaults[name]}
     settings.pop("seed", None)
-    if config.stop:
-        settings["stop"] = list(config.stop)
     if config.speculation is not None:
         settings["speculation"] = arguments.speculation
     if isinstance(grammar := config.grammar, jetjax.Grammar):
@@ -111,4 +110,4 @@ def _settings(arguments: argparse.Namespace, config: jetjax.GenerationConfig) ->
     flags = ("raw", "quantize", "prompt_field", "prompt_template")
     others = {name: getattr(arguments, name) for name in flags}
     others["max_length"] = options.engine_config(arguments).max_length
-    return settings | {name: value for name, value in others.items() if value}
+    return json.loads(json.dumps(settings | {name: v for name, v in others.items() if v}))

@@ -7,6 +7,7 @@ import importlib
 import re
 import sys
 from collections.abc import Iterator
+from typing import Any
 
 import jetjax
 from jetjax.cli import options
@@ -43,8 +44,11 @@ def run(arguments: argparse.Namespace) -> None:
                 _tell(_HELP)
             else:
                 asked = [*turns, {"role": "user", "content": text}]
-                room = engine.max_length - min(config.max_tokens, engine.max_length // 2)
-                asked = _latest_turns(params, system, asked, room)
+                half = engine.max_length // 2
+                room = engine.max_length - min(config.max_tokens or half, half)
+                asked = _latest_turns(
+                    params, system, asked, room, **config.chat_template_kwargs or {}
+                )
                 answer = _answer(engine, system + asked, config)
                 if answer is not None and remembers:
                     turns = [*asked, {"role": "assistant", "content": answer}]
@@ -78,13 +82,15 @@ def _user_messages() -> Iterator[str]:
         yield "\n".join(lines)
 
 
-def _latest_turns(params: jetjax.Params, system: Messages, turns: Messages, room: int) -> Messages:
+def _latest_turns(
+    params: jetjax.Params, system: Messages, turns: Messages, room: int, /, **variables: Any
+) -> Messages:
     """As many as leave room for an answer, and at least the last question."""
     tokenizer, dropped = params.tokenizer, 0
     assert tokenizer is not None
 
     def fits(first: int) -> bool:
-        return len(tokenizer.chat_ids(system + turns[first:])) <= room
+        return len(tokenizer.chat_ids(system + turns[first:], **variables)) <= room
 
     with contextlib.suppress(Exception):  # The engine reports a chat that cannot be tokenised.
         if not fits(0):

@@ -16,6 +16,10 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("prompts", nargs="*", metavar="PROMPT")
     parser.add_argument("--raw", action="store_true", help="do not apply the chat template")
     parser.add_argument("-n", "--n", type=int, default=1, help="samples for each prompt")
+    parser.add_argument(
+        "--top-logprobs", type=int, default=0, metavar="K", help="add each token's K likeliest"
+    )
+    parser.add_argument("--trace", action="store_true", help="add each step's figures")
     parser.add_argument("--watch", action="store_true", help="show each block filling in")
     parser.add_argument(
         "--delay", type=float, default=0.1, help="seconds that --watch shows a step (default: 0.1)"
@@ -26,15 +30,20 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    config = options.generation_config(arguments, n=arguments.n)
+    figures = {"top_logprobs": arguments.top_logprobs, "trace": arguments.trace}
+    config = options.generation_config(arguments, n=arguments.n, **figures)
     limits, texts = options.engine_config(arguments), arguments.prompts
     if bool(texts) == (arguments.input is not None):
         raise ValueError(f"give a prompt or --input FILE{', not both' if texts else ''}")
     if "" in texts:
         raise ValueError(f"prompt {texts.index('')} is empty")
-    if batch.is_asked_for(arguments):
+    if batch.is_asked_for(arguments) or any(
+        figures.values()
+    ):  # Only JSON Lines has room for those.
         if arguments.watch:
-            raise ValueError("--watch cannot be combined with --input or --output")
+            raise ValueError(
+                "--watch cannot be combined with --input or --output, --trace or --top-logprobs"
+            )
         batch.run(arguments, config, limits)
         return
     delay = checks.real_number("--delay", arguments.delay, 0, 60)

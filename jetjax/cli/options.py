@@ -13,8 +13,8 @@ from jax.sharding import Mesh
 import jetjax
 from jetjax import checks
 from jetjax.decoding import speculation
+from jetjax.decoding.named import BY_NAME
 from jetjax.decoding.policies import CACHES
-from jetjax.decoding.samplers import BY_NAME
 from jetjax.model.params import DTYPES
 
 _TOY_NOTICE = (
@@ -22,18 +22,36 @@ _TOY_NOTICE = (
     "order into JSON. --model chooses another."
 )
 _MESH_WAYS = ("data", "tensor", "expert")
-_NUMBERS = {
-    "max_tokens": int,
+_TO_THE_END = "none"
+
+
+def _max_tokens(text: str) -> int | str:
+    return _TO_THE_END if text.lower() == _TO_THE_END else int(text)
+
+
+_max_tokens.__name__ = "int"  # What argparse calls it in an error.
+_NUMBERS: dict[str, Any] = {
+    "max_tokens": _max_tokens,
     "min_tokens": int,
     "temperature": float,
     "top_k": int,
     "top_p": float,
+    "min_p": float,
     "repetition_penalty": float,
+    "presence_penalty": float,
+    "frequency_penalty": float,
+    "cfg_scale": float,
     "block_length": int,
     "denoising_steps": int,
     "seed": int,
 }
-_SETTINGS = (*_NUMBERS, "sampler", "cache", "speculation", "stop", "ignore_eos", "jump_forward")
+_AS_JSON = {
+    "logit_bias": 'as {"42": -5}',
+    "allowed_token_ids": "as [7, 42]",
+    "chat_template_kwargs": 'as {"enable_thinking": false}',
+}
+_SWITCHES = {"ignore_eos": False, "jump_forward": True, "skip_special_tokens": True}
+_SETTINGS = (*_NUMBERS, *_SWITCHES, "sampler", "cache", "speculation", "stop")
 _LIMITS = [field.name for field in dataclasses.fields(jetjax.EngineConfig)]
 
 
@@ -100,6 +118,14 @@ def add_sampling(parser: argparse.ArgumentParser, *, for_tasks: bool = False) ->
     group.add_argument("--speculation", choices=speculation.BY_NAME, help="default: none")
     group.add_argument("--stop", action="append", help="a stop string; may be repeated")
     group.add_argument("--ignore-eos", action="store_true", help="go on past end-of-text")
+    group.add_argument(
+        "--no-skip-special-tokens",
+        dest="skip_special_tokens",
+        action="store_false",
+        help="keep special tokens in the text",
+    )
+    for name, example in _AS_JSON.items():
+        group.add_argument(f"--{name.replace('_', '-')}", metavar="JSON", help=example)
 
     group = parser.add_argument_group("grammar")
     kinds = group.add_mutually_exclusive_group()
@@ -123,8 +149,17 @@ def sampling_settings(arguments: argparse.Namespace) -> dict[str, Any]:
     """Without those that are unset, and switches that were not thrown."""
     settings = {name: getattr(arguments, name) for name in _SETTINGS}
     settings["grammar"] = _grammar(arguments)
-    unset = {"ignore_eos": False, "jump_forward": True}
-    return {name: value for name, value in settings.items() if value is not unset.get(name)}
+    settings = {name: value for name, value in settings.items() if value is not _SWITCHES.get(name)}
+    if settings.get("max_tokens") == _TO_THE_END:
+        settings["max_tokens"] = None
+    for name, example in _AS_JSON.items():
+        if (text := getattr(arguments, name)) is not None:
+            try:
+                settings[name] = json.loads(text)
+            except ValueError:
+                flag = f"--{name.replace('_', '-')}"
+                raise ValueError(f"{flag} takes JSON, {example}, not {text!r:.80}") from None
+    return settings
 
 
 def _grammar(arguments: argparse.Namespace) -> jetjax.Grammar | None:

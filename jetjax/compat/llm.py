@@ -17,7 +17,7 @@ from jetjax.compat import cards
 from jetjax.compat.sampling_params import SamplingParams
 from jetjax.compat.state_dict import weights_of
 from jetjax.config import EngineConfig, GenerationConfig
-from jetjax.decoding.exploration import EpsilonRandom, SequentialFirst
+from jetjax.decoding.combinators import EpsilonRandom, SequentialFirst
 from jetjax.decoding.noise import seed_for_prompt
 from jetjax.engine.engine import Engine
 from jetjax.engine.sizing import GPU_STEP_TOKENS

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from jetjax import checks
 from jetjax.config import GenerationConfig
 from jetjax.decoding.block import Sampler
-from jetjax.decoding.samplers import EntropyBounded, LowConfidenceDynamic, check_sampler
+from jetjax.decoding.named import check_sampler
+from jetjax.decoding.samplers import EntropyBounded, LowConfidenceDynamic
 
 
 @dataclasses.dataclass

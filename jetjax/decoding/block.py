@@ -1,8 +1,14 @@
 """The sampler interface.
 
 A sampler takes the `Block` of one sequence and returns a boolean array of the positions to reveal,
-or that array and the tokens to put there. The engine vmaps and jits it, changes masked positions
-only, and reveals the rest on the last step. Under a grammar, see `engine/features/cursor.py`.
+that array and the tokens to put there, or a `Decision`. The engine vmaps and jits it, and reveals
+the rest on the last step. Under a grammar, see `grammar/cursor.py`.
+
+It may also have:
+- `init(block)`, which gives its state at the start of each block;
+- `revises = True`, to overwrite and reopen the block's tokens;
+- `extra_steps`, which a block may take beyond `denoising_steps`;
+- `logit_temperature(step, num_steps)`, by which the logits are divided first.
 """
 
 import dataclasses
@@ -19,14 +25,15 @@ _LONGEST_UNSORTED = 64
 
 type Positions = Bool[Array, "block_length"]
 type Tokens = Int[Array, "block_length"]
-type Choice = Positions | tuple[Positions, Tokens]
+type Choice = Positions | tuple[Positions, Tokens] | Decision
 
 
 @struct.dataclass
 class Block:
     """One sequence's block after a draw.
 
-    Where a position is not masked, `tokens` and `top_token` hold its token and the figures are 0.
+    Where a position is neither masked nor editable, `tokens` and `top_token` hold its token and the
+    figures are 0.
     """
 
     masked: Bool[Array, "block_length"]
@@ -44,11 +51,28 @@ class Block:
     # The engine always fills in the rest. A block built by hand may leave them out.
     index: Int[Array, "block_length"] | None = None  # In the completion; negative in the prompt.
     temperature: Float[Array, ""] | None = None  # The request's own, so 0 if it is greedy.
-    # After the repetition penalty, before temperature. Computed only for a sampler that reads them.
+    # After bias and penalties, before temperature. Computed only for a sampler that reads them.
     logits: Float[Array, "block_length vocab"] | None = None
     # After top-k and top-p if `cfg.confidence` is "filtered", and else before them.
     uncertainty: Float[Array, "block_length"] | None = None  # The entropy.
     margin: Float[Array, "block_length"] | None = None  # Between the top two probabilities.
+    state: Any = None  # What `init` or the last step's `Decision` gave.
+    # For a sampler that `revises`: the filled positions, less the prompt's and a template's.
+    editable: Bool[Array, "block_length"] | None = None
+    current: Int[Array, "block_length"] | None = None  # The tokens that are there now.
+    current_probability: Float[Array, "block_length"] | None = None  # Where they are editable.
+    stop_ids: Int[Array, "stops"] | None = None  # The request's, padded with -1.
+
+
+@struct.dataclass
+class Decision:
+    """What a sampler does in one step."""
+
+    reveal: Positions  # It fills a masked position, and overwrites an editable one.
+    tokens: Tokens | None = None  # In place of the drawn ones.
+    remask: Positions | None = None  # Editable positions to open again. It outranks `reveal`.
+    state: Any = None  # For the next step. None keeps the state as it is.
+    done: Bool[Array, ""] | bool | None = None  # False keeps a block going with no mask left.
 
 
 type Sampler = Callable[[Block], Choice]
@@ -68,16 +92,29 @@ def highest(
     return block.masked & ((ahead & block.masked[None]).sum(axis=1) < count)
 
 
-def ask(sampler: Sampler, block: Block) -> tuple[Positions, Tokens | None]:
-    """Runs a sampler and checks its answer. The tokens are None unless it chose them."""
+def ask(sampler: Sampler, block: Block) -> Decision:
+    """Runs a sampler, and checks its answer."""
     choice: Any = sampler(block)
-    length = len(block.masked)
-    if not isinstance(choice, tuple):
-        return _checked(choice, length, "a bool", "b"), None
-    if len(choice) != 2:
+    if isinstance(choice, tuple) and len(choice) != 2:
         raise TypeError(f"it must return positions or (positions, tokens), not {len(choice)} items")
-    tokens = _checked(choice[1], length, "its tokens as an integer", "iu")
-    return _checked(choice[0], length, "a bool", "b"), tokens.astype(jnp.int32)
+    if not isinstance(choice, Decision):
+        choice = Decision(*choice) if isinstance(choice, tuple) else Decision(choice)
+    shape, tokens, remask, done = block.masked.shape, choice.tokens, choice.remask, choice.done
+    if tokens is not None:
+        tokens = _checked(tokens, shape, "its tokens as an integer", "iu").astype(jnp.int32)
+    if remask is not None:
+        if not getattr(sampler, "revises", False):
+            raise TypeError("it returns remask, so it must have `revises = True`")
+        remask = _checked(remask, shape, "remask as a bool", "b")
+    if done is not None:
+        done = _checked(np.asarray(done) if np.isscalar(done) else done, (), "done as a bool", "b")
+    reveal = _checked(choice.reveal, shape, "a bool", "b")
+    return Decision(reveal, tokens, remask, _next_state(block.state, choice.state), done)
+
+
+def initial_state(sampler: Any, block: Block) -> Any:
+    """What the sampler's `init` gives, as arrays. None if it keeps no state."""
+    return jax.tree.map(jnp.asarray, sampler.init(block)) if hasattr(sampler, "init") else None
 
 
 @jax.tree_util.register_static
@@ -99,15 +136,32 @@ class Opaque:
     def __call__(self, block: Block) -> Choice:
         return self.function(block)
 
+    def __getattr__(self, name: str) -> Any:
+        if name not in ("init", "revises", "extra_steps", "logit_temperature"):
+            raise AttributeError(name)
+        return getattr(self.function, name)
+
     def __repr__(self) -> str:
         return getattr(self.function, "__name__", None) or repr(self.function)
 
 
-def _checked(array: Any, length: int, what: str, kinds: str) -> Array:
+def _checked(array: Any, shape: tuple[int, ...], what: str, kinds: str) -> Array:
     if not isinstance(array, Array | np.ndarray):
         got = type(array).__name__
-    elif array.shape != (length,) or getattr(array.dtype, "kind", "?") not in kinds:
+    elif array.shape != shape or getattr(array.dtype, "kind", "?") not in kinds:
         got = f"{array.dtype} of shape {array.shape}"
     else:
         return jnp.asarray(array)
-    raise TypeError(f"it must return {what} array of shape ({length},), not {got}")
+    raise TypeError(f"it must return {what} array of shape {shape}, not {got}")
+
+
+def _next_state(old: Any, new: Any) -> Any:
+    if new is None:
+        return old
+    if old is None:
+        raise TypeError("it returns a state, so it must have an `init(block)` that gives the first")
+    new = jax.tree.map(jnp.asarray, new)
+    was, now = (jax.tree.map(lambda a: f"{a.dtype}{list(a.shape)}", each) for each in (old, new))
+    if jax.tree.flatten(was) != jax.tree.flatten(now):
+        raise TypeError(f"its state changes shape or type: init gives {was}, and a step {now}")
+    return new

@@ -51,6 +51,7 @@ def ask_drafter(drafter: Drafter, tokens: list[int], count: int, vocab_size: int
 def accept_drafts(
     drafts: Int32[Array, "sequences width"],
     counts: Int32[Array, "sequences"],
+    rows: Int32[Array, "sequences width"],
     tokens: Int32[Array, "sequences width"],
     logprobs: Float[Array, "sequences width"],
     entropies: Float[Array, "sequences width"],
@@ -68,6 +69,7 @@ def accept_drafts(
         logprobs=jnp.where(taken, logprobs, 0),
         entropies=jnp.where(taken, entropies, 0),
         steps=(index + 1) * taken,
+        rows=rows,
         num_steps=accepted + 1,
         proposed=counts,
         accepted=accepted,

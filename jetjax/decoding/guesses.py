@@ -13,9 +13,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from jetjax.decoding import noise
-from jetjax.decoding.block import Sampler
 from jetjax.decoding.outcome import MASKED, Outcome
-from jetjax.decoding.reveal import BlockState, reveal
+from jetjax.decoding.reveal import BlockState, Decide, reveal
 from pallas_kernels import remask
 from pallas_kernels.backends import Backend
 from pallas_kernels.remask import Allowed, Draw, Logits, RowSettings
@@ -56,6 +55,7 @@ def follow_branches(
         logprobs=each.logprobs[drawn_in, index],
         entropies=each.entropies[drawn_in, index],
         steps=each.steps[drawn_in, index] * taken[drawn_in],
+        rows=each.rows[drawn_in, index],
         num_steps=taken[last],
         proposed=distinct.sum(),
         accepted=taken[last] - 1,
@@ -107,7 +107,7 @@ def draw_ahead(
 
 
 def guess_states(
-    sampler: Sampler,
+    decide: Decide,
     order: tuple[Guess, ...],
     last: BlockState,
     known: State,
@@ -125,7 +125,8 @@ def guess_states(
             step=jnp.minimum(last.step + 1 + depth, last.num_steps - 1),
             key=keys[depth],
         )
-        revealed, chosen = reveal(sampler, block, drawn, logits)
+        decision = reveal(decide, block, drawn, logits, jnp.zeros(len(shown)))
+        revealed, chosen = decision.reveal, decision.tokens
         tokens = drawn.token if chosen is None else jnp.clip(chosen, 0, logits.shape[1] - 1)
         return jnp.where(revealed, tokens, shown)
 

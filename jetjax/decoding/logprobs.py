@@ -17,6 +17,27 @@ def penalise(
     return jnp.where(seen, jnp.where(logits > 0, logits / strength, logits * strength), logits)
 
 
+def penalise_counts(
+    logits: Float[Array, "*rows vocab"],
+    counts: Int[Array, "*rows vocab"],
+    presence: Float[Array, "*#rows"],
+    frequency: Float[Array, "*#rows"],
+) -> Float[Array, "*rows vocab"]:
+    """OpenAI's two penalties, by how often each token is in the completion so far."""
+    return logits - presence[..., None] * (counts > 0) - frequency[..., None] * counts
+
+
+def guide(
+    conditional: Float[Array, "*rows hidden"],
+    unconditional: Float[Array, "*rows hidden"],
+    scale: Float[Array, "*#rows"],
+) -> Float[Array, "*rows hidden"]:
+    """Classifier-free guidance. The head is linear, so mixing its inputs mixes the logits."""
+    own = conditional.astype(jnp.float32)
+    mixed = own + scale[..., None] * (own - unconditional.astype(jnp.float32))
+    return mixed.astype(conditional.dtype)
+
+
 def token_logprobs(
     logits: Float[Array, "*rows vocab"],
     tokens: Int[Array, "*rows"],

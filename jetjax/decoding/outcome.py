@@ -13,9 +13,11 @@ class Outcome(NamedTuple):
     tokens: Int32[Array, "*blocks width"]  # MASKED where they stay so.
     logprobs: Float[Array, "*blocks width"]  # These two are 0 where nothing was drawn.
     entropies: Float[Array, "*blocks width"]
-    steps: Int32[Array, "*blocks width"]  # Which of this pass's steps revealed each, or 0.
+    steps: Int32[Array, "*blocks width"]  # Which of this pass's steps wrote or reopened each, or 0.
+    rows: Int32[Array, "*blocks width"]  # Of the draw that the figures come from.
     num_steps: Any = 1  # Only speculation takes another number of steps, or sets the rest.
     side: Any = 0  # Tokens that it leaves to run beside the block in the next pass.
     verifying: Any = 0  # Whether those check a draft.
     proposed: Any = 0  # Drafts or guesses that the pass checked.
     accepted: Any = 0
+    holds: Any = False  # Whether the sampler keeps the block going even if no mask is left.

@@ -11,6 +11,7 @@ from typing import NamedTuple, Protocol
 from jetjax.model.families import Family
 
 CACHES = ("block", "none", "prefix", "dual", "var")
+WHOLE_CANVAS = ("none", "prefix", "dual")  # Under these, a block sees the masks of all later ones.
 
 
 class Canvas(Protocol):

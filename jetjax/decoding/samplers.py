@@ -1,4 +1,4 @@
-"""The built-in samplers.
+"""The built-in samplers that keep no state and change no token.
 
 They are frozen pytrees. Their numbers reach the compiled program as arrays, so a sweep over a
 threshold compiles nothing.
@@ -12,7 +12,7 @@ from flax import struct
 from jaxtyping import Array, Float, Int
 
 from jetjax import checks
-from jetjax.decoding.block import Block, Positions, Sampler, Tokens, highest
+from jetjax.decoding.block import Block, Positions, Tokens, highest
 
 
 def check_setting(name: str, value: Any, high: float) -> None:
@@ -21,12 +21,9 @@ def check_setting(name: str, value: Any, high: float) -> None:
         checks.real_number(name, value, 0, high)
 
 
-def check_sampler(name: str, value: Any) -> str | Sampler:
-    if isinstance(value, type):
-        raise ValueError(f"{name} must be an instance, such as {value.__name__}(...), not a class")
-    if not isinstance(value, str) and not callable(value):
-        raise ValueError(f"unknown {name} {value!r:.80}: pass a function of a block, or a name")
-    return value if callable(value) else checks.one_of(name, value, BY_NAME)
+def check_count(name: str, value: Any, low: int) -> None:
+    if isinstance(value, int | float | str):
+        checks.whole_number(name, value, low, 2**31 - 1)
 
 
 def time_share(
@@ -186,19 +183,3 @@ class Origin:
     def __call__(self, block: Block) -> Positions:
         share, of = time_share(jnp.asarray(block.step), jnp.asarray(block.num_steps))
         return block.masked & jax.random.bernoulli(block.key, share / of, block.masked.shape)
-
-
-BY_NAME: dict[str, Sampler] = {
-    "sequential": Sequential(),
-    "anti_sequential": AntiSequential(),
-    "low_confidence_static": LowConfidenceStatic(),
-    "low_confidence_dynamic": LowConfidenceDynamic(),
-    "confidence_threshold": ConfidenceThreshold(),
-    "least_entropy": LeastEntropy(),
-    "top2_margin": Top2Margin(),
-    "dynamic_pmax": DynamicPmax(),
-    "causal_waterfall": CausalWaterfall(),
-    "entropy_bounded": EntropyBounded(),
-    "random": Random(),
-    "origin": Origin(),
-}

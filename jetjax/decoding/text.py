@@ -9,12 +9,15 @@ from jetjax.text.codec import utf8_decoder
 class TextStream:
     """The work for each token does not depend on how many came before."""
 
-    def __init__(self, tokenizer: Tokenizer, stop_strings: Sequence[str]) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, stop_strings: Sequence[str], *, special_tokens: bool = False
+    ) -> None:
         self._codec = codec = tokenizer.codec
+        self._skipped = {} if special_tokens else codec.special_names
         self._decoder = utf8_decoder()
         self._pieces: list[str] = []
         self._length = 0
-        # The text has no special tokens, so a stop string that names one needs a search of its own.
+        # The text may lack special tokens, so a stop string that names one needs its own search.
         special = [s for s in stop_strings if any(name in s for name in codec.special_ids)]
         self._in_text = _StopSearch(stop_strings)
         self._with_special_tokens = _StopSearch(special)
@@ -22,7 +25,7 @@ class TextStream:
 
     def push(self, token: int, *, may_stop: bool) -> bool:
         """Adds a token, and says whether it completes a stop string."""
-        if (name := self._codec.special_names.get(token)) is not None:
+        if (name := self._skipped.get(token)) is not None:
             starts = self._with_special_tokens.feed(name, [self._length] * len(name))
         else:
             fresh = self._decoder.decode(self._codec.piece(token))

@@ -84,6 +84,7 @@ def conclude_step(
         logprobs=jnp.where(decided, logprobs, plain.logprobs),
         entropies=plain.entropies,
         steps=(masked & (tokens != MASKED)).astype(jnp.int32),
+        rows=plain.rows,
         num_steps=(~holds).astype(jnp.int32),
         side=holds * 2 * masked.shape[1],
         verifying=holds,

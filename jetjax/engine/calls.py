@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 from jetjax.engine.core import EngineCore
 from jetjax.engine.outputs import Failure, Inbox
-from jetjax.engine.request import Task
+from jetjax.engine.task import Task
 from jetjax.outputs import Completion, Update
 from jetjax.progress import lower_total, progress_bar
 

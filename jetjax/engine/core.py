@@ -10,15 +10,16 @@ from typing import Concatenate
 import jax
 
 from jetjax import memory
-from jetjax.decoding.reveal import unusable_sampler
+from jetjax.decoding.tracing import unusable_sampler
 from jetjax.engine.features.feature import Feature, Parts
 from jetjax.engine.loop import Loop
 from jetjax.engine.model_runner import ModelRunner
 from jetjax.engine.outputs import Failure, Inbox, OutputProcessor
-from jetjax.engine.request import Request, Task
+from jetjax.engine.request import Request
 from jetjax.engine.sampling_runner import SamplerError, SamplingRunner
 from jetjax.engine.scheduling.planner import Planner
 from jetjax.engine.sizing import ResolvedConfig
+from jetjax.engine.task import Task
 from jetjax.jax_settings import own_settings
 from jetjax.model.params import Params
 from jetjax.model.transformer import Weights
@@ -215,9 +216,7 @@ class EngineCore:
         self._runner.weights.require_alive()
 
     def _enqueue(self, request: Request) -> None:
-        for feature in self._loop.features:
-            if (state := feature.attach(request)) is not None:
-                request.features[type(feature)] = state
+        self._loop.attach(request)
         self._planner.replicas.add(request)
         self._outputs.deliver(request)  # A feature may have written its start, or all of it.
 

@@ -11,18 +11,32 @@ from jetjax.config import EngineConfig, GenerationConfig
 from jetjax.engine import calls
 from jetjax.engine.core import CLOSED, EngineCore
 from jetjax.engine.features.grammar import Grammars
+from jetjax.engine.features.guidance import Guidance
+from jetjax.engine.features.infilling import Infilling
+from jetjax.engine.features.recording import Recording
+from jetjax.engine.features.revising import Revising
 from jetjax.engine.features.speculation.drafting import Drafting
 from jetjax.engine.features.speculation.lookahead import LookingAhead
 from jetjax.engine.features.speculation.self_verify import SelfVerifying
 from jetjax.engine.intake import Configs, make_tasks, require_fit
 from jetjax.engine.outputs import Inbox
-from jetjax.engine.request import Task
 from jetjax.engine.sizing import Demand, resolve
+from jetjax.engine.task import Task
 from jetjax.model.params import DTYPES, Params, check_weights, require_concrete, require_same_model
 from jetjax.outputs import Completion, EngineStats, Update
 from jetjax.text.prompts import Prompt, Prompts
 
-_FEATURES = (Grammars, Drafting, LookingAhead, SelfVerifying)
+# The last two apply their requests' reports themselves, so the others read those first.
+_FEATURES = (
+    Guidance,
+    Drafting,
+    LookingAhead,
+    SelfVerifying,
+    Revising,
+    Recording,
+    Infilling,
+    Grammars,
+)
 
 
 class Engine:
@@ -140,8 +154,9 @@ class Engine:
     def _tasks(self, prompts: Prompts, cfg: Configs, first_index: int = 0) -> list[Task]:
         config = self.core.config
         arguments = (self._require_open(), prompts, cfg, config.max_length, first_index)
-        tasks = make_tasks(*arguments, across_hosts=config.placement.spans_hosts)
-        require_fit(tasks, config.cache_positions)
+        hosts = config.placement.spans_hosts
+        tasks = make_tasks(*arguments, across_hosts=hosts, cache_positions=config.cache_positions)
+        require_fit(tasks, config)
         return tasks
 
     def _require_open(self) -> Params:

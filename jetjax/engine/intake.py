@@ -1,28 +1,33 @@
 """From what users pass in to checked tasks. Every mistake is found here, before any work."""
 
 import dataclasses
-import logging
 import secrets
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from jetjax import hosts
 from jetjax.config import GenerationConfig
 from jetjax.decoding.noise import seed_for_prompt
+from jetjax.decoding.outcome import MASKED
 from jetjax.decoding.policies import policy_for
-from jetjax.decoding.reveal import CONFIDENCES, split_sampler
+from jetjax.decoding.reveal import CONFIDENCES
 from jetjax.decoding.speculation import Drafter, SelfVerify
-from jetjax.engine.request import Task
+from jetjax.decoding.tracing import SplitSampler, logit_temperatures, split_sampler
+from jetjax.engine.combinations import require_compatible
+from jetjax.engine.sizing import ResolvedConfig
+from jetjax.engine.task import Task
+from jetjax.engine.warnings import warn_of_masks, warn_of_padding, warn_past_trained_context
 from jetjax.jax_settings import own_settings
 from jetjax.model.params import Params
-from jetjax.text.prompts import Prompts, list_prompts, prompt_token_ids
+from jetjax.text.prompts import Prompts, is_chat, list_prompts, prompt_token_ids, template_parts
+from jetjax.text.template import Hole, Template
 
 if TYPE_CHECKING:
     from jetjax.decoding.grammar.compiled import Compiled
 
 type Configs = GenerationConfig | Sequence[GenerationConfig] | None
-
-logger = logging.getLogger("jetjax")
 
 
 @own_settings()
@@ -35,7 +40,9 @@ def make_tasks(
     *,
     across_hosts: bool = False,
     warn: bool = True,
+    cache_positions: int | None = None,
 ) -> list[Task]:
+    """A `max_tokens` of None runs to `max_length`, or to `cache_positions` if that is less."""
     fresh_seed = secrets.randbits(63)
     if across_hosts:
         fresh_seed = hosts.gather(fresh_seed)[0]
@@ -47,78 +54,162 @@ def make_tasks(
         raise ValueError(
             f"got {len(given)} configs for {len(listed)} prompts: pass one, or one for each prompt"
         )
-    templates: dict[int, Task] = {}
-    tasks = []
+    resolve, tasks = _Resolver(params), []
+    has_chat = any(map(is_chat, listed))
     for place, (prompt, config) in enumerate(zip(listed, given, strict=True)):
-        if id(config) not in templates:
-            templates[id(config)] = _template(params, config)
-        template, name = templates[id(config)], f"prompt {first_index + place}"
-        ids = prompt_token_ids(params, prompt, name)
-        if len(ids) >= max_length:
-            raise ValueError(
-                f"{name} is too long: it has {len(ids)} tokens, and max_length, "
-                f"which must also hold a new token, is {max_length}"
-            )
-        task = _within(params, template, config, max_length - len(ids))
+        name = f"prompt {first_index + place}"
+        if (variables := getattr(config, "chat_template_kwargs", None)) and not has_chat:
+            raise ValueError(f"{name} is no chat, so chat_template_kwargs would have no effect")
+        if isinstance(prompt, Template):
+            parts = template_parts(params, prompt, name)
+            task = _infilling(resolve, config, parts, name, max_length)
+        else:
+            ids = prompt_token_ids(params, prompt, name, variables)
+            task = _completing(resolve, config, ids, name, max_length, cache_positions)
         seed, index = task.config.seed, place * shared
         seed = seed_for_prompt(fresh_seed, place) if seed is None else seed_for_prompt(seed, index)
         seeded = dataclasses.replace(task.config, seed=seed)
-        tasks.append(task._replace(prompt_index=first_index + place, prompt=ids, config=seeded))
+        tasks.append(task._replace(prompt_index=first_index + place, config=seeded))
     if warn:
         warn_past_trained_context(params, tasks)
+        any(warn_of_masks(task) for task in tasks)
+        warn_of_padding(params, listed, tasks)
     if across_hosts:
         hosts.require_same("prompts and settings", [*map(_fingerprint, tasks)])
     return tasks
 
 
-def require_fit(tasks: Sequence[Task], cache_positions: int) -> None:
-    """Refuses what could not finish even with the whole cache to itself."""
+@own_settings()
+def check_config(params: Params, config: GenerationConfig) -> None:
+    """Raises what every prompt would raise under this config."""
+    _Resolver(params)(config)
+
+
+def require_fit(tasks: Sequence[Task], config: ResolvedConfig) -> None:
+    """Refuses what could not finish even with the whole engine to itself."""
     task = max(tasks, key=lambda task: task.cache_positions, default=None)
-    if task is not None and task.cache_positions > cache_positions:
+    if task is not None and task.cache_positions > config.cache_positions:
         raise ValueError(
             f"prompt {task.prompt_index} can never fit: its {len(task.prompt)} tokens and "
             f"{task.max_tokens} new ones need {task.cache_positions} places in the cache, which "
-            f"has {cache_positions}. Lower max_tokens, or raise num_pages or memory_fraction"
+            f"has {config.cache_positions}. Lower max_tokens, or raise num_pages or memory_fraction"
         )
+    for task in filter(lambda task: task.guided, tasks):
+        span = task.block_length if task.policy.exact else task.canvas_end
+        if task.cache_positions > config.slot_length or 2 * span > config.step_capacity:
+            raise ValueError(
+                f"prompt {task.prompt_index} is too long for cfg_scale, which runs its "
+                f"{task.canvas_end} positions twice: lower max_tokens, or raise the engine's "
+                "max_length and max_step_tokens"
+            )
 
 
-def _template(params: Params, config: Any) -> Task:
-    """All of a task that does not depend on its prompt."""
-    config = GenerationConfig() if config is None else config
-    if not isinstance(config, GenerationConfig):
-        raise ValueError(f"cfg must be a GenerationConfig, not {config!r:.80}")
-    model, tokenizer = params.config, params.tokenizer
-    config = config.for_model(model)
-    stop_ids = {*config.stop_token_ids, *(() if config.ignore_eos else model.stop_token_ids)}
-    if config.stop:
-        if tokenizer is None:
-            raise ValueError("stop strings need a tokenizer, and this model has none")
-        # Special tokens never appear in the text, so they are caught by id.
-        stop_ids.update(tokenizer.special_ids[s] for s in config.stop if s in tokenizer.special_ids)
-    # Without a filter the two are one, and banned ids stay in the softmax.
-    unfiltered = config.confidence == "filtered" and config.top_k == 0 and config.top_p == 1
-    sampler = split_sampler(config.sampler, config.block_length, model.vocab_size)
-    if isinstance(config.speculation, SelfVerify) and sampler.chooses_tokens:
+class _Resolver:
+    """Makes all of a task that does not depend on its prompt, once for each config of a call."""
+
+    def __init__(self, params: Params) -> None:
+        self.params = params
+        self._tasks: dict[Any, Task] = {}
+        self._samplers: dict[Any, SplitSampler] = {}
+
+    def __call__(self, config: Any, **changes: Any) -> Task:
+        if (key := (id(config), *changes.items())) not in self._tasks:
+            config = GenerationConfig() if config is None else config
+            if not isinstance(config, GenerationConfig):
+                raise ValueError(f"cfg must be a GenerationConfig, not {config!r:.80}")
+            if changes:
+                changes["min_tokens"] = min(config.min_tokens, changes["max_tokens"])
+                config = dataclasses.replace(config, **changes)
+            self._tasks[key] = self._resolve(config.for_model(self.params.config))
+        return self._tasks[key]
+
+    def _resolve(self, config: Any) -> Task:
+        model, tokenizer = self.params.config, self.params.tokenizer
+        stop_ids = {*config.stop_token_ids, *(() if config.ignore_eos else model.stop_token_ids)}
+        if config.stop:
+            if tokenizer is None:
+                raise ValueError("stop strings need a tokenizer, and this model has none")
+            # Special tokens may not appear in the text, so they are caught by id.
+            special = tokenizer.special_ids
+            stop_ids.update(special[stop] for stop in config.stop if stop in special)
+        if ids := config.allowed_token_ids:
+            banned = stop_ids if config.min_tokens else ()
+            if not model.drawable_ids()[list(set(ids).difference(banned))].any():
+                raise ValueError(
+                    "allowed_token_ids has no token that can be drawn: the mask never is, nor an "
+                    "id that no token has, nor a stop id before min_tokens"
+                )
+        shape = (config.block_length, model.vocab_size, frozenset(stop_ids))
+        if (key := (id(config.sampler), *shape)) not in self._samplers:
+            self._samplers[key] = split_sampler(config.sampler, *shape)
+        # Without a filter the two are one, and banned ids stay in the softmax.
+        filtered = config.top_k > 0 or config.top_p < 1 or config.min_p > 0
+        unfiltered = config.confidence == "filtered" and not filtered
+        num_steps = 1 if model.causal else config.denoising_steps
+        task = Task(
+            prompt_index=0,
+            prompt=[],
+            config=config,
+            block_length=config.block_length,
+            num_steps=num_steps,
+            confidence=CONFIDENCES.index("unfiltered" if unfiltered else config.confidence),
+            sampler=self._samplers[key],
+            max_tokens=config.max_tokens,
+            stop_ids=frozenset(stop_ids),
+            mask_id=None if model.causal else model.mask_token_id,
+            tokenizer=tokenizer,
+            policy=policy_for(model.family, config.cache),
+            needed_side=2 * config.block_length * isinstance(config.speculation, SelfVerify),
+            logit_temperatures=logit_temperatures(config.sampler, num_steps),
+        )
+        require_compatible(task)
+        return task._replace(grammar=_compiled_grammar(self.params, config))
+
+
+def _completing(
+    resolve: _Resolver,
+    config: Any,
+    prompt: list[int],
+    name: str,
+    max_length: int,
+    cache_positions: int | None,
+) -> Task:
+    if (room := max_length - len(prompt)) < 1:
         raise ValueError(
-            "speculation=SelfVerify cannot be combined with a sampler that chooses tokens: "
-            "its draft must be drawn from the model"
+            f"{name} is too long: it has {len(prompt)} tokens, and max_length, "
+            f"which must also hold a new token, is {max_length}"
         )
-    return Task(
-        prompt_index=0,
-        prompt=[],
-        config=config,
-        block_length=config.block_length,
-        num_steps=1 if model.causal else config.denoising_steps,
-        confidence=CONFIDENCES.index("unfiltered" if unfiltered else config.confidence),
-        sampler=sampler,
-        max_tokens=config.max_tokens,
-        stop_ids=frozenset(stop_ids),
-        mask_id=None if model.causal else model.mask_token_id,
-        tokenizer=tokenizer,
-        policy=policy_for(model.family, config.cache),
-        needed_side=2 * config.block_length * isinstance(config.speculation, SelfVerify),
-        grammar=_compiled_grammar(params, config),
-    )
+    task = resolve(config)
+    if task.config.max_tokens is None:
+        if cache_positions:  # With room for the rest of the last block.
+            held = (cache_positions - task.needed_side) // (1 + task.guided) - task.block_length + 1
+            room = max(min(room, held - len(prompt)), 1)
+        task = resolve(config, max_tokens=room)
+    # Under full attention the canvas shapes the result, so the resolved config is cut too.
+    elif task.max_tokens > room and resolve.params.config.full_attention:
+        task = resolve(config, max_tokens=room)
+    return task._replace(prompt=prompt, max_tokens=min(task.max_tokens, room))
+
+
+def _infilling(
+    resolve: _Resolver, config: Any, parts: list[Any], name: str, max_length: int
+) -> Task:
+    prompt, *rest = parts
+    lengths = [part.length if isinstance(part, Hole) else len(part) for part in rest]
+    if (total := len(prompt) + sum(lengths)) > max_length:
+        raise ValueError(
+            f"{name} is too long: it has {total} tokens, and max_length is {max_length}"
+        )
+    template, holes = np.full(sum(lengths), MASKED, np.int32), []
+    for part, end, length in zip(rest, np.cumsum(lengths).tolist(), lengths, strict=True):
+        if isinstance(part, Hole):
+            holes.append(slice(end - length, end))
+        else:
+            template[end - length : end] = part
+    task = resolve(config, max_tokens=len(template), stop=())
+    task = task._replace(prompt=prompt, template=template, holes=tuple(holes), stop_ids=frozenset())
+    require_compatible(task, f"{name}: ")
+    return task
 
 
 def _compiled_grammar(params: Params, config: Any) -> "Compiled | None":
@@ -126,34 +217,7 @@ def _compiled_grammar(params: Params, config: Any) -> "Compiled | None":
         return None
     from jetjax.decoding.grammar.compiled import compile_for
 
-    specials = params.tokenizer.special_ids if params.tokenizer else ()
-    if strings := [string for string in config.stop if string not in specials]:
-        raise ValueError(
-            f"grammar cannot be combined with stop={strings[0]!r}, which could cut the output "
-            "short of what the grammar requires"
-        )
     return compile_for(config.grammar, params)
-
-
-def _within(params: Params, template: Task, config: GenerationConfig | None, room: int) -> Task:
-    """Under full attention the canvas shapes the result, so the resolved config is cut too."""
-    if template.max_tokens <= room or not params.config.full_attention:
-        return template._replace(max_tokens=min(template.max_tokens, room))
-    config = config or GenerationConfig()
-    cut = dataclasses.replace(config, max_tokens=room, min_tokens=min(config.min_tokens, room))
-    return _template(params, cut)
-
-
-def warn_past_trained_context(params: Params, tasks: Sequence[Task]) -> None:
-    """Once for all of them."""
-    context = params.config.family.trained_context
-    for task in tasks:
-        if context and task.canvas_end > context:
-            message = "prompt %d and its completion take %d positions; %s was trained on %d"
-            logger.warning(
-                message, task.prompt_index, task.canvas_end, params.config.model_type, context
-            )
-            return
 
 
 def _fingerprint(task: Task) -> Any:
@@ -163,4 +227,4 @@ def _fingerprint(task: Task) -> Any:
     method = method.num_tokens if isinstance(method, Drafter) else method
     grammar = getattr(task.config.grammar, "source", None)  # Its repr is cut short.
     stable = {"sampler": leaves, "speculation": method, "grammar": grammar}
-    return task.prompt, vars(task.config) | stable
+    return task.prompt, task.template.tolist(), vars(task.config) | stable

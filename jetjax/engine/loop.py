@@ -7,6 +7,7 @@ import numpy as np
 from jaxtyping import Array, Int32
 
 from jetjax.engine.features.feature import Feature, Parts
+from jetjax.engine.request import Request
 from jetjax.engine.sampling_runner import Step
 from jetjax.engine.scheduling.planner import Plan
 from jetjax.engine.state.mirror import SlotMask
@@ -41,7 +42,9 @@ class Loop:
         for feature in features:
             feature.before_draw(step)
         if step.drawing.any():
-            sampler.draw(step)
+            for rows in sampler.draw(step):
+                for feature in features:
+                    feature.after_draw(step, rows)
             for feature in features:
                 feature.advance(step)
             sampler.advance(step)
@@ -58,13 +61,23 @@ class Loop:
             self.counts.experts_hit += int(experts_hit)
             self.counts.replica_passes += int(batch.spans.length.any(axis=1).sum())
 
+    def attach(self, request: Request) -> None:
+        """Gives a request that is new or has been rewound its state for each feature."""
+        for feature in self.features:
+            if (state := feature.attach(request)) is not None:
+                request.features[type(feature)] = state
+
     def _in_use(self) -> list[Feature]:
         uses = self.parts.planner.mirror.uses
         return [each for each in self.features if type(each) in uses and each.slots.any()]
 
     def _start_pass(self, unread: SlotMask | None) -> None:
         planner, runner, self.in_flight = self.parts.planner, self.parts.runner, None
-        if (plan := planner.plan(unread)) is None:
+        plan = planner.plan(unread)
+        for request in planner.take_interrupted():
+            request.rewind(exactly=True)
+            self.attach(request)
+        if plan is None:
             return
         for feature in self._in_use():
             feature.before_pass(plan)
@@ -81,7 +94,7 @@ class Loop:
             report = pending.read()
             report = report.select(step.drawing[report.slots])
             mirror.note_device(report)
-            broken = np.isnan(report.tokens[..., 1].view(np.float32)).any(axis=1)
+            broken = np.isnan(report.records["logprob"]).any(axis=1)
             for request in mirror.requests[report.slots[broken]]:
                 error = NonFiniteLogitsError.of(request.task.prompt_index, request.num_generated)
                 outputs.fail(request, error)
@@ -95,3 +108,5 @@ class Loop:
         ended_block = mirror.watched & (mirror.fields.block_start > start)
         for request in mirror.requests[ended_block | (mirror.fields.done != 0)]:
             outputs.deliver(request)
+            if request.slot is not None:
+                mirror.watched[request.slot] = request.watched

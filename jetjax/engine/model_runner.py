@@ -13,17 +13,18 @@ from jetjax import memory
 from jetjax.engine.programs.background import Call, compiler_for
 from jetjax.engine.programs.buckets import DRAW_ROWS
 from jetjax.engine.programs.program import Program
-from jetjax.engine.request import Task
 from jetjax.engine.sizing import ResolvedConfig
 from jetjax.engine.state.cache import KVCache
 from jetjax.engine.state.mirror import Edits
 from jetjax.engine.state.slots import DeviceState, Rows
 from jetjax.engine.state.weights import EngineWeights
 from jetjax.engine.step import draw, edit, forward
+from jetjax.engine.task import Task
 from jetjax.model.params import Params
 from jetjax.model.sharding import put
 from jetjax.model.transformer import head_weight
 
+FEWEST_MASKS = 32  # Rows of allowed tokens that are written at once.
 _EDITS_AT_ONCE = 2048
 _KEPT_UPLOADS = 64
 

@@ -1,62 +1,24 @@
-"""One sample of one prompt: its settings, where it ends, and its `Completion`."""
+"""One sample of one prompt: its settings, where it ends, and what it reports."""
 
-from typing import TYPE_CHECKING, Any, NamedTuple
+import functools
+import time
+from typing import Any
 
 import numpy as np
 
-from jetjax.config import GenerationConfig
 from jetjax.decoding.noise import stream_for_sample
-from jetjax.decoding.outcome import MASKED
-from jetjax.decoding.policies import Policy, first_block_start
-from jetjax.decoding.reveal import SplitSampler
 from jetjax.decoding.text import TextStream
+from jetjax.engine.completion import Ending, History, make_completion
 from jetjax.engine.scheduling.sequence import Sequence
 from jetjax.engine.state.fields import STOPS, Fields
-from jetjax.model.tokenizer import Tokenizer
-from jetjax.outputs import Completion, FinishReason, Update
-
-if TYPE_CHECKING:  # Importing llguidance takes time, and most calls need none of it.
-    from jetjax.decoding.grammar.compiled import Compiled
+from jetjax.engine.task import Task
+from jetjax.outputs import Completion, Metrics, Update
 
 _STOP_FIELDS = Fields._fields[STOPS]
-
-
-class Task(NamedTuple):
-    """A checked prompt with its settings resolved, shared by all of its samples."""
-
-    prompt_index: int
-    prompt: list[int]
-    config: GenerationConfig
-    block_length: int
-    num_steps: int
-    confidence: int  # An index into CONFIDENCES.
-    sampler: SplitSampler
-    max_tokens: int  # The config's, or less where `max_length` comes first.
-    stop_ids: frozenset[int]
-    mask_id: int | None  # None for a causal model.
-    tokenizer: Tokenizer | None
-    policy: Policy
-    needed_side: int = 0  # Positions after its block that its speculation cannot do without.
-    grammar: "Compiled | None" = None
-
-    @property
-    def canvas_end(self) -> int:
-        """Where its last block ends."""
-        first = first_block_start(len(self.prompt), self.block_length, grid=self.policy.on_grid)
-        end = len(self.prompt) + self.max_tokens
-        return end + (first - end) % self.block_length
-
-    @property
-    def cache_positions(self) -> int:
-        """The most positions that it will have in the cache."""
-        return self.canvas_end - (self.mask_id is None) + self.needed_side
-
-
-class Ending(NamedTuple):
-    reason: FinishReason
-    kept: int
-    by_stop_token: bool = False
-    text_end: int | None = None  # Where a stop string begins.
+_FLOATS = (
+    *("temperature", "top_p", "min_p"),
+    *("repetition_penalty", "presence_penalty", "frequency_penalty"),
+)
 
 
 class Request(Sequence):
@@ -68,22 +30,30 @@ class Request(Sequence):
     def __init__(self, task: Task, sample_index: int, streaming: bool, every_step: bool) -> None:
         super().__init__(task.prompt, task.block_length, task.canvas_end, task.policy)
         self.task, self.sample_index, self.needed_side = task, sample_index, task.needed_side
+        self.template, self.guided = task.template, task.guided
+        self.repeats_block = task.sampler.code.keeps_state  # The state is lost with the slot.
         self.streaming, self.every_step = streaming, every_step
         self.ending: Ending | None = None
         self.features: dict[type, Any] = {}  # The state of each feature that it uses.
         # Under a grammar, only the grammar can tell a stop from text.
         self._stop_ids = frozenset() if task.grammar else task.stop_ids
-        self._stop_strings = () if task.grammar else task.config.stop
+        tokens = task.tokenizer.special_ids if task.grammar and task.tokenizer else ()
+        self._stop_strings = [stop for stop in task.config.stop if stop not in tokens]
+        self._arrived_at, self._first_block_at = time.perf_counter(), 0.0
+        self._shown_steps = 0  # That `every_step` has reported, and that are being repeated.
         self._reported = (0, 0, False)  # Tokens, characters, and the end.
         self._searched = 0  # Final tokens that have been searched for an ending.
         self._restart_search()
+
+    @functools.cached_property
+    def history(self) -> History:
+        return History()
 
     def settings(self) -> Fields:
         task, config = self.task, self.task.config
         assert config.seed is not None
         with np.errstate(over="ignore"):
-            floats = np.array([config.temperature, config.top_p, config.repetition_penalty], "f4")
-        temperature, top_p, penalty = floats.view(np.int32)
+            floats = np.array([getattr(config, name) for name in _FLOATS], np.float32)
         stream = stream_for_sample(config.seed, self.sample_index)
         high, low = np.array(divmod(stream, 2**32), np.uint32).view(np.int32)
         earliest_stop = self.prompt_length + min(config.min_tokens, self.canvas_end)
@@ -93,14 +63,17 @@ class Request(Sequence):
             "causal": task.mask_id is None,
             "constrained": task.grammar is not None,
             "confidence": task.confidence,
-            "temperature": temperature,
+            "extra_steps": task.sampler.extra_steps,
+            "draws_all": task.sampler.code.draws_all,
+            "tempered": task.logit_temperatures is not None,
+            "restricted": config.allowed_token_ids is not None,
+            "biased": config.logit_bias is not None,
             "top_k": config.top_k,
-            "top_p": top_p,
-            "repetition_penalty": penalty,
             "stream_high": high,
             "stream_low": low,
             "earliest_stop": earliest_stop if config.min_tokens else 0,
         }
+        own |= dict(zip(_FLOATS, floats.view(np.int32), strict=True))
         stops = dict(zip(_STOP_FIELDS, sorted(self._stop_ids), strict=False))
         return super().settings()._replace(**own, **stops)
 
@@ -108,7 +81,13 @@ class Request(Sequence):
     def watched(self) -> bool:
         """Whether the host must look at each block as it ends. If not, the device finds the end."""
         stops = self._stop_strings or len(self._stop_ids) > len(_STOP_FIELDS)
-        return self.streaming or bool(stops)
+        return self.streaming or bool(stops) or not self._first_block_at
+
+    @property
+    def logit_temperature(self) -> float:
+        """Its sampler's, in the coming step."""
+        table: Any = self.task.logit_temperatures
+        return table[min(self.step, len(table) - 1)]
 
     @property
     def num_generated(self) -> int:
@@ -121,8 +100,12 @@ class Request(Sequence):
         """Those of the finished blocks, after the prompt."""
         return self.ids[self.prompt_length : self.block_start].tolist() if self.started else []
 
-    def rewind(self) -> None:
-        """Goes back to the start of the open block. The noise is fixed, so nothing is lost."""
+    def rewind(self, *, exactly: bool = False) -> None:
+        """Goes back to the start of the open block. The noise is fixed, so nothing is lost.
+
+        If its steps will be repeated `exactly`, they are not reported again.
+        """
+        self._shown_steps = max(self._shown_steps, self.steps) if exactly else 0
         self._restart_search()
         if not self.started:
             return
@@ -133,16 +116,19 @@ class Request(Sequence):
             return
         start, tokens = self.block_start, self.storage.tokens
         first = max(start, self.prompt_length)
-        tokens[first:] = (MASKED, 0, 0, 0, False)
-        self.step, self.masks = 0, start + self.block_length - first
-        self.steps = tokens["step"][:first].max()
+        self.blank(tokens, first)
+        self.history.forget_from(start)
+        self.masks = self.holes_in_block(start)
+        steps = max(self.history.block_ends.values(), default=tokens["step"][:first].max(initial=0))
+        self.step, self.steps = 0, steps
 
     def find_ending(self) -> None:
         """Searches the newly final tokens for a stop id, a stop string or the limit."""
-        if self.ending or not self.started:
+        if not self.started or (self.ending and not self._stop_strings):
             return
         task, first = self.task, self.prompt_length
-        final = min(self.num_generated, task.max_tokens)
+        if final := min(self.num_generated, task.max_tokens):
+            self._first_block_at = self._first_block_at or time.perf_counter()
         fresh = self.ids[first + self._searched : first + final].tolist()
         for kept, token in enumerate(fresh, self._searched + 1):
             # The text sees a stop id too, since a stop string may end with it.
@@ -151,10 +137,11 @@ class Request(Sequence):
             elif token in self._stop_ids:
                 self.ending = Ending("stop", kept, by_stop_token=True)
             elif kept == task.max_tokens:
-                self.ending = Ending("length", kept)
-            if self.ending:
-                return
-        self._searched = final
+                self.ending = self.ending or Ending("length", kept)  # A grammar may have ended it.
+            else:
+                continue
+            break
+        self._searched = min(self.num_generated, final)
 
     def abort(self) -> None:
         self.ending = self.ending or Ending("abort", self.num_generated)
@@ -178,12 +165,12 @@ class Request(Sequence):
     def report_steps(self, updates: dict[object, Update], start: int, steps_before: int) -> None:
         """Adds the unfinished states that the block at `start` has had since `steps_before`."""
         block = self.storage.tokens[max(start, self.prompt_length) : start + self.block_length]
-        for step in range(steps_before + 1, self.steps + 1):
+        for step in range(max(steps_before, self._shown_steps) + 1, self.steps + 1):
             state = [
                 token if token >= 0 and at <= step else None
                 for token, _, _, at, _ in block.tolist()
             ]
-            if None in state and not self.ending:
+            if (None in state or self.block_start == start) and not self.ending:
                 updates[self, start, step] = Update(
                     prompt_index=self.task.prompt_index,
                     sample_index=self.sample_index,
@@ -196,33 +183,17 @@ class Request(Sequence):
         task, self._searched = self.task, 0
         self._text: TextStream | None = None
         if task.tokenizer is not None and (self.streaming or self._stop_strings):
-            self._text = TextStream(task.tokenizer, self._stop_strings)
+            special = not task.config.skip_special_tokens
+            self._text = TextStream(task.tokenizer, self._stop_strings, special_tokens=special)
 
     def _completion(self) -> Completion:
         assert self.ending
-        task, (reason, kept, by_stop_token, text_end) = self.task, self.ending
-        end = self.prompt_length + kept
-        tokens = self.storage.tokens[self.prompt_length : end]
-        cut = self.storage.tokens[end : self.block_start]
-        ids, text, token_texts = tokens["id"].tolist(), "", []
-        if task.tokenizer is not None:
-            decoder = task.grammar.vocabulary if task.grammar else task.tokenizer
-            text = decoder.text(ids[: kept - by_stop_token])
-            token_texts = task.tokenizer.token_texts(ids)
-        return Completion(
-            prompt_index=task.prompt_index,
-            sample_index=self.sample_index,
-            text=text[:text_end],
-            finish_reason=reason,
-            forward_passes=self.passes if task.config.speculation else self.steps,
-            prompt_token_ids=list(task.prompt),
-            token_ids=ids,
-            logprobs=tokens["logprob"].tolist(),
-            entropies=tokens["entropy"].tolist(),
-            steps=tokens["step"].tolist(),
-            cut_token_ids=cut["id"].tolist(),
-            cut_steps=cut["step"].tolist(),
-            config=task.config,
-            token_texts=token_texts,
-            forced=tokens["forced"].astype(bool).tolist(),
+        now = time.perf_counter()
+        metrics = Metrics(
+            first_block_seconds=(self._first_block_at or now) - self._arrived_at,
+            seconds=now - self._arrived_at,
+            cached_tokens=self.cached_tokens or 0,
+            forward_tokens=self.storage.tokens_run.item(),
         )
+        parts = (self.task, self.sample_index, self.ending, self.history, metrics)
+        return make_completion(self, *parts)

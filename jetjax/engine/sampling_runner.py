@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -11,23 +10,22 @@ import numpy as np
 from jaxtyping import Bool, Int
 
 from jetjax.decoding.outcome import MASKED
+from jetjax.engine.logits_processor import LogitsProcessor
 from jetjax.engine.model_runner import ModelRunner
 from jetjax.engine.programs.buckets import DRAW_ROWS
 from jetjax.engine.programs.program import Program
 from jetjax.engine.request import Request
 from jetjax.engine.scheduling.planner import Batch
-from jetjax.engine.state.fields import as_float
+from jetjax.engine.state.fields import Fields
 from jetjax.engine.state.groups import Group, Groups
 from jetjax.engine.state.mirror import Mirror, Report, SlotList, SlotMask
-from jetjax.engine.state.slots import RowTable, ban_row
+from jetjax.engine.state.slots import RowTable
 from jetjax.engine.step import draw
-from jetjax.engine.step.advance import PackedReport, advance
+from jetjax.engine.step.advance import PackedReport, advance, advance_with_logits
 from jetjax.engine.step.draw import Scored
 from jetjax.engine.step.sample import MemberTable, Sampling, sample, sample_with_logits
 from jetjax.model.transformer import head_weight
-from pallas_kernels.remask import Logits, suits_shortlist
-
-FEWEST_MASKS = 32  # Rows of allowed tokens that are written at once.
+from pallas_kernels.remask import Logits
 
 type Places = tuple[Int[np.ndarray, "places"], Bool[np.ndarray, "places"]]  # And which are real.
 
@@ -80,25 +78,22 @@ class SamplingRunner:
         self.reset()
 
     def reset(self) -> None:
-        """Forgets the groups, and so frees their numbers on the device."""
-        self.groups = Groups(self._config)
+        """Forgets the groups and the biases, and so frees their arrays on the device."""
+        self.groups, self._processor = Groups(self._config), LogitsProcessor(self._runner)
 
     def admit(self, mirror: Mirror) -> None:
-        """Gives the requests that have just got a slot their group and their banned ids."""
+        """Takes the sampling settings of the requests that have just got a slot."""
         admitted, mirror.admitted = mirror.admitted, []
-        admitted = [request for request in admitted if request.slot is not None]
-        for request in admitted:
-            self.groups.join(request, mirror.occupied)
-        banning = (request for request in admitted if request.task.config.min_tokens)
-        for lot in itertools.batched(banning, FEWEST_MASKS):
-            flags = np.ones((FEWEST_MASKS, 32 * self._mask_words), bool)
-            for row, request in zip(flags, lot, strict=False):
-                row[list(request.task.stop_ids)] = False
-            bits = np.packbits(flags, axis=1, bitorder="little").view(np.uint32)
-            self._runner.write_allowed([ban_row(request.slot) for request in lot], bits)
+        if admitted := [request for request in admitted if request.slot is not None]:
+            for request in admitted:
+                self.groups.join(request, mirror.occupied)
+            self._processor.admit(admitted)
 
-    def draw(self, step: Step) -> None:
-        """Draws a token for every row, at most `DRAW_ROWS` of each replica at a time."""
+    def draw(self, step: Step) -> Iterator[range]:
+        """Draws a token for every row, at most `DRAW_ROWS` of each replica at a time.
+
+        It yields those rows, while `step.scored` holds their logits.
+        """
         runner, state, config = self._runner, self._runner.state, self._config
         most, backend = int(step.batch.spans.rows.sum(axis=1).max()), config.backend
         # Backwards, so that the logits which are left in the end are the first.
@@ -107,26 +102,15 @@ class SamplingRunner:
             step.scored = None  # Before the next logits are made.
             step.scored = self.score(step, first + np.arange(config.replicas * size) % size)
             state.draws = runner.run(draw.draw, state.draws, step.scored, state.allowed, backend)
+            yield range(first, first + size)
 
     def score(self, step: Step, index: Int[np.ndarray, "rows"]) -> Scored:
-        """The logits of each replica's rows at `index`, with their top-k and top-p thresholds."""
-        runner, slots, drawing = self._runner, step.mirror.fields, step.drawing
-        # A size's first draw runs the optional programs too, to no effect, so that turning on a
-        # filter, a penalty or a ban later compiles nothing.
+        """The logits of each replica's rows at `index`, with the lowest that the filters keep."""
+        # A size's first draw also compiles the usual filters and the repetition penalty.
         if first := len(index) not in self._compiled:
-            runner.compiler.wait_for(("draw", len(index)))
-            runner.write_allowed([], np.zeros((FEWEST_MASKS, self._mask_words), np.uint32))
-        logits, rows = self._logits(step, index, penalise=first)
-        top_k, top_p = slots.top_k[drawing], as_float(slots.top_p)[drawing]
-        threshold = runner.upload(np.full(len(index), -np.inf, np.float32), "rows")
-        if first or top_k.any() or (top_p < 1).any():
-            inputs, short = (logits, runner.state.allowed, rows), suits_shortlist(top_k, top_p)
-            backend, top_p_first = self._config.backend, runner.model.family.top_p_first
-            if first or not short:
-                threshold = runner.run(draw.search_threshold, *inputs, backend, top_p_first)
-            if first or short:
-                listed = runner.run(draw.shortlist_threshold, *inputs, top_p_first)
-                threshold = listed if short else threshold
+            self._runner.compiler.wait_for(("draw", len(index)))
+        logits, rows = self._logits(step, index, warm=first)
+        threshold = self._processor.threshold(step.mirror, step.drawing, logits, rows, warm=first)
         self._compiled.add(len(index))
         return Scored(logits, rows, threshold)
 
@@ -136,39 +120,35 @@ class SamplingRunner:
         for report in step.reports:
             slots[report.slots] = False
         for group, members in self.groups.split(slots):
-            sampling = self.sampling(group)
-            if group.needs_logits:
-                self.sample(step, group, members, np.zeros_like(members))
-                marked = sampling._replace(structure=None)
-                self.report(step, advance, group, members, None, marked)
-            else:
-                self.report(step, advance, group, members, group.leaves, sampling)
+            program, parts = advance, iter([(None, ())])
+            if group.code.needs_logits:
+                program = advance_with_logits
+                parts = self._block_logits(step, members, np.zeros_like(members), group)
+            for places, logits in parts:
+                more = (group.leaves, group.memory, *logits, self.sampling(group))
+                [group.memory] = self.report(step, program, group, members, *more, places=places)
+                del logits, more  # Before the next are made.
         step.scored = None
 
     def sample(self, step: Step, group: Group, slots: SlotList, branches: SlotList) -> None:
         """Runs the group's sampler on these blocks, and leaves its marks in the draws."""
         state, config, length = self._runner.state, self._config, group.block_length
-
-        def run(program: Program, places: Places, *more: Any) -> None:
+        most = config.most_blocks(length) + config.replicas * config.speculation_tokens // length
+        program, parts = sample, iter([(self._padded(len(slots), most), ())])
+        if group.code.needs_logits:
+            program, parts = sample_with_logits, self._block_logits(step, slots, branches, group)
+        for places, logits in parts:
             table = self._members(slots, places, branches)
-            arguments = (state.draws, state.slots, state.slot_rows, table, group.leaves, *more)
+            more = (table, group.leaves, *logits, self.sampling(group))
             state.draws = self._run_sampler(
-                step.mirror.requests[slots], program, *arguments, self.sampling(group)
+                step.mirror.requests[slots],
+                program,
+                state.draws,
+                state.slots,
+                state.slot_rows,
+                *more,
             )
-
-        if not group.needs_logits:
-            branched = config.replicas * config.speculation_tokens // length
-            run(sample, self._padded(len(slots), config.most_blocks(length) + branched))
-            return
-        # The head runs again, in whole blocks: keeping the draw's logits would take gigabytes.
-        rows, bucket = _rows_of(step, slots, branches, length), config.buckets.size
-        at_once = max(DRAW_ROWS // length, 1)
-        for index, real in self.by_replica(slots, at_once, lambda n: bucket(n * length) // length):
-            own = rows[index].reshape(config.replicas, -1)
-            padding = ((0, 0), (0, bucket(own.shape[1]) - own.shape[1]))
-            logits, table = self._logits(step, np.pad(own, padding, constant_values=-1).ravel())
-            run(sample_with_logits, (index, real), logits, state.allowed, table)
-            del logits
+            del logits, more
 
     def report(
         self,
@@ -178,18 +158,39 @@ class SamplingRunner:
         slots: SlotList,
         *more: Any,
         places: Places | None = None,
-    ) -> None:
-        """Advances `slots` by a program that takes what `advance` takes, and then `more`."""
+    ) -> list[Any]:
+        """Advances the `slots` at `places` by a program that starts as `advance` does.
+
+        The program also takes `more`. This returns what it gives beside the slots and its report.
+        """
         state = self._runner.state
         places = places or self._padded(len(slots), self._config.most_blocks(group.block_length))
-        table, requests = self._members(slots, places), step.mirror.requests[slots]
+        table, slots = self._members(slots, places), slots[places[0][places[1]]]
         arguments = (state.slots, state.draws, state.slot_rows, table, *more)
-        state.slots, packed = self._run_sampler(requests, program, *arguments)
+        requests = step.mirror.requests[slots]
+        state.slots, packed, *rest = self._run_sampler(requests, program, *arguments)
         packed.copy_to_host_async()
         step.reports.append(PendingReport(slots, requests, packed, places[1]))
+        return rest
 
     def sampling(self, group: Group) -> Sampling:
-        return Sampling(group.structure, group.block_length, self._runner.model.vocab_size)
+        return Sampling(group.code, group.block_length, self._runner.model.vocab_size)
+
+    def _block_logits(
+        self, step: Step, slots: SlotList, branches: SlotList, group: Group
+    ) -> Iterator[Any]:
+        """Places in `slots`, some at a time, with their logits, allowed tokens and rows.
+
+        The head runs again, in whole blocks: keeping the draw's logits would take gigabytes.
+        """
+        config, length, bucket = self._config, group.block_length, self._config.buckets.size
+        rows, at_once = _rows_of(step, slots, branches, length), max(DRAW_ROWS // length, 1)
+        for index, real in self.by_replica(slots, at_once, lambda n: bucket(n * length) // length):
+            own = rows[index].reshape(config.replicas, -1)
+            padding = ((0, 0), (0, bucket(own.shape[1]) - own.shape[1]))
+            logits, table = self._logits(step, np.pad(own, padding, constant_values=-1).ravel())
+            yield (index, real), (logits, self._runner.state.allowed, table)
+            del logits
 
     def _members(
         self, slots: SlotList, places: Places, branches: SlotList | None = None
@@ -211,24 +212,18 @@ class SamplingRunner:
             end, first = np.minimum(counts, done + most), counts.cumsum(axis=0) - counts
             yield (np.minimum(offsets, end - 1) + first).ravel(), (offsets < end).ravel()
 
-    @property
-    def _mask_words(self) -> int:
-        return -(-self._runner.model.vocab_size // 32)
-
     def _padded(self, count: int, size: int) -> Places:
         index = np.arange(count if self.eager else size)
         return np.minimum(index, count - 1), index < count
 
     def _logits(
-        self, step: Step, index: Int[np.ndarray, "rows"], *, penalise: bool = False
+        self, step: Step, index: Int[np.ndarray, "rows"], *, warm: bool = False
     ) -> tuple[Logits, RowTable]:
         runner, state = self._runner, self._runner.state
         weight = head_weight(runner.weights.on_device())
         sent = runner.upload(index.astype(np.int32), "rows")
         logits, rows = runner.run(draw.head, weight, state.hidden, state.rows, sent)
-        if penalise or (as_float(step.mirror.fields.repetition_penalty)[step.drawing] != 1).any():
-            logits = runner.run(draw.penalise, logits, rows, state.slots)
-        return logits, rows
+        return self._processor.adjust(step.mirror, step.drawing, logits, rows, warm=warm), rows
 
     def _run_sampler(self, requests: Iterable[Request], program: Program, *arguments: Any) -> Any:
         eager = self.eager and program.runs_sampler
@@ -241,10 +236,11 @@ def _rows_of(
 ) -> Int[np.ndarray, "blocks block_length"]:
     """The row of each position of these blocks within its replica, or -1 where it has none."""
     mirror, index = step.mirror, np.arange(length)
-    first = step.first_row[slots, None]
-    block = mirror.tokens["id"][slots[:, None], mirror.fields.block_start[slots, None] + index]
-    in_block = np.where(block == MASKED, first + (block == MASKED).cumsum(axis=1) - 1, -1)
-    in_branch = first + mirror.fields.masks[slots, None] + (branches[:, None] - 1) * length + index
+    first, own = step.first_row[slots, None], Fields(*mirror.table[:, slots, None])
+    masked = mirror.tokens["id"][slots[:, None], own.block_start + index] == MASKED
+    drawn = np.where(own.draws_all, own.block_start + index >= own.first_drawn, masked)
+    in_block = np.where(drawn, first + drawn.cumsum(axis=1) - 1, -1)
+    in_branch = first + own.masks + (branches[:, None] - 1) * length + index
     return np.where(branches[:, None] > 0, in_branch, in_block)
 
 

@@ -222,6 +222,6 @@ def _working_bytes(params: Params, resolved: ResolvedConfig) -> int:
     """A generous bound on a step's activations and logits, the slots and their allowed tokens."""
     model = params.config
     per_token = model.activations_per_token * params.dtype.itemsize
-    by_id = (3 * DRAW_ROWS * 4 + 2 * resolved.masked_slots) * model.vocab_size
-    slots = 4 * resolved.num_slots * resolved.slot_length
+    by_id = (13 * DRAW_ROWS + 2 * resolved.masked_slots) * model.vocab_size
+    slots = 8 * resolved.num_slots * resolved.slot_length
     return resolved.step_capacity * per_token + by_id + slots

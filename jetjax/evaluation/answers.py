@@ -14,9 +14,10 @@ from jetjax.config import EngineConfig, GenerationConfig
 from jetjax.decoding.noise import seed_for_prompt
 from jetjax.engine import calls
 from jetjax.engine.engine import Engine
-from jetjax.engine.intake import make_tasks, require_fit, warn_past_trained_context
-from jetjax.engine.request import Task
+from jetjax.engine.intake import make_tasks, require_fit
 from jetjax.engine.sizing import Demand
+from jetjax.engine.task import Task
+from jetjax.engine.warnings import warn_past_trained_context
 from jetjax.evaluation.work import Work
 from jetjax.model.params import Params
 from jetjax.outputs import Completion
@@ -37,6 +38,7 @@ def config_for(task_settings: Mapping[str, Any], own: Mapping[str, Any]) -> Gene
         checks.one_of("generation setting of a task", name, SETTINGS)
     stops = (*until, *checks.several(given.get("stop")), *checks.several(own.get("stop")))
     merged = {**given, **own, "stop": tuple(dict.fromkeys(filter(None, stops)))}
+    merged.pop("chat_template_kwargs", None)  # The harness has had the template applied.
     if merged.get("grammar") is not None:  # It says where an answer ends.
         merged["stop"] = own.get("stop", ())
     return GenerationConfig(**merged)
@@ -52,7 +54,9 @@ def answer(
     """Runs all requests in one engine, which is then freed."""
     started = time.perf_counter()
     tasks = _tasks(params, requests, configs, limits.max_length)
-    cut = [(t, c) for t, c in zip(tasks, configs, strict=True) if t.max_tokens < c.max_tokens]
+    cut = [
+        (t, c) for t, c in zip(tasks, configs, strict=True) if t.max_tokens < (c.max_tokens or 0)
+    ]
     for task, config in cut[:1]:
         example = f"such as {task.max_tokens:,} tokens in place of {config.max_tokens:,}"
         work.notify(len(cut), len(tasks), f"answers had only the rest of the context, {example}")
@@ -60,7 +64,7 @@ def answer(
     opened = [request.args[0].rstrip().endswith(_THINK) for request in requests]
     demand = Demand.of(params, limits, [task.cache_positions for task in tasks])
     with Engine(params, limits, demand=demand) as engine:
-        require_fit(tasks, engine.core.config.cache_positions)
+        require_fit(tasks, engine.core.config)
         first = [
             _without_stops(t) if thinks else t for t, thinks in zip(tasks, opened, strict=True)
         ]

@@ -17,7 +17,7 @@ from jetjax.evaluation.cache import CacheKeys
 from jetjax.evaluation.work import Work
 from jetjax.jobs.fingerprint import fingerprint
 from jetjax.model.params import Params, check_weights
-from jetjax.scoring.pairs import Pair, check_pair, continuation_ids
+from jetjax.scoring.pairs import Pair, check_pair
 from jetjax.scoring.score import Score, Scorer, check_method
 
 
@@ -140,6 +140,7 @@ class JetjaxLM(LM):
                 tokenize=False,
                 add_generation_prompt=add_generation_prompt,
                 continue_final_message=not add_generation_prompt,
+                **self._settings.get("chat_template_kwargs") or {},
             )
         except Exception as error:  # A template may raise anything.
             raise ValueError(f"the chat template fails: {error}") from error
@@ -154,7 +155,8 @@ class JetjaxLM(LM):
     @property
     def tokenizer_name(self) -> str:
         """The harness keys its cache of prompts on this."""
-        rules = (self.tokenizer.chat_template, self.tokenizer.special_tokens_map)
+        variables = self._settings.get("chat_template_kwargs")
+        rules = (self.tokenizer.chat_template, self.tokenizer.special_tokens_map, variables)
         return f"jetjax-{utils.hash_string(repr(rules))[:16]}"
 
     def set_cache_hook(self, cache_hook: Any) -> None:
@@ -180,7 +182,7 @@ class JetjaxLM(LM):
         prompt, whole = map(self.tokenizer.prompt_ids, (kept, kept + continuation))
         if whole[: len(prompt)] == prompt:
             return prompt, whole[len(prompt) :]
-        return prompt, continuation_ids(self.tokenizer, continuation)
+        return prompt, self.tokenizer.continuation_ids(continuation)
 
     def _score(self, pairs: Sequence[Pair], method: Any) -> list[Score]:
         started, scorer = time.perf_counter(), Scorer(self.params, method, self._limits.backend)

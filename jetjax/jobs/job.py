@@ -11,10 +11,11 @@ from jetjax.config import EngineConfig, GenerationConfig
 from jetjax.decoding.noise import seed_for_prompt
 from jetjax.engine import calls
 from jetjax.engine.engine import Engine
-from jetjax.engine.intake import make_tasks, require_fit, warn_past_trained_context
+from jetjax.engine.intake import make_tasks, require_fit
 from jetjax.engine.outputs import Failure
-from jetjax.engine.request import Task
 from jetjax.engine.sizing import Demand
+from jetjax.engine.task import Task
+from jetjax.engine.warnings import warn_of_masks, warn_past_trained_context
 from jetjax.jobs.fingerprint import fingerprint
 from jetjax.jobs.layouts import as_prompt
 from jetjax.jobs.output import FORMAT_VERSION, Output, Stamp
@@ -51,7 +52,7 @@ class Job:
         lengths = [longest.cache_positions] * sum(self.prompts.samples)
         with Engine(params, self.engine, demand=Demand.of(params, self.engine, lengths)) as engine:
             try:
-                require_fit([longest], engine.core.config.cache_positions)
+                require_fit([longest], engine.core.config)
             except ValueError as error:
                 raise ValueError(self._blame(entry, error)) from None
             output.repair()
@@ -112,8 +113,14 @@ class Job:
     def _check(self, params: Params, seed: int) -> tuple[Entry, Task]:
         """Finds what only the model can object to, now and not hours in. Returns the longest."""
         bar = progress_bar(None, iterable=self.prompts, desc="Checking", leave=False)
-        pairs = ((entry, self._task(params, entry, seed)) for entry in bar)
-        entry, longest = max(pairs, key=lambda pair: pair[1].cache_positions)
+
+        def pairs() -> Iterator[tuple[Entry, Task]]:
+            warned = False
+            for entry in bar:
+                yield entry, (task := self._task(params, entry, seed))
+                warned = warned or warn_of_masks(task)
+
+        entry, longest = max(pairs(), key=lambda pair: pair[1].cache_positions)
         warn_past_trained_context(params, [longest])
         return entry, longest
 

@@ -81,6 +81,10 @@ class Layout:
         except UnicodeEncodeError:
             raise ValueError("prompt holds half of a character (a lone surrogate)") from None
         given = {name: fields.get(name) for name in SETTINGS if name not in self.names}
+        if not isinstance(
+            given.get("trace"), bool
+        ):  # Data sets also call a model's reasoning that.
+            given["trace"] = None
         given |= reading.settings
         # A table with gaps writes the whole numbers beside them as floats.
         settings = {

@@ -4,6 +4,7 @@ Each line carries the job's `Stamp`. So the file can be moved, and cannot disagr
 """
 
 import contextlib
+import dataclasses
 import json
 import os
 import sys
@@ -181,10 +182,23 @@ def _record(entry: Entry, completion: Completion, stamp: Stamp) -> dict[str, Any
         "entropies": completion.entropies,
         "steps": completion.steps,
         "forward_passes": completion.forward_passes,
+        **optional_results(completion),
         "jetjax": stamp._asdict(),
     }
     names = beside_results(entry.fields, place.keys() | result.keys())
     return place | dict(zip(names, entry.fields.values(), strict=True)) | result
+
+
+def optional_results(completion: Completion) -> dict[str, Any]:
+    """Those that only some settings give, as JSON has them."""
+    results: dict[str, Any] = {}
+    if completion.edits:
+        results["edits"] = list(map(dataclasses.asdict, completion.edits))
+    if completion.config.top_logprobs:
+        results["top_logprobs"] = completion.top_logprobs
+    if completion.trace is not None:
+        results["trace"] = {name: column.tolist() for name, column in completion.trace.items()}
+    return results
 
 
 def beside_results(keys: Collection[str], taken: Collection[str]) -> Iterator[str]:

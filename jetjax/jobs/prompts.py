@@ -19,7 +19,8 @@ from jetjax.jobs.layouts import SETTINGS, Layout
 _FOREIGN_KEYS = {
     key: advice
     for advice, keys in {
-        "Put it in 'messages'": ("system", "system_prompt", "tools"),
+        "Put it in 'messages'": ("system", "system_prompt"),
+        "Put it in 'chat_template_kwargs'": ("tools", "enable_thinking"),
         "The setting is 'grammar'": ("regex", "json_schema", "response_format", "guided_json"),
         "The setting is 'max_tokens'": ("max_completion_tokens", "max_output_tokens", "gen_length"),
         "The setting is 'stop_token_ids'": ("stop_words",),

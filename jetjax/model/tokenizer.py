@@ -87,23 +87,40 @@ class Tokenizer:
 
     def prompt_ids(self, text: str) -> list[int]:
         """Adds the start token that the model was trained with, unless the text has it."""
-        codec, start = self.codec, self.wrapped.bos_token_id
-        ids = codec.encode(text)
-        if ids and ids[0] != start and codec.backend.encode("").ids[:1] == [start]:
-            return [start, *ids]
-        return ids
+        ids, start = self.codec.encode(text), self.start_ids()
+        return start + ids if ids and ids[:1] != start else ids
 
-    def chat_ids(self, messages: Iterable[Any], tools: Sequence[Any] | None = None) -> list[int]:
-        """The prompt for the assistant's next turn."""
-        return chat.chat_ids(self.codec, self._render, messages, tools)
+    def continuation_ids(self, text: str) -> list[int]:
+        """The tokens of text that follows other text: with no start token, and no space added."""
+        codec = self.codec
+        if codec.sentencepiece:  # It puts a space before a text, so a line break takes that place.
+            lead, whole = codec.encode("\n"), codec.encode(f"\n{text}")
+            if whole[: len(lead)] == lead:
+                return whole[len(lead) :]
+        return codec.encode(text)
 
-    def _render(self, messages: list[dict[str, Any]], tools: list[Any] | None) -> str:
-        try:
-            return self.wrapped.apply_chat_template(
-                messages, tools=tools, add_generation_prompt=True, tokenize=False
-            )
-        except Exception as error:  # A template may raise anything.
-            raise ValueError(f"the chat template fails: {error}") from error
+    def start_ids(self) -> list[int]:
+        """The start token, if the model was trained with one."""
+        start = [self.wrapped.bos_token_id]
+        return start if self.codec.backend.encode("").ids[:1] == start else []
+
+    def chat_ids(
+        self, messages: Iterable[Any], tools: Sequence[Any] | None = None, /, **variables: Any
+    ) -> list[int]:
+        """The prompt for the assistant's next turn. `variables` go to the chat template."""
+        tools = variables.pop("tools", tools)
+        variables = chat.escaped(self.codec, variables)
+        variables.setdefault("add_generation_prompt", not variables.get("continue_final_message"))
+
+        def render(messages: list[dict[str, Any]], tools: list[Any] | None) -> str:
+            try:
+                return self.wrapped.apply_chat_template(
+                    messages, tools=tools, tokenize=False, **variables
+                )
+            except Exception as error:  # A template may raise anything.
+                raise ValueError(f"the chat template fails: {error}") from error
+
+        return chat.chat_ids(self.codec, render, messages, tools)
 
     def text(self, ids: Iterable[int], *, special_tokens: bool = False) -> str:
         return self.codec.text(ids, special_tokens=special_tokens)

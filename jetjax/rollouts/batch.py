@@ -1,4 +1,4 @@
-"""Completions as padded arrays that describe every block state in which a token was revealed."""
+"""Completions as padded arrays that describe every block state in which a token was written."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any, Self
@@ -8,11 +8,16 @@ import numpy as np
 from flax import struct
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from jetjax.decoding.policies import CACHES, first_block_start, on_grid
+from jetjax.decoding.policies import CACHES, WHOLE_CANVAS, first_block_start, on_grid
+from jetjax.decoding.tracing import logit_temperatures
 from jetjax.engine.programs.buckets import next_power_of_two
 from jetjax.outputs import Completion, list_completions
 
 NEVER = 2**31 - 1  # The step of what no step reveals.
+# Arrays that are left out where all are 0, each with the one that decides.
+_OPTIONAL = {name: name for name in ("given", "edits", "cfg_scale", "logit_temperature")}
+_OPTIONAL |= {"bias_ids": "bias_values", "bias_values": "bias_values"}
+_OPTIONAL |= {"count_penalties": "count_penalties"}
 
 
 @struct.dataclass
@@ -36,7 +41,16 @@ class ReplayBatch:
     cache: Int[ArrayLike, "batch"] | None = None  # An index into CACHES.
     any_cache: bool = struct.field(pytree_node=False, default=True)
     off_grid: bool = struct.field(pytree_node=False, default=False)
-    forced: Bool[ArrayLike, "batch new"] | None = None  # By a grammar. `replay` gives 0 there.
+    forced: Bool[ArrayLike, "batch new"] | None = None  # `replay` gives 0 there.
+    # Each of the rest is None unless some completion needs it.
+    given: Bool[ArrayLike, "batch length"] | None = None  # By a template.
+    # Removed tokens: the position, the id, the step that wrote it and the last that saw it.
+    edits: Int[ArrayLike, "batch edits 4"] | None = None
+    cfg_scale: Float[ArrayLike, "batch"] | None = None
+    logit_temperature: Float[ArrayLike, "batch new"] | None = None
+    bias_ids: Int[ArrayLike, "batch biases"] | None = None
+    bias_values: Float[ArrayLike, "batch biases"] | None = None
+    count_penalties: Float[ArrayLike, "batch 2"] | None = None  # For presence and frequency.
 
     @classmethod
     def from_completions(
@@ -51,9 +65,14 @@ class ReplayBatch:
             raise ValueError("a ReplayBatch needs at least one completion")
         columns = {name: [row[name] for row in rows] for name in rows[0]}
         arrays = {name: _stack(name, column, at_least) for name, column in columns.items()}
+        unused = [
+            name
+            for name, deciding in _OPTIONAL.items()
+            if not arrays[deciding].any() and getattr(at_least, name, None) is None
+        ]
         longest = max(*columns["block_length"], at_least.longest_block if at_least else 1)
         return cls(
-            **arrays,
+            **{name: array for name, array in arrays.items() if name not in unused},
             longest_block=int(longest),
             any_cache=caches != {"none"} or bool(at_least and at_least.any_cache),
             off_grid=not all(map(on_grid, caches)) or bool(at_least and at_least.off_grid),
@@ -72,7 +91,7 @@ def _row(completion: Completion) -> dict[str, Any]:
     revealed_at = [0] * start + completion.steps + completion.cut_steps
     origin = first_block_start(start, block_length, grid=on_grid(config.cache))
     forced = completion.forced or [False] * kept
-    if config.grammar is not None:  # It ends within a block, whose rest stays masked.
+    if config.grammar is not None or completion.holes:  # The last block's rest may stay masked.
         rest = (origin - len(tokens)) % block_length
         tokens, revealed_at = tokens + [0] * rest, revealed_at + [NEVER] * rest
     if (
@@ -85,11 +104,14 @@ def _row(completion: Completion) -> dict[str, Any]:
             "its tokens, steps and log-probabilities must match in length, and end with a block"
         )
     canvas_end = len(tokens)
-    if config.cache in ("none", "prefix", "dual"):  # The masks of all later blocks were seen too.
-        canvas_end = max(start + config.max_tokens + -config.max_tokens % block_length, canvas_end)
+    if config.cache in WHOLE_CANVAS and (new := config.max_tokens):
+        canvas_end = max(start + new + -new % block_length, canvas_end)
     unreached = canvas_end - len(tokens)
     # Steps are counted across blocks, so each names one state.
     steps, first, state = np.unique(completion.steps, return_index=True, return_inverse=True)
+    given, bias = np.zeros(canvas_end, bool), config.logit_bias or {}
+    given[start : start + kept] = forced if completion.holes else False
+    edits = [(start + e.index, e.token_id, e.step, e.removed_at) for e in completion.edits]
     return {
         "mask": np.ones(kept, bool),
         "forced": np.array(forced, bool),
@@ -105,18 +127,37 @@ def _row(completion: Completion) -> dict[str, Any]:
         "repetition_penalty": np.float32(config.repetition_penalty),
         "canvas_end": np.int32(canvas_end),
         "cache": np.int32(CACHES.index(config.cache or "block")),
+        "given": given,
+        "edits": np.array(edits, np.int32).reshape(-1, 4),
+        "cfg_scale": np.float32(config.cfg_scale),
+        "logit_temperature": _logit_temperatures(completion, start - origin),
+        "bias_ids": np.array(list(bias), np.int32),
+        "bias_values": np.array(list(bias.values()), np.float32),
+        "count_penalties": np.array([config.presence_penalty, config.frequency_penalty], "f4"),
     }
 
 
+def _logit_temperatures(completion: Completion, offset: int) -> Float[np.ndarray, "new"]:
+    """The sampler's in the step that wrote each token, or 0 if it has none."""
+    config, count = completion.config, len(completion.token_ids)
+    if (table := logit_temperatures(config.sampler, config.denoising_steps or 1)) is None:
+        return np.zeros(count, np.float32)
+    block = (offset + np.arange(count)) // (config.block_length or 1)
+    before = np.cumsum([0, *completion.block_steps])[block]
+    return table[np.clip(np.array(completion.steps, int) - before - 1, 0, len(table) - 1)]
+
+
 def _stack(name: str, column: Sequence[Any], at_least: ReplayBatch | None) -> Any:
-    if not column[0].ndim:
+    if not column[0].ndim or name == "count_penalties":
         return np.stack(column)
     least = 8 if name in ("state_start", "state_step") else 16
-    size = max(
-        _bucket(max(map(len, column))), getattr(at_least, name).shape[1] if at_least else least
-    )
-    fill = NEVER if name == "revealed_at" else 0
-    return np.stack([np.pad(row, (0, size - len(row)), constant_values=fill) for row in column])
+    earlier = getattr(at_least, name, None)
+    size = max(_bucket(max(map(len, column))), least if earlier is None else earlier.shape[1])
+    shape, fill = (len(column), size, *column[0].shape[1:]), NEVER * (name == "revealed_at")
+    padded = np.full(shape, fill, column[0].dtype)
+    for row, own in zip(padded, column, strict=True):
+        row[: len(own)] = own
+    return padded
 
 
 def _bucket(count: int) -> int:

@@ -1,4 +1,4 @@
-"""`replay`: one pass over the final text and, beside it, every state that its blocks were in."""
+"""`replay`: the log-probabilities of completions, as a differentiable function of the weights."""
 
 import functools
 from collections.abc import Iterable
@@ -10,18 +10,17 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jetjax import memory
-from jetjax.decoding.logprobs import penalise, token_logprobs
+from jetjax.decoding.logprobs import penalise, penalise_counts, token_logprobs
+from jetjax.decoding.outcome import MASKED
 from jetjax.jax_settings import own_settings
 from jetjax.model import transformer
-from jetjax.model.attention import BranchAttention
 from jetjax.model.chunks import map_in_chunks
 from jetjax.model.config import ModelConfig
 from jetjax.model.params import Params, check_token_ids, check_weights
 from jetjax.outputs import Completion, list_completions
-from jetjax.rollouts.batch import NEVER, ReplayBatch, pick
-from jetjax.rollouts.canvas import canvas_states
-
-MOST_KEPT_VALUES = 2**29  # A gradient that would keep more activations recomputes them instead.
+from jetjax.rollouts.batch import ReplayBatch, pick
+from jetjax.rollouts.visibility import hidden_at, tokens_at
+from pallas_kernels.remask import invert_temperature
 
 
 @overload
@@ -32,11 +31,11 @@ def replay(params: Params, completions: Iterable[Completion]) -> list[Float[Arra
 
 @own_settings()
 def replay(params: Params, completions: ReplayBatch | Iterable[Completion]) -> Any:
-    """Each token's log-probability under `params`, in the block state in which it was revealed.
+    """Each token's log-probability under `params`, in the block state in which it was last written.
 
     It is differentiable. Completions give one array each. A `ReplayBatch`, which can be passed into
     a jitted function, gives one padded array that is 0 outside `batch.mask`. A token that a
-    grammar forced gets 0 too.
+    grammar forced or a template gave gets 0 too.
     """
     check_weights(params)
     if isinstance(completions, ReplayBatch):
@@ -63,59 +62,34 @@ def _replay(
     rows, length = batch.tokens.shape
     position = batch.prompt_length[:, None] + jnp.arange(batch.mask.shape[1])[None]
     position = jnp.minimum(position, length - 1)
-    if config.full_attention:
-        states = canvas_states(config, weights, batch, position)
-    elif config.causal:  # Each token is read off the one before it, so the text is all there is.
-        no_states = batch.state_start[:, :0]
-        hidden = _hidden(
-            config, weights, batch.replace(state_start=no_states, state_step=no_states)
-        )
-        states = pick(hidden, position - 1)
-    else:
-        hidden = _hidden(config, weights, batch)
-        within = position % batch.block_length[:, None]
-        states = pick(hidden, length + batch.state_of_token * batch.longest_block + within)
+    states, row = hidden_at(config, weights, batch, position), jnp.arange(rows)[:, None]
 
-    never = jnp.full((rows, config.vocab_size), NEVER, jnp.int32)
-    first_seen = never.at[jnp.arange(rows)[:, None], batch.tokens].min(batch.revealed_at)
+    def one_position(column: dict[str, Any]) -> Float[Array, "batch"]:
+        logits = transformer.head(transformer.head_weight(weights), column["states"])
+        if batch.logit_temperature is not None:
+            logits *= invert_temperature(column["logit_temperature"])[:, None]
+        if batch.bias_ids is not None:
+            logits = logits.at[row, batch.bias_ids].add(batch.bias_values)
+        # The penalties count what the step found, up to the end of its block.
+        found = jax.vmap(tokens_at, (0, 0, None, None))(batch, column["steps"], 0, length)
+        index = jnp.arange(length)[None]
+        counted = (found != MASKED) & (index < column["block_ends"][:, None])
+        seen = jnp.zeros(logits.shape, bool).at[row, found].max(counted)
+        logits = penalise(logits, seen, batch.repetition_penalty)
+        if batch.count_penalties is not None:
+            counted &= index >= batch.prompt_length[:, None]
+            counts = jnp.zeros(logits.shape, jnp.int32).at[row, found].add(counted)
+            logits = penalise_counts(logits, counts, *batch.count_penalties.T)
+        return token_logprobs(logits, column["tokens"], batch.temperature)
 
-    def one_position(column: tuple[Array, Array, Array]) -> Float[Array, "batch"]:
-        states, tokens, steps = column
-        logits = transformer.head(transformer.head_weight(weights), states)
-        logits = penalise(logits, first_seen < steps[:, None], batch.repetition_penalty)
-        return token_logprobs(logits, tokens, batch.temperature)
-
-    columns = (
-        states,
-        pick(batch.tokens, position),
-        pick(batch.revealed_at, position),
-    )
-    by_position = tuple(column.swapaxes(0, 1) for column in columns)
+    columns = {
+        "states": states,
+        "tokens": pick(batch.tokens, position),
+        "steps": pick(batch.revealed_at, position),
+        "block_ends": pick(batch.state_start, batch.state_of_token) + batch.block_length[:, None],
+        "logit_temperature": batch.logit_temperature,
+    }
+    by_position = jax.tree.map(lambda column: column.swapaxes(0, 1), columns)
     logprobs = map_in_chunks(one_position, by_position, rows * config.vocab_size)
     drawn = batch.mask if batch.forced is None else batch.mask & ~batch.forced
     return jnp.where(drawn, logprobs.T, 0)
-
-
-def _hidden(
-    config: ModelConfig, weights: transformer.Weights, batch: Any
-) -> Float[Array, "batch length+states*longest_block hidden"]:
-    rows, length = batch.tokens.shape
-    block_length = batch.block_length[:, None]
-    text = jnp.broadcast_to(jnp.arange(length), (rows, length))
-    within = jnp.arange(batch.longest_block)[None]
-    states = batch.state_start[..., None] + within[None]
-    known = pick(batch.revealed_at, states) < batch.state_step[..., None]
-    state_tokens = jnp.where(known, pick(batch.tokens, states), config.mask_token_id or 0)
-
-    tokens = jnp.concatenate([batch.tokens, jax.lax.collapse(state_tokens, 1)], axis=1)
-    positions = jnp.concatenate([text, jax.lax.collapse(states, 1)], axis=1)
-    attention = BranchAttention(
-        trunk_ends=(text // block_length + 1) * block_length,
-        branch_starts=batch.state_start,
-        in_branch=within < block_length,
-    )
-    per_token = config.activations_per_token + 2 * config.num_attention_heads * length
-    recompute = tokens.size * config.num_hidden_layers * per_token > MOST_KEPT_VALUES
-    return transformer.hidden_states(
-        config, weights, tokens, positions, attention, recompute=recompute
-    )

@@ -6,7 +6,6 @@ import numpy as np
 from jaxtyping import Int
 
 from jetjax.model.params import Params
-from jetjax.model.tokenizer import Tokenizer
 from jetjax.text.prompts import Prompts, list_prompts, prompt_token_ids
 
 
@@ -34,7 +33,7 @@ def check_pairs(params: Params, prompts: Prompts, continuations: Any) -> list[Pa
             raise ValueError(f"{name} must be text or token ids, not chat messages")
         own = prompt_token_ids(params, ending, name)  # It refuses what cannot be tokenised.
         if isinstance(ending, str) and params.tokenizer is not None:
-            own = continuation_ids(params.tokenizer, ending)
+            own = params.tokenizer.continuation_ids(ending)
         pairs.append(check_pair(params, ids, own, name))
     return pairs
 
@@ -52,13 +51,3 @@ def check_pair(params: Params, prompt: list[int], continuation: list[int], name:
             f"and the model's context is {config.max_position_embeddings}"
         )
     return Pair(np.array(prompt, np.int32), np.array(continuation, np.int32))
-
-
-def continuation_ids(tokenizer: Tokenizer, text: str) -> list[int]:
-    """The tokens of text that follows other text: with no start token, and no space added."""
-    codec = tokenizer.codec
-    if codec.sentencepiece:  # It puts a space before a text, so a line break takes that place.
-        lead, whole = codec.encode("\n"), codec.encode(f"\n{text}")
-        if whole[: len(lead)] == lead:
-            return whole[len(lead) :]
-    return codec.encode(text)

@@ -59,8 +59,8 @@ def chat_ids(
     codec: Codec, render: Render, messages: Iterable[Any], tools: Sequence[Any] | None = None
 ) -> list[int]:
     """Special tokens' strings within the messages and the tools stay text."""
-    chat = [_escaped(codec, message) for message in check_messages(messages)]
-    escaped_tools = _escaped(codec, tools) if tools else None
+    chat = [escaped(codec, message) for message in check_messages(messages)]
+    escaped_tools = escaped(codec, tools) if tools else None
     chat, labelled = _in_known_roles(render, chat, escaped_tools)
     # Some templates open the model's thought themselves, and then its answers only close it.
     opens_thought = labelled.rstrip().endswith(_THINK)
@@ -100,16 +100,16 @@ def _usual_role(message: Message) -> str:
     return _ROLES.get(role, role)
 
 
-def _escaped(codec: Codec, value: Any) -> Any:
+def escaped(codec: Codec, value: Any) -> Any:
     """A copy with every string escaped, however deep it lies."""
     if isinstance(value, str):
         return codec.escape(value)
     if hasattr(value, "model_dump"):  # A tool call from OpenAI's client.
         value = value.model_dump(exclude_none=True)
     if isinstance(value, Mapping):
-        return {_escaped(codec, key): _escaped(codec, item) for key, item in value.items()}
+        return {escaped(codec, key): escaped(codec, item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_escaped(codec, item) for item in value]
+        return [escaped(codec, item) for item in value]
     if isinstance(value, bytes | bytearray) or codec.escape(str(value)) != str(value):
         _require_text(value, value)
     return value

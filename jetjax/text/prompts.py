@@ -9,14 +9,16 @@ import numpy as np
 from jaxtyping import ArrayLike, Int
 
 from jetjax.model.params import Params, check_token_ids
+from jetjax.text.template import Hole, Template
 
-type Prompt = str | Sequence[int] | Int[ArrayLike, "length"] | Sequence[Mapping[str, Any]]
+type Chat = Sequence[Mapping[str, Any]]
+type Prompt = str | Sequence[int] | Int[ArrayLike, "length"] | Chat | Template
 type Prompts = Prompt | Iterable[Prompt]
 
 
 def list_prompts(prompts: Any) -> list[Any]:
-    """A bare string, list of ids or conversation is one prompt."""
-    if isinstance(prompts, str):
+    """A bare string, list of ids, conversation or template is one prompt."""
+    if isinstance(prompts, str | Template):
         return [prompts]
     if hasattr(prompts, "shape"):
         prompts = np.asarray(prompts).tolist()
@@ -27,13 +29,21 @@ def list_prompts(prompts: Any) -> list[Any]:
     return [listed] if listed and bare else listed
 
 
-def prompt_token_ids(params: Params, prompt: Any, name: str) -> list[int]:
-    """The checked ids of a string, a chat or token ids. Errors call the prompt `name`."""
+def is_chat(prompt: Any) -> bool:
+    return isinstance(prompt, list | tuple) and bool(prompt) and isinstance(prompt[0], Mapping)
+
+
+def prompt_token_ids(
+    params: Params, prompt: Any, name: str, variables: Mapping[str, Any] | None = None
+) -> list[int]:
+    """The checked ids of a string, a chat or token ids. Errors call the prompt `name`.
+
+    `variables` go to the chat template.
+    """
     if isinstance(prompt, str | list | tuple) and not prompt:
         raise ValueError(f"{name} is empty")
-    is_chat = isinstance(prompt, list | tuple) and isinstance(prompt[0], Mapping)
-    if is_chat or isinstance(prompt, str):
-        prompt = _tokenise(params, prompt, name)
+    if is_chat(prompt) or isinstance(prompt, str):
+        prompt = _tokenise(params, prompt, name, variables or {})
     try:
         ids = np.asarray(None if isinstance(prompt, bytearray) else prompt)
     except ValueError:  # Ragged.
@@ -48,15 +58,34 @@ def prompt_token_ids(params: Params, prompt: Any, name: str) -> list[int]:
     return ids.tolist()
 
 
-def _tokenise(params: Params, prompt: Any, name: str) -> list[int]:
+def template_parts(params: Params, template: Template, name: str) -> list[list[int] | Hole]:
+    """Its holes and the checked ids of its other parts. The first is the prompt, perhaps empty."""
+    tokenizer, parts = params.tokenizer, list[list[int] | Hole]()
+    if isinstance(template.parts[0], Hole):
+        parts.append(tokenizer.start_ids() if tokenizer else [])
+    for part in template.parts:
+        if isinstance(part, Hole):
+            parts.append(part)
+            continue
+        ids = prompt_token_ids(params, part, name)
+        if parts and tokenizer and isinstance(part, str):
+            ids = tokenizer.continuation_ids(part)
+        if parts and isinstance(parts[-1], list):
+            parts[-1] += ids
+        else:
+            parts.append(ids)
+    return parts
+
+
+def _tokenise(params: Params, prompt: Any, name: str, variables: Mapping[str, Any]) -> list[int]:
     if (tokenizer := params.tokenizer) is None:
         raise ValueError(f"{name} is text, and this model has no tokenizer: pass token ids")
     if not isinstance(prompt, str) and tokenizer.chat_template is None:
         raise ValueError(f"{name} is a chat, and this model has no chat template")
     try:
-        return (
-            tokenizer.prompt_ids(prompt) if isinstance(prompt, str) else tokenizer.chat_ids(prompt)
-        )
+        if isinstance(prompt, str):
+            return tokenizer.prompt_ids(prompt)
+        return tokenizer.chat_ids(prompt, **variables)
     except Exception as error:  # The tokenizers library raises plain Exceptions.
         if re.search("[\ud800-\udfff]", json.dumps(prompt, ensure_ascii=False, default=str)):
             cause = "it holds bytes that are not UTF-8 text"

@@ -5,15 +5,17 @@ import math
 import re
 import secrets
 import statistics
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from jetjax import api, checks
+from jetjax.compilations import watch_compilations
 from jetjax.config import GenerationConfig
 from jetjax.decoding.block import Opaque, Sampler
-from jetjax.engine.intake import make_tasks
+from jetjax.engine.intake import check_config
 from jetjax.model.params import Params, check_weights
 from jetjax.outputs import Completion
 from jetjax.progress import progress_bar
@@ -28,7 +30,7 @@ def compare_samplers(
     params: Params,
     prompts: Prompts,
     samplers: Iterable[Entry] | Mapping[str, Entry],
-    score: Callable[[Completion], float],
+    score: Callable[[Completion], float | Mapping[str, float]],
     cfg: GenerationConfig | None = None,
     *,
     denoising_steps: Iterable[int] | None = None,
@@ -38,6 +40,7 @@ def compare_samplers(
 
     `samplers` is a list, or a dict that names its entries. An entry is a sampler, a whole config,
     or a list of those, which makes a curve. `denoising_steps` runs each at all of those counts.
+    `score` gives a number, or a dict of several metrics, of which the first is the accuracy.
     """
     check_weights(params)
     cfg = GenerationConfig() if cfg is None else cfg
@@ -53,17 +56,30 @@ def compare_samplers(
         raise ValueError("there is nothing to compare: samplers or denoising_steps is empty")
     for name, _, config in runs:  # So that a mistake in the last does not waste the others' time.
         try:
-            make_tasks(params, [[0]], config)
+            check_config(params, config)
         except ValueError as error:
             raise ValueError(f"{name}: {error}") from error
 
     rows = []
     with progress_bar(progress, desc="Comparing", total=len(runs), unit=" run", leave=False) as bar:
         for name, setting, config in runs:
-            completions = api.generate(params, listed, config, progress=False)
-            rows.append(_row(name, setting, completions, score))
+            rows.append(_row(name, setting, *_timed(params, listed, config), score))
             bar.update()
     return Comparison(rows)
+
+
+def _timed(
+    params: Params, prompts: Any, config: GenerationConfig
+) -> tuple[list[Completion], float]:
+    """A run that spent over a twentieth of its time compiling is repeated, for a fair time."""
+    for _ in range(2):
+        with watch_compilations() as compiled:
+            started = time.perf_counter()
+            completions = api.generate(params, prompts, config, progress=False)
+            seconds = time.perf_counter() - started
+        if compiled.seconds < seconds / 20:
+            break
+    return completions, seconds
 
 
 def _runs(
@@ -132,28 +148,48 @@ def _describe(value: Any) -> str:
     return f"{type(value).__name__}({', '.join(shown)})"
 
 
-def _row(
-    name: str, setting: str, completions: list[Completion], score: Callable[[Completion], Any]
-) -> Row:
-    by_prompt: dict[int, list[float]] = {}
-    for completion in completions:
-        try:
-            value = score(completion)
-        except Exception as failure:
-            failure.add_note("score is given a Completion: see its text and prompt_index")
-            raise
+def _scores(completion: Completion, score: Callable[[Completion], Any]) -> dict[str, float]:
+    try:
+        result = score(completion)
+    except Exception as failure:
+        failure.add_note("score is given a Completion: see its text and prompt_index")
+        raise
+    scores = {}
+    for name, value in (result if isinstance(result, Mapping) else {"accuracy": result}).items():
         value = float(value) if np.asarray(value).dtype == bool and not np.ndim(value) else value
-        value = checks.real_number("a score", value, -math.inf)
-        by_prompt.setdefault(completion.prompt_index, []).append(value)
+        scores[str(name)] = checks.real_number("a score", value, -math.inf)
+    return scores
+
+
+def _row(
+    name: str,
+    setting: str,
+    completions: list[Completion],
+    seconds: float,
+    score: Callable[[Completion], Any],
+) -> Row:
+    scored = [_scores(completion, score) for completion in completions]
+    if not scored[0] or any(each.keys() != scored[0].keys() for each in scored):
+        raise ValueError("score must give the same metrics, at least one, for every completion")
     # Samples of one prompt are not independent, so the prompt is the unit.
-    means = [statistics.fmean(scores) for scores in by_prompt.values()]
+    table = np.array([[each[key] for key in scored[0]] for each in scored])
+    by_prompt = table.reshape(-1, completions[0].config.n, len(scored[0])).mean(axis=1)
+    metrics = dict(zip(scored[0], by_prompt.mean(axis=0).tolist(), strict=True))
+    means = by_prompt[:, 0].tolist()
     error = statistics.stdev(means) / math.sqrt(len(means)) if len(means) > 1 else math.nan
     passes = sum(completion.forward_passes for completion in completions)
     tokens = sum(len(completion.token_ids) for completion in completions)
-    useful = sum(len({*c.steps, *c.cut_steps} - {0}) for c in completions)
+    useful = sum(len(_steps_that_wrote(completion)) for completion in completions)
     # Under speculation, a pass is not a step.
-    steps = sum(max(c.steps + c.cut_steps, default=0) for c in completions)
+    steps = sum(sum(completion.block_steps) for completion in completions)
     # A grammar may force the first tokens, as step 0, or all of them.
     speed, idle = (tokens / passes, 1 - useful / steps) if passes else (math.inf, 0.0)
     costs = (passes / len(completions), speed, idle)
-    return Row(name, setting, statistics.fmean(means), error, *costs, completions)
+    run = statistics.fmean(c.metrics.forward_tokens for c in completions if c.metrics)
+    accuracy = statistics.fmean(means)
+    return Row(name, setting, accuracy, error, *costs, completions, run, seconds, metrics)
+
+
+def _steps_that_wrote(completion: Completion) -> set[int]:
+    edited = (step for edit in completion.edits for step in (edit.step, edit.removed_at))
+    return {*completion.steps, *completion.cut_steps, *edited} - {0}

@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import math
+from collections import defaultdict
 from collections.abc import Iterable
 from html import escape
 from typing import Literal
@@ -35,7 +36,7 @@ def show(
     """For a notebook to display. A bar starts each block, and hovering gives a token's figures.
 
     `"step"` colours a token by when its block revealed it, and `"confidence"` by its probability.
-    Tokens that a grammar forced are grey.
+    Forced and given tokens are grey. One that took the place of others is underlined.
     """
     checks.one_of("color", color, ("step", "confidence"))
     listed = list_completions(completions)
@@ -51,8 +52,12 @@ def _render(completion: Completion, color: str) -> str:
     blocks = itertools.groupby(range(len(steps)), lambda index: (start + index) // block_length)
     most = max(min(completion.config.denoising_steps or 1, block_length), 2)
 
+    replaced = defaultdict(list)
+    for edit in completion.edits:
+        replaced[edit.index].append(f"token {edit.token_id} from step {edit.step}")
+
     spans, before = [], 0
-    for _, members in blocks:
+    for number, (_, members) in enumerate(blocks):
         indices, tokens = list(members), []
         for index in (index for index in indices if index < len(texts)):
             probability, step = math.exp(completion.logprobs[index]), steps[index] - before
@@ -61,13 +66,17 @@ def _render(completion: Completion, color: str) -> str:
                 f"token {completion.token_ids[index]}, step {steps[index]}, "
                 f"probability {probability:.3f}, entropy {completion.entropies[index]:.3f}"
             )
+            if edits := replaced.get(index):
+                title += f", in place of {', '.join(edits)}"
             text = texts[index].replace("\n", "↵\n")
             if completion.forced and completion.forced[index]:
                 tokens.append(_span(text, None, f"token {completion.token_ids[index]}, forced"))
             else:
-                tokens.append(_span(text, share, title))
+                tokens.append(_span(text, share, title, edited=bool(edits)))
         spans.append(f'<span style="{_BLOCK if block_length > 1 else ""}">{"".join(tokens)}</span>')
-        before = max(steps[index] for index in indices)
+        # A sampler that revises may end a block with steps that write nothing.
+        taken = sum(completion.block_steps[number : number + 1])
+        before = max(before + taken, *(steps[index] for index in indices))
 
     if color == "step":
         marks = sorted({round(1 + (most - 1) * part / 7) for part in range(8)})
@@ -75,6 +84,7 @@ def _render(completion: Completion, color: str) -> str:
     else:
         key = "probability " + "".join(_span(f" {p:g} ", 1 - p) for p in (1, 0.75, 0.5, 0.25, 0))
     key += f" {_span(' forced ', None)}" if any(completion.forced) else ""
+    key += f" {_span(' edited ', None, edited=True)}" if completion.edits else ""
     passes = f"{completion.forward_passes} pass{'' if completion.forward_passes == 1 else 'es'}"
     summary = f"{len(texts)} tokens in {passes}, {escape(completion.finish_reason)}"
     return (
@@ -83,10 +93,11 @@ def _render(completion: Completion, color: str) -> str:
     )
 
 
-def _span(text: str, share: float | None, title: str = "") -> str:
+def _span(text: str, share: float | None, title: str = "", *, edited: bool = False) -> str:
     """Grey for a forced token, which has no `share`."""
     rgb = "215,215,215" if share is None else _colour(share)
     style = f"background:rgb({rgb});color:#111;padding:2px 0;white-space:pre-wrap"
+    style += ";text-decoration:underline wavy #a0a" * edited
     # A notebook would set the text between two dollar signs as mathematics.
     safe = escape(text).replace("$", "<span>$</span>")
     return f'<span style="{style}" title="{title}">{safe}</span>'

@@ -16,7 +16,7 @@ _NO_PLOTS = 'The plot needs matplotlib: in jetjax\'s clone, run pip install ".[p
 _MARKERS = "osD^vP*Xh<>"
 _KEY = re.compile(r"(\w+)=")
 _MOST_LABELS = 20  # With more points than this, their labels would cover the curves.
-_COLUMNS = ("sampler", "setting", "accuracy", "±", "passes", "tokens/pass", "idle")
+_COSTS = ("passes", "tokens/pass", "idle", "tokens run", "seconds")
 
 
 class Row(NamedTuple):
@@ -28,11 +28,16 @@ class Row(NamedTuple):
     tokens_per_pass: float
     idle_share: float  # Of passes that revealed nothing.
     completions: list[Completion]
+    forward_tokens: float  # That the passes ran: the mean for one completion.
+    seconds: float  # For all completions.
+    metrics: dict[str, float]  # The mean of each. The first is `accuracy`.
 
     def cells(self) -> tuple[str, ...]:
         scores = (f"{self.accuracy:.3f}", f"{self.standard_error:.3f}")
-        costs = (f"{self.forward_passes:.1f}", f"{self.tokens_per_pass:.2f}")
-        return (self.sampler, self.setting, *scores, *costs, f"{self.idle_share:.0%}")
+        others = [f"{mean:.3f}" for mean in self.metrics.values()][1:]
+        passes = (f"{self.forward_passes:.1f}", f"{self.tokens_per_pass:.2f}")
+        work = (f"{self.idle_share:.0%}", f"{self.forward_tokens:,.0f}", f"{self.seconds:.2f}")
+        return (self.sampler, self.setting, *scores, *others, *passes, *work)
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -84,8 +89,13 @@ class Comparison:
         axes.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
         return axes.figure
 
+    @property
+    def _columns(self) -> tuple[str, ...]:
+        first, *others = self.rows[0].metrics if self.rows else ["accuracy"]
+        return ("sampler", "setting", first, "±", *others, *_COSTS)
+
     def __repr__(self) -> str:
-        table = [_COLUMNS, *(row.cells() for row in self.rows)]
+        table = [self._columns, *(row.cells() for row in self.rows)]
         widths = [max(map(len, column)) for column in zip(*table, strict=True)]
         line = "  ".join(f"{{:{'<' if i < 2 else '>'}{width}}}" for i, width in enumerate(widths))
         return "\n".join(line.format(*cells) for cells in table)
@@ -97,7 +107,7 @@ class Comparison:
             style = "padding:2px 8px;text-align"
             return "".join(f'<{tag} style="{style}:{side}">{cell}</{tag}>' for side, cell in pairs)
 
-        lines = [line("th", _COLUMNS), *(line("td", row.cells()) for row in self.rows)]
+        lines = [line("th", self._columns), *(line("td", row.cells()) for row in self.rows)]
         table = f"<table><tr>{'</tr><tr>'.join(lines)}</tr></table>"
         if not find_spec("matplotlib"):
             return f"{table}<p>{escape(_NO_PLOTS)}</p>"

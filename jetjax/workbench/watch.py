@@ -12,6 +12,7 @@ from jetjax.model.tokenizer import Tokenizer
 from jetjax.outputs import Update
 
 _MASK = "░"
+_EDITED = "bold underline magenta"  # A token that this step overwrote, or a mask that it put back.
 _CONTEXT_CHARACTERS = 60  # Of finished text, on each line that goes into a pipe.
 # Model text must not drive the terminal.
 CONTROLS = {
@@ -56,11 +57,13 @@ def _frames(
         tokens = update.block or update.token_ids
         block = Text()
         for index, text in enumerate(_texts(tokens, tokenizer)):
+            old = before[index] if index < len(before) else None
+            edited = old not in (None, tokens[index])
             if text is None:
-                block.append(mask, "dim")
+                block.append(mask, _EDITED if edited else "dim")
             else:
-                known = index < len(before) and before[index] is not None
-                block.append(text.translate(CONTROLS), "cyan" if known else "bold yellow")
+                style = "cyan" if old == tokens[index] else "bold yellow"
+                block.append(text.translate(CONTROLS), _EDITED if edited else style)
         yield done, block
         if update.completion:
             return

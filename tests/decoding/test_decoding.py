@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import jetjax
-from jetjax.decoding.samplers import BY_NAME
+from jetjax.decoding.named import BY_NAME
 from tests.helpers import (
     END_OF_TURN,
     EOS,
@@ -64,7 +64,7 @@ def test_no_sampler_leaves_a_mask(sdar, sampler):
     got = complete(flat, ids(5), sampler=sampler, block_length=8, denoising_steps=4, max_tokens=19)
     assert len(got.token_ids) == 19
     assert max(got.token_ids) < MASK
-    assert got.forward_passes <= 12
+    assert got.forward_passes <= 3 * (4 + getattr(BY_NAME.get(sampler), "extra_steps", 0))
     np.testing.assert_allclose(got.logprobs, -30 - np.log(3), atol=1e-3)
 
 

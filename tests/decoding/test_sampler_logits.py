@@ -8,7 +8,7 @@ from flax import struct
 
 import jetjax
 from jetjax import samplers
-from jetjax.decoding.reveal import split_sampler
+from jetjax.decoding.tracing import split_sampler
 from tests.helpers import EOS, MASK, VOCAB, assert_same, config, ids, logits_with, with_fixed_logits
 
 

@@ -7,7 +7,7 @@ import pytest
 
 import jetjax
 from jetjax import samplers
-from jetjax.bench.compilations import watch_compilations
+from jetjax.compilations import watch_compilations
 from tests.helpers import assert_same, config, ids, logits_with, with_fixed_logits
 
 

@@ -70,13 +70,13 @@ def test_bad_calls_leave_the_engine_usable(sdar, prompt, cfg, message):
 @pytest.mark.parametrize(
     ("build", "settings"),
     [
-        *[(GenerationConfig, {"max_tokens": value}) for value in (0, 2.5, None, "new", "8")],
+        *[(GenerationConfig, {"max_tokens": value}) for value in (0, 2.5, "new", "8")],
         *[(GenerationConfig, {"temperature": value}) for value in (-1, np.nan, np.inf)],
         *[(GenerationConfig, {"top_p": value}) for value in (0, 1.01)],
         *[(GenerationConfig, {"block_length": value}) for value in (0, 1025)],
         *[(GenerationConfig, {"sampler": value}) for value in ("best", 3, samplers.Random)],
         *[(GenerationConfig, {"stop": value}) for value in ("", [3])],
-        (GenerationConfig, {"top_k": -1}),
+        (GenerationConfig, {"top_k": -2}),
         (GenerationConfig, {"repetition_penalty": 0}),
         (GenerationConfig, {"denoising_steps": 0}),
         (GenerationConfig, {"confidence": "high"}),

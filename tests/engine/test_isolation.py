@@ -45,19 +45,16 @@ def test_a_sampler_that_keeps_an_array_is_refused_before_it_is_queued(sdar, use)
 
 
 class FailsLater:
-    """It passes the check at intake."""
+    """It passes the check at intake. After that, only a callback runs its Python."""
 
     def __init__(self, how):
         self.how, self.armed = how, False
 
     def __call__(self, block):
-        if self.how == "in a callback":
-            return jax.pure_callback(
-                self.fail, block.masked, block.masked, vmap_method="sequential"
-            )
-        if self.how == "on logits":
-            return self.fail(block.logits.max(axis=1) > 0)
-        return self.fail(block.masked)
+        if self.how == "without jit":
+            return self.fail(block.masked)
+        positions = block.logits.max(axis=1) > 0 if self.how == "on logits" else block.masked
+        return jax.pure_callback(self.fail, positions, positions, vmap_method="sequential")
 
     def fail(self, positions):
         if self.armed:
@@ -65,7 +62,7 @@ class FailsLater:
         return positions
 
 
-@pytest.mark.parametrize("how", ["when traced", "on logits", "in a callback"])
+@pytest.mark.parametrize("how", ["without jit", "on logits", "in a callback"])
 def test_a_sampler_that_fails_in_a_step_fails_its_own_request_alone(sdar, how):
     engine, sampler, updates = small_engine(sdar), FailsLater(how), []
     expected = engine.generate([ids(6)], config())
@@ -78,7 +75,8 @@ def test_a_sampler_that_fails_in_a_step_fails_its_own_request_alone(sdar, how):
         while engine.has_work:
             updates.extend(engine.step())
 
-    with pytest.raises(ValueError, match=f"prompt {guilty}: the sampler cannot be used") as caught:
+    words = f"prompt {guilty}: the sampler cannot be used"
+    with pytest.raises(ValueError, match=words) as caught, jax.disable_jit(how == "without jit"):
         run()
     assert "no such threshold" in str(caught.value.__cause__)
     run()

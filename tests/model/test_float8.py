@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import jetjax
-from jetjax.bench.compilations import watch_compilations
+from jetjax.compilations import watch_compilations
 from tests.helpers import GOLDEN, assert_same, config, cpu_mesh, ids, small_engine
 
 

@@ -11,8 +11,8 @@ import pytest
 import jetjax
 from jetjax import samplers
 from jetjax.cli import main
-from jetjax.workbench.watch import watch
-from tests.helpers import config, ids, logits_with, with_fixed_logits
+from jetjax.workbench.watch import _frames, watch
+from tests.helpers import config, golden_model, ids, logits_with, with_fixed_logits
 
 
 def test_token_texts_join_to_the_text(sdar):
@@ -113,9 +113,9 @@ def test_a_comparison_reports_what_generate_gives(sdar):
     assert [row[2:6] for row in result.rows] == [
         (0.5, pytest.approx(0.5), passes, speed) for passes, speed in ((3, 4), (12, 1), (2, 2))
     ]
-    assert str(result).splitlines()[1].split() == [
+    assert str(result).splitlines()[1].split()[:-1] == [
         *("<sweep>", "threshold=0.5"),
-        *("0.500", "0.500", "3.0", "4.00", "0%"),
+        *("0.500", "0.500", "3.0", "4.00", "0%", "26"),
     ]
     curves = result.plot().axes[0].containers
     assert [(c.get_label(), list(c[0].get_xdata())) for c in curves] == [
@@ -170,3 +170,29 @@ def test_mistakes_in_a_comparison_are_named(sdar):
     ]:
         with pytest.raises(ValueError, match=message):
             jetjax.compare_samplers(sdar, prompts, entries, score, config())
+
+
+def test_a_comparison_has_a_column_for_each_metric_and_tells_cache_modes_apart():
+    def score(completion):
+        return {"second": completion.prompt_index == 1, "length": len(completion.token_ids)}
+
+    entries = {cache: config(cache=cache, block_length=4) for cache in ("none", "dual")}
+    result = jetjax.compare_samplers(golden_model("llada"), [ids(4), ids(8)], entries, score)
+    assert str(result).split()[:5] == ["sampler", "setting", "second", "±", "length"]
+    assert [row.metrics for row in result.rows] == [{"second": 0.5, "length": 12}] * 2
+    # 12 steps over a canvas of 18 on average, or 3 over the canvas and 9 over a block.
+    assert [row.forward_tokens for row in result.rows] == [12 * 18, 3 * 18 + 9 * 4]
+    assert all(row.seconds > 0 for row in result.rows)
+
+
+def test_watching_marks_an_edit():
+    blocks = [[1, None, 3], [2, None, None]]
+    updates = [
+        jetjax.Update(prompt_index=0, sample_index=0, text="", token_ids=[], block=b)
+        for b in blocks
+    ]
+    *_, (_, frame) = _frames(updates, [], None, "_")
+    marked = [
+        frame.plain[span.start : span.end] for span in frame.spans if "underline" in span.style
+    ]
+    assert marked == [" 2", "_"]

@@ -5,6 +5,7 @@ The device also reveals those of the sampler's picks that follow it without a ga
 as many of them as the grammar allows, since a token past a hole could leave no valid way on.
 """
 
+import copy
 import itertools
 from collections.abc import Collection, Iterable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
@@ -63,6 +64,18 @@ class Cursor:
             kept.append(Token(forced, forced=True))
             self._advance(forced)
         return kept
+
+    def after(self, token_ids: Iterable[int]) -> "Cursor | None":
+        """A copy that has read these guessed tokens. None if they cannot lead to another draw."""
+        other = copy.copy(self)
+        other.matcher = self.matcher.fork()
+        for token in token_ids:
+            if not other._admits(token, other._next_forced()):
+                return None
+            other._advance(token)
+            if other.finish_reason:
+                return None
+        return other
 
     def allow_ending(self, bits: UInt32[np.ndarray, "words"]) -> None:
         """Sets the stop ids in the mask of a matcher that can end. Raises if it has failed."""

@@ -1,6 +1,7 @@
 """`Matcher`: where an output stands in its grammar, and what may or must come next."""
 
 import codecs
+import copy
 import dataclasses
 import functools
 from collections import deque
@@ -87,6 +88,13 @@ class Matcher:
             retokenised=fresh,
             divergence=[*agree, False].index(False),
         )
+
+    def fork(self) -> "Matcher":
+        """A copy, which goes on by itself."""
+        other = copy.copy(self)
+        other._native = self._native.deep_copy()
+        other.token_ids, other.ahead = self.token_ids.copy(), self.ahead.copy()
+        return other
 
     def admits(self, token: int) -> bool:
         """As `allowed()[token]`, for far less work."""

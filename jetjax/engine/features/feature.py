@@ -39,7 +39,10 @@ class Feature:
         """May lend side tokens."""
 
     def before_draw(self, step: Step) -> None:
-        """May write allowed tokens, and end requests."""
+        """May write allowed tokens, change hidden states, and end requests."""
+
+    def after_draw(self, step: Step, rows: range) -> None:
+        """May read `step.scored`, which has these rows of each replica."""
 
     def advance(self, step: Step) -> None:
         """May advance slots by programs of its own. The others take an ordinary step."""

@@ -1,16 +1,24 @@
 """Grammars in a step: a mask for each frontier before the draw, and a correction after it."""
 
+import contextlib
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
 import numpy as np
 from jaxtyping import UInt32
 
 from jetjax.decoding.grammar.cursor import Cursor, Token, closing_token
+from jetjax.decoding.outcome import MASKED
+from jetjax.engine.completion import Ending
 from jetjax.engine.features.feature import Feature
-from jetjax.engine.programs.buckets import next_power_of_two
-from jetjax.engine.request import Ending, Request
-from jetjax.engine.sampling_runner import FEWEST_MASKS, Step
-from jetjax.engine.state.fields import REPORTED
+from jetjax.engine.model_runner import FEWEST_MASKS
+from jetjax.engine.programs.buckets import DRAW_ROWS, next_power_of_two
+from jetjax.engine.request import Request
+from jetjax.engine.sampling_runner import Step
 from jetjax.engine.state.mirror import Report
-from jetjax.engine.state.slots import frontier_row
+from jetjax.engine.state.slots import first_spare_row, own_row
+from jetjax.engine.step.edit import assign_masks
 
 # A corrected request loses its part of the pass in flight. Past this share of the requests, an
 # idle device costs less. A CPU has nothing to overlap with, and so always waits.
@@ -40,18 +48,30 @@ class Grammars(Feature):
 
         if not (requests := self.requests(drawing := step.drawing)):
             return
-        vocabulary = self.state(requests[0]).grammar.vocabulary
-        size = max(next_power_of_two(len(requests)), FEWEST_MASKS)
+        runner, guessed = self.parts.runner, dict(self._guessed_frontiers(step, requests))
+        cursors = [*map(self.state, requests), *guessed.values()]
+        vocabulary = cursors[0].grammar.vocabulary
+        size = max(next_power_of_two(len(cursors)), FEWEST_MASKS)
         if len(self._bits) < size:
             self._bits = np.zeros((size, vocabulary.words), np.uint32)
         bits = self._bits[:size]  # The last draw has been read, so the device is done with them.
-        fill_masks([self.state(request).matcher for request in requests], bits)
-        rows = [frontier_row(request.slot) for request in requests]
+        fill_masks([cursor.matcher for cursor in cursors], bits)
+        spare = [first_spare_row(runner.config) + index for index in range(len(guessed))]
+        rows = [own_row(request.slot) for request in requests] + spare
         word, bit = divmod(vocabulary.end, 32)
-        for row in np.flatnonzero(bits[: len(requests), word] >> bit & 1).tolist():
+        for row in np.flatnonzero(bits[: len(cursors), word] >> bit & 1).tolist():
             bits[row, word] ^= np.uint32(1 << bit)
-            self._allow_ending(requests[row], bits[row])
-        self.parts.runner.write_allowed(rows, bits)
+            if row < len(requests):
+                self._allow_ending(requests[row], bits[row])
+            else:
+                # With no token allowed, the guess is not followed. A fault shows if it is reached.
+                with contextlib.suppress(ValueError):
+                    cursors[row].allow_ending(bits[row])
+        runner.write_allowed(rows, bits)
+        if guessed:
+            pairs = np.full((2, runner.config.replicas * DRAW_ROWS), -1, np.int32)
+            pairs[:, : len(guessed)] = list(guessed), spare
+            runner.state.rows = runner.run(assign_masks, runner.state.rows, pairs)
 
         on_cpu = self.parts.runner.config.placement.device.platform == "cpu"
         step.read_first |= self._corrected >= WORTH_WAITING["cpu" if on_cpu else "gpu"]
@@ -60,17 +80,43 @@ class Grammars(Feature):
     def read(self, report: Report) -> Report:
         """Takes its requests' steps itself, so that no invalid token is ever final."""
         mirror, own = self.parts.planner.mirror, self.slots[report.slots]
-        blocks = report.tokens[own].view(REPORTED)[..., 0].tolist()
-        for request, block in zip(mirror.requests[report.slots[own]], blocks, strict=True):
-            revealed = [Token(*drawn) for *drawn, step in block if step]
-            start, kept = request.block_start, self.state(request).take(revealed)
-            request.step, request.steps = request.step + 1, request.steps + 1
-            _write(request, self.state(request), kept)
-            if [token.id for token in kept] != [token.id for token in revealed]:
+        taken = report.select(own)
+        side, verifying = taken.fields.side.tolist(), taken.fields.verifying.tolist()
+        for member, block in enumerate(taken.records.tolist()):
+            request = mirror.requests[taken.slots[member]]
+            start, agrees = request.block_start, _take_steps(request, self.state(request), block)
+            request.passes += 1
+            request.side, request.verifying = side[member] * agrees, verifying[member] * agrees
+            if not agrees:
                 self._corrected += 0.1 / self._drawing
                 mirror.rewrite(request, start)
             mirror.fields.done[request.slot] = bool(request.ending)
         return report.select(~own)
+
+    def _guessed_frontiers(
+        self, step: Step, requests: list[Request]
+    ) -> Iterator[tuple[int, Cursor]]:
+        """The rows of side tokens that are a frontier if a guess is right, each with its cursor."""
+        if not (requests := [request for request in requests if step.side[request.slot]]):
+            return
+        config = self.parts.runner.config
+        side_tokens = np.array(self.parts.runner.state.slots.side_tokens)
+        for request in requests:
+            cursor, length, slot = self.state(request), request.block_length, request.slot
+            first = request.replica * config.step_capacity + step.first_row[slot] + request.masks
+            side, known = side_tokens[slot, : step.side[slot]].tolist(), length - request.masks
+            if request.task.mask_id is None:  # Drafts, each of which follows the one before.
+                for index, token in enumerate(side):
+                    if not (cursor := cursor.after([token])):
+                        break
+                    yield first + index, cursor
+            elif request.verifying:  # The rest of the verdict is checked as parallel reveals are.
+                yield first + length + known, cursor.after([])
+            else:
+                for index, branch in enumerate(itertools.batched(side, length)):
+                    frontier = branch.index(MASKED) if MASKED in branch else None
+                    if frontier and (ahead := cursor.after(branch[known:frontier])):
+                        yield first + index * length + frontier, ahead
 
     def _allow_ending(self, request: Request, bits: UInt32[np.ndarray, "words"]) -> None:
         try:
@@ -82,6 +128,33 @@ class Grammars(Feature):
             _write(request, self.state(request), [])
             if request.ending:
                 self.parts.outputs.deliver(request)
+
+
+def _take_steps(request: Request, cursor: Cursor, block: list[Any]) -> bool:
+    """Keeps what the grammar allows of a pass's steps. Says whether the device's state is right."""
+    start, ids = request.block_start, [token for token, *_ in block]
+    written = [place for place, record in enumerate(block) if record[3]]
+    # A token past a gap is never kept.
+    run = [place for count, place in enumerate(written) if place == written[0] + count]
+
+    def agrees(end: int) -> bool:
+        return request.ids[start : start + end].tolist() == ids[:end]
+
+    def frontier() -> int:
+        return request.prompt_length + cursor.length - start
+
+    for _, group in itertools.groupby(run, lambda place: block[place][3]):
+        places = list(group)
+        if request.ending or not agrees(places[0]):
+            break
+        if places[0] == frontier():
+            kept = cursor.take(Token(*block[place][:3]) for place in places)
+            request.step, request.steps = request.step + 1, request.steps + 1
+            _write(request, cursor, kept)
+        # Forced tokens got here first. Only under a causal model do later draws still stand.
+        elif request.task.mask_id is not None:
+            return False
+    return not written or (frontier() == written[-1] + 1 and agrees(frontier()))
 
 
 def _write(request: Request, cursor: Cursor, tokens: list[Token]) -> None:

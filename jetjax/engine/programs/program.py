@@ -67,6 +67,8 @@ def _jit(program: Program, placement: Placement) -> Any:
     return jax.jit(
         run,
         static_argnums=range(len(takes), len(inspect.signature(function).parameters) - 1),
+        # Left to XLA, results come back under equal shardings of another name, and compile again.
+        out_shardings=placement.mesh and jax.tree.map(placement.sharding, program.gives),
         donate_argnums=program.donate,
         keep_unused=True,  # A donated buffer that is only overwritten must still be reused.
         compiler_options=dict(program.options) if on_gpu else None,

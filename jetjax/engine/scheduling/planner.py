@@ -98,6 +98,13 @@ class Planner:
         plan.epoch = mirror.epoch.copy()
         return plan if plan.tokens.any() else None
 
+    def take_interrupted(self) -> list[Request]:
+        """Those that have been preempted since the last call, and must repeat their open block."""
+        found: list[Request] = []
+        for scheduler in self.replicas.schedulers:
+            found, scheduler.interrupted = found + scheduler.interrupted, []
+        return found
+
     def spare_tokens(self, plan: Plan) -> list[int]:
         """What each replica's pass has left for optional side tokens."""
         used = self._by_replica(plan.tokens + plan.extra).sum(axis=1)
@@ -128,7 +135,7 @@ class Planner:
         if wanted > config.max_step_tokens:
             wanted = min(wanted, max(config.max_step_tokens, int(plan.tokens.max())))
         plan.size = config.buckets.size(wanted)
-        if last_rows := config.last_rows(plan.size):
+        if (last_rows := config.last_rows(plan.size)) and not slots.guided.any():
             rows = slots.block_length + slots.side_room + slots.side * slots.verifying
             if self._by_replica(rows * plan.may_draw).sum(axis=1).max() <= last_rows:
                 plan.last_rows = last_rows
@@ -143,6 +150,7 @@ class Planner:
         if not (ran := live & (spans.length.ravel() > 0)).any():
             return None
 
+        mirror.tokens_run[:, 0] += spans.length.ravel() * live
         for grant in plan.grants:
             if (slot := grant.sequence.slot) is not None and ran[slot]:
                 self.replicas.schedulers[grant.sequence.replica].commit(grant)
@@ -181,7 +189,8 @@ class Planner:
         plan.may_draw[slot] = grant.draws
         # From here on the device can work out its windows: each is a block, or two after an end.
         longest = 2 * request.block_length - slots.causal[slot] + request.needed_side
-        request.steady = on_grid and grant.draws and longest <= self._config.max_step_tokens
+        simple = on_grid and not request.guided and longest <= self._config.max_step_tokens
+        request.steady = simple and grant.draws
 
     def _by_replica(self, values: BySlot) -> Int[np.ndarray, "replicas slots"]:
         return values.reshape(self._config.replicas, -1)

@@ -34,7 +34,8 @@ class Grant[S: Sequence](NamedTuple):
 
     @property
     def tokens(self) -> int:
-        return self.end - self.start + self.draws * _verifying_side(self.sequence)
+        own = (self.end - self.start) * (1 + self.sequence.guided)
+        return own + self.draws * _verifying_side(self.sequence)
 
 
 class Scheduler[S: Sequence]:
@@ -47,6 +48,7 @@ class Scheduler[S: Sequence]:
         self.pool = PagePool(config.num_pages)
         self.running: dict[S, int] = {}  # Oldest first, with the order of admission.
         self.waiting: OrderedDict[S, None] = OrderedDict()
+        self.interrupted: list[S] = []  # Preempted, and yet to be rewound.
         self.preemptions = 0
         self.prefix_hit_tokens = 0
 
@@ -61,16 +63,18 @@ class Scheduler[S: Sequence]:
         sequence.forget_cache()
 
     def preempt(self, sequence: S) -> None:
-        """Takes its pages and puts it first in line. It keeps its tokens and its block's state."""
+        """Takes its pages and puts it first in line. It keeps all of its tokens."""
         self.remove(sequence)
         self.waiting[sequence] = None
         self.waiting.move_to_end(sequence, last=False)
         self.preemptions += 1
+        if sequence.repeats_block:
+            self.interrupted.append(sequence)
 
     def clear(self) -> None:
         """Forgets every sequence and page, whatever state they were left in."""
         self.pool = PagePool(self.pool.num_pages)
-        self.running, self.waiting = {}, OrderedDict()
+        self.running, self.waiting, self.interrupted = {}, OrderedDict(), []
 
     def schedule(self, windows: Mapping[S, Window], reserved: int) -> list[Grant[S]]:
         """Finds pages for `windows`, and grants those of sequences that are not steady.
@@ -115,8 +119,9 @@ class Scheduler[S: Sequence]:
 
     def _grant(self, sequence: S, window: Window, start: int, budget: int) -> Grant[S] | None:
         """As much of the window as the budget allows. Tokens that see each other stay together."""
-        side = _verifying_side(sequence)
-        if budget == self._max_step_tokens:
+        side, alone = _verifying_side(sequence), budget == self._max_step_tokens
+        budget //= 1 + sequence.guided
+        if alone:
             budget = max(budget, sequence.block_length + side, window.horizon - start)
         if window.end + side - start <= budget:
             return Grant(sequence, start, window.end, window)
@@ -156,6 +161,8 @@ class Scheduler[S: Sequence]:
                 break
             sequence.pages, sequence.cached, sequence.published = pages, start, len(shared)
             self.prefix_hit_tokens += start
+            if sequence.cached_tokens is None:
+                sequence.cached_tokens = start
             budget -= grant.tokens
             grants.append(grant)
             coming.add(key)
@@ -181,7 +188,7 @@ class Scheduler[S: Sequence]:
 
     def _pages_needed(self, sequence: S, window: Window) -> int:
         end = max(window.end + sequence.needed_side, window.horizon, sequence.block_start)
-        return -(-end // self._page_size)
+        return -(-(end + sequence.guided * sequence.canvas_end) // self._page_size)
 
 
 def _verifying_side(sequence: Sequence) -> int:

@@ -5,11 +5,13 @@ import hashlib
 from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Int32, Shaped
+from jaxtyping import Int32, Int64, Shaped
 
 from jetjax.decoding.outcome import MASKED
 from jetjax.decoding.policies import Policy, Window, first_block_start
 from jetjax.engine.state.fields import TOKEN, Fields
+
+_NO_TEMPLATE = np.zeros(0, np.int32)
 
 
 class Storage(NamedTuple):
@@ -17,6 +19,7 @@ class Storage(NamedTuple):
 
     fields: Int32[np.ndarray, "fields"]
     tokens: Shaped[np.ndarray, "canvas"]  # A `TOKEN` for each position.
+    tokens_run: Int64[np.ndarray, "1"]
 
 
 def _field(name: str) -> Any:
@@ -41,6 +44,10 @@ class Sequence:
         self.prompt, self.prompt_length = prompt, len(prompt)
         self.block_length, self.canvas_end, self.policy = block_length, canvas_end, policy
         self.needed_side = 0  # Positions after its block that it must have pages for.
+        self.template: Int32[np.ndarray, "given"] = _NO_TEMPLATE  # What follows the prompt.
+        self.guided = False  # Each pass then runs it twice, and it takes twice the pages.
+        self.repeats_block = False  # Whether preemption costs it the steps of its open block.
+        self.cached_tokens: int | None = None  # That the prefix cache had at its first admission.
         self.replica = 0
         self.slot: Any = None  # Its index among all replicas' slots, while it runs.
         self.pages: list[int] = []
@@ -51,11 +58,23 @@ class Sequence:
     def storage(self) -> Storage:
         """Made at first use, so that a long queue takes little memory."""
         tokens = np.zeros(self.canvas_end, TOKEN)
-        tokens["id"][: self.prompt_length], tokens["id"][self.prompt_length :] = self.prompt, MASKED
+        tokens["id"][: self.prompt_length] = self.prompt
+        self.blank(tokens, self.prompt_length)
         start = first_block_start(self.prompt_length, self.block_length, grid=self.policy.on_grid)
-        masks = start + self.block_length - self.prompt_length
-        fields = self.settings()._replace(block_start=start, masks=masks)
-        return Storage(np.array(fields, np.int32), tokens)
+        fields = self.settings()._replace(block_start=start, masks=self.holes_in_block(start))
+        return Storage(np.array(fields, np.int32), tokens, np.zeros(1, np.int64))
+
+    def blank(self, tokens: Shaped[np.ndarray, "canvas"], first: int) -> None:
+        """Puts the positions from `first` on as they start: masks, and a template's tokens."""
+        tokens[first:] = (MASKED, 0, 0, 0, False)
+        given = self.template[first - self.prompt_length :]
+        tokens["id"][first : first + len(given)] = given
+        tokens["forced"][first : first + len(given)] = given != MASKED
+
+    def holes_in_block(self, start: int) -> int:
+        """The masks that the block at `start` begins with."""
+        first, end = (max(at - self.prompt_length, 0) for at in (start, start + self.block_length))
+        return end - first - int(np.count_nonzero(self.template[first:end] != MASKED))
 
     @property
     def started(self) -> bool:
@@ -66,6 +85,8 @@ class Sequence:
             prompt_length=self.prompt_length,
             block_length=self.block_length,
             canvas_end=self.canvas_end,
+            template_end=len(self.template) and self.prompt_length + len(self.template),
+            guided=self.guided,
             needed_side=self.needed_side,
             on_grid=self.policy.on_grid,
             time_schedule=self.policy.time_schedule,
@@ -91,8 +112,8 @@ class Sequence:
     @property
     def window(self) -> Window:
         """What its next pass runs. Forced tokens count as a step, as the caches go."""
-        opened = self.block_start + self.block_length - max(self.block_start, self.prompt_length)
-        return self.policy.window(self, self.block_start, self.step or int(self.masks < opened))
+        step = self.step or int(self.masks < self.holes_in_block(self.block_start))
+        return self.policy.window(self, self.block_start, step)
 
     def window_after_draw(self, *, ends_block: bool) -> Window | None:
         """What runs after a draw that has yet to be read. None if that finishes the sequence."""
@@ -103,7 +124,7 @@ class Sequence:
 
     def pages_within(self, final_tokens: int, page_size: int) -> int:
         """How many pages depend on the first `final_tokens` tokens alone."""
-        if not self.policy.exact:
+        if not self.policy.exact or self.guided:
             return 0
         return (final_tokens - final_tokens % self.block_length) // page_size
 

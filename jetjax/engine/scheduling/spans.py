@@ -13,7 +13,7 @@ class Spans(NamedTuple):
     start: Column
     end: Column  # Side tokens follow this.
     side: Column
-    length: Column  # With the side tokens, or 0 if the slot does not run.
+    length: Column  # With its twin or its side tokens, or 0 if the slot does not run.
     rows: Column  # Of logits, or 0 if it does not draw.
     first_row: Column  # Counted within its replica.
 
@@ -34,8 +34,8 @@ def spans_of(slots: Fields, size: int) -> Spans:
     side = xp.where(slots.verifying, slots.side, optional) * draws
 
     able = (slots.done == 0) & (end + side <= slots.capacity)
-    length = (end - start + side) * able
+    length = ((end - start) * (1 + slots.guided) + side) * able
     room = size - (length * granted).sum(axis=-1, keepdims=True)
     runs = able & (granted | steady & ((length * steady).cumsum(axis=-1) <= room))
-    rows = (slots.masks + side) * (runs & draws)
+    rows = (slots.block_rows + side) * (runs & draws)
     return Spans(start, end, side * runs, length * runs, rows, rows.cumsum(axis=-1) - rows)

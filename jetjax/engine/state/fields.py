@@ -10,9 +10,9 @@ from jetjax.decoding.outcome import MASKED
 type Column = Int32[Any, "*slots"]  # A NumPy array on the host, and a JAX array on the device.
 
 ANY_BLOCK = -1
-# What a step's report has for each position, and what the host keeps.
-REPORTED = np.dtype([("id", "i4"), ("logprob", "f4"), ("entropy", "f4"), ("step", "i4")])
-TOKEN = np.dtype([*REPORTED.descr, ("forced", "i4")])
+_WRITE = [("id", "i4"), ("logprob", "f4"), ("entropy", "f4"), ("step", "i4")]
+REPORTED = np.dtype([*_WRITE, ("row", "i4")])  # What a step's report has for each position.
+TOKEN = np.dtype([*_WRITE, ("forced", "i4")])  # What the host keeps.
 
 
 class Fields(NamedTuple):
@@ -33,19 +33,29 @@ class Fields(NamedTuple):
     prompt_length: Column = 0
     block_length: Column = 0
     canvas_end: Column = 0  # Where its last block ends.
+    template_end: Column = 0  # 0 if it has no template.
     num_steps: Column = 0
+    extra_steps: Column = 0
+    draws_all: Column = 0  # Whether its sampler is shown draws at filled positions too.
+    guided: Column = 0  # Whether it has an unconditional twin. See `step/layout.py`.
     mask_id: Column = 0
     causal: Column = 0
     on_grid: Column = 0  # These three are the `Policy`'s.
     time_schedule: Column = 0
     first_alone: Column = 0
     constrained: Column = 0  # It fills from the left, with a mask of its own for the next token.
+    restricted: Column = 0  # By `allowed_token_ids`.
     needed_side: Column = 0  # The most side tokens that it cannot do without.
     confidence: Column = 0  # An index into CONFIDENCES.
     temperature: Column = 0
     top_k: Column = 0
     top_p: Column = 0
+    min_p: Column = 0
     repetition_penalty: Column = 0
+    presence_penalty: Column = 0
+    frequency_penalty: Column = 0
+    biased: Column = 0  # Whether it has a `logit_bias`.
+    tempered: Column = 0  # Whether its sampler has a `logit_temperature`.
     stream_high: Column = 0  # Its stream of noise.
     stream_low: Column = 0
     earliest_stop: Column = 0  # The first position at which `min_tokens` allows a stop id.
@@ -75,16 +85,23 @@ class Fields(NamedTuple):
         return self.stream_high.view(np.uint32), self.stream_low.view(np.uint32)
 
     @property
-    def untouched(self) -> Column:
-        """Whether the open block holds no more than the prompt's end."""
-        in_prompt = (self.prompt_length - self.block_start).clip(0)
-        return self.masks + in_prompt == self.block_length
+    def first_drawn(self) -> Column:
+        """Under `draws_all`, the block has a row of logits for each position from here on."""
+        xp = self.step.__array_namespace__()
+        return xp.maximum(self.block_start + self.first_alone * (self.step > 0), self.prompt_length)
+
+    @property
+    def block_rows(self) -> Column:
+        """The open block's rows of logits."""
+        xp = self.step.__array_namespace__()
+        return xp.where(self.draws_all, self.block_end - self.first_drawn, self.masks)
 
     @property
     def on_last_step(self) -> Column:
         """Whether the next step is sure to end the block, as far as its settings say."""
         xp = self.step.__array_namespace__()
-        return xp.where(self.constrained, self.masks == 1, self.step + 1 >= self.num_steps)
+        total = self.num_steps + self.extra_steps
+        return xp.where(self.constrained, self.masks == 1, self.step + 1 >= total)
 
 
 PROGRESS = slice(Fields._fields.index("prompt_length"))

@@ -1,13 +1,16 @@
 """Sampler groups: the slots whose samplers differ only in their numbers, and share a program."""
 
+import functools
 import itertools
 from collections.abc import Iterator
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jetjax.decoding.reveal import SplitSampler
+from jetjax.decoding.tracing import SplitSampler
 from jetjax.engine.request import Request
 from jetjax.engine.sizing import ResolvedConfig
 from jetjax.engine.state.mirror import SlotList, SlotMask
@@ -15,16 +18,16 @@ from jetjax.model.sharding import put
 
 
 class Group:
-    """Its sampler's numbers have an entry for every slot. The model's program never sees them."""
+    """Its sampler's numbers and state have an entry for every slot. The model never sees them."""
 
     def __init__(self, sampler: SplitSampler, block_length: int, config: ResolvedConfig) -> None:
-        self.structure, self.block_length = sampler.kind[0], block_length
-        self.needs_logits = sampler.needs_logits
-        self._sharding = config.placement.sharding()
+        self.code, self.block_length = sampler.code, block_length
+        self._sharding, self._num_slots = config.placement.sharding(), config.num_slots
         self._leaves = [np.repeat(leaf[None], config.num_slots, axis=0) for leaf in sampler.leaves]
         self._on_device: tuple[Array, ...] | None = None
 
-    def set_leaves(self, slot: int, sampler: SplitSampler) -> None:
+    def add(self, slot: int, sampler: SplitSampler) -> None:
+        self.code = sampler.code  # It is equal, but under `disable_jit` its prints may differ.
         for table, leaf in zip(self._leaves, sampler.leaves, strict=True):
             if table[slot].tobytes() != leaf.tobytes():
                 table[slot], self._on_device = leaf, None
@@ -34,6 +37,15 @@ class Group:
         if self._on_device is None:
             self._on_device = tuple(put(table.copy(), self._sharding) for table in self._leaves)
         return self._on_device
+
+    @functools.cached_property
+    def memory(self) -> Any:
+        """The samplers' states. Each step donates them, and puts its results in their place."""
+
+        def zeros(leaf: jax.ShapeDtypeStruct) -> Array:
+            return jnp.zeros((self._num_slots, *leaf.shape), leaf.dtype, device=self._sharding)
+
+        return jax.tree.map(zeros, self.code.decision.state)
 
 
 class Groups:
@@ -45,12 +57,12 @@ class Groups:
 
     def join(self, request: Request, occupied: SlotMask) -> None:
         sampler = request.task.sampler
-        if (key := (sampler.kind, request.block_length)) not in self._groups:
+        if (key := (sampler.code, request.block_length)) not in self._groups:
             in_use = self._number_of[occupied]
             self._groups = {k: pair for k, pair in self._groups.items() if pair[0] in in_use}
             self._groups[key] = (next(self._numbers), Group(sampler, key[1], self._config))
         self._number_of[request.slot], group = self._groups[key]
-        group.set_leaves(request.slot, sampler)
+        group.add(request.slot, sampler)
 
     def split(self, slots: SlotMask) -> Iterator[tuple[Group, SlotList]]:
         """Each group that has some of `slots`, with those."""

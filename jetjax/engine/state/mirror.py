@@ -5,12 +5,12 @@ from collections import defaultdict
 from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Bool, Int, Int32
+from jaxtyping import Bool, Int, Int32, Shaped
 
 from jetjax.engine.request import Request
 from jetjax.engine.scheduling.sequence import Storage
 from jetjax.engine.sizing import ResolvedConfig
-from jetjax.engine.state.fields import PLAN, PROGRESS, TOKEN, Fields
+from jetjax.engine.state.fields import PLAN, PROGRESS, REPORTED, TOKEN, Fields
 
 type SlotMask = Bool[np.ndarray, "slots"]
 type SlotList = Int[np.ndarray, "members"]
@@ -18,7 +18,7 @@ type Edits = Int32[np.ndarray, "4 edits"]  # Each is a table, a slot, a column a
 
 
 class Table(enum.IntEnum):
-    FIELDS, PAGES, TOKENS, SIDE_TOKENS = range(4)
+    FIELDS, PAGES, TOKENS, TEMPLATE, SIDE_TOKENS = range(5)
 
 
 class Report(NamedTuple):
@@ -26,16 +26,25 @@ class Report(NamedTuple):
 
     slots: SlotList
     progress: Int32[np.ndarray, "members progress"]
-    # The id, log-probability, entropy and step of each. The step is 0 unless it was just revealed.
-    tokens: Int32[np.ndarray, "members width 4"]
+    tokens: Int32[np.ndarray, "members width 5"]  # `REPORTED`. The step is 0 where nothing changed.
     proposed: Int32[np.ndarray, "members"]  # Drafts or guesses that the pass checked.
     accepted: Int32[np.ndarray, "members"]
 
     @classmethod
     def unpack(cls, slots: SlotList, packed: Int32[np.ndarray, "members words"]) -> "Report":
         counts = PROGRESS.stop
-        tokens = packed[:, counts + 2 :].copy().reshape(len(slots), -1, 4)
+        tokens = packed[:, counts + 2 :].copy().reshape(len(slots), -1, REPORTED.itemsize // 4)
         return cls(slots, packed[:, PROGRESS], tokens, packed[:, counts], packed[:, counts + 1])
+
+    @property
+    def records(self) -> Shaped[np.ndarray, "members width"]:
+        """`tokens`, with their columns by name."""
+        return self.tokens.view(REPORTED)[..., 0]
+
+    @property
+    def fields(self) -> Fields:
+        """`progress`, with its columns by name."""
+        return Fields(*self.progress.T)
 
     def select(self, kept: Bool[np.ndarray, "members"]) -> "Report":
         return self if kept.all() else Report(*(part[kept] for part in self))
@@ -57,6 +66,7 @@ class Mirror:
         self.device_fields = Fields(*self.on_device.reshape(len(self.table), config.replicas, -1))
         self._is_new = True  # The device may still hold the slots of an earlier mirror.
         self.tokens = np.zeros((count, config.slot_length), TOKEN)
+        self.tokens_run = np.zeros((count, 1), np.int64)
         self.requests: Any = np.full(count, None)
         self.occupied: SlotMask = np.zeros(count, bool)
         self.watched: SlotMask = np.zeros(count, bool)  # The host looks at each finished block.
@@ -72,9 +82,11 @@ class Mirror:
         first = request.replica * self._per_replica
         slot = first + int(self.occupied[first : first + self._per_replica].argmin())
         fields, tokens = self.table[:, slot], self.tokens[slot, : request.canvas_end]
-        fields[:], tokens[:] = request.storage
+        fields[:], tokens[:], self.tokens_run[slot] = request.storage
         fields[PLAN] = 0
-        request.storage, request.slot = Storage(fields, tokens), slot
+        request.storage, request.slot = Storage(fields, tokens, self.tokens_run[slot]), slot
+        if len(request.template):
+            self._runs[Table.TEMPLATE, slot] = (request.prompt_length, request.template)
         self.requests[slot], self.occupied[slot] = request, True
         self.watched[slot], self.every_step[slot] = request.watched, request.every_step
         for feature in request.features:
@@ -141,7 +153,7 @@ class Mirror:
         member, offset = report.tokens[..., 3].nonzero()
         slot = report.slots[member]
         words = self.tokens.view(np.int32).reshape(*self.tokens.shape, -1)
-        words[slot, self.fields.block_start[slot] + offset, :4] = report.tokens[member, offset]
+        words[slot, self.fields.block_start[slot] + offset, :4] = report.tokens[member, offset, :4]
         # Last, and in one call that Ctrl-C cannot split: this is what makes a block final.
         self.table[PROGRESS, report.slots] = report.progress.T
 

@@ -2,9 +2,11 @@
 
 from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int32
 
+from jetjax.decoding.outcome import MASKED
 from jetjax.engine.programs.buckets import DRAW_ROWS
 from jetjax.engine.sizing import ResolvedConfig
 from jetjax.engine.state.fields import Column, Fields, as_float
@@ -15,7 +17,8 @@ from pallas_kernels.remask import Allowed, Draw, RowSettings
 _MOST_BRANCHES = 32
 
 type Hidden = Float[Array, "capacity hidden"]
-type Draws = Float[Array, "fields rows"]  # A `Draw` for each row. Float32 holds token ids exactly.
+# For each row, a `Draw` and then its current token's probability. Float32 holds token ids exactly.
+type Draws = Float[Array, "fields rows"]
 type RowTable = Int32[Array, "rows columns"]  # The columns of `Rows`.
 type SlotRows = Int32[Array, "2 slots"]  # Each slot's first row in a pass, and its side tokens.
 
@@ -30,15 +33,22 @@ class Slots(NamedTuple):
 
     fields: Int32[Array, "fields slots"]
     tokens: Int32[Array, "slots length"]  # Valid up to the end of the open block.
+    template: Int32[Array, "slots length"]  # Read it through `given`.
     side_tokens: Int32[Array, "slots side"]
     branch_steps: Int32[Array, "slots branches"]  # The step at which each branch would be reached.
 
     def of(self, slot: Int32[Array, "*n"]) -> Fields:
         return Fields(*self.fields[:, slot])
 
+    def given(self, slot: Int32[Array, "*#n"], position: Int32[Array, "*n"]) -> Int32[Array, "*n"]:
+        """What a position past the prompt starts as: a template's token, or MASKED."""
+        own = self.of(slot)
+        inside = (position >= own.prompt_length) & (position < own.template_end)
+        return jnp.where(inside, self.template[slot, position], MASKED)
+
 
 class Rows(NamedTuple):
-    """A pass's rows of logits: each drawing slot's masks, then its side tokens.
+    """A pass's rows of logits: each drawing slot's `block_rows`, then its side tokens.
 
     The defaults are those of padding.
     """
@@ -53,7 +63,7 @@ class Rows(NamedTuple):
     mask: Column = -1  # Its row of allowed tokens.
     key_high: Column = 0
     key_low: Column = 0
-    seen_from: Column = 0  # The side tokens that count for its repetition penalty.
+    seen_from: Column = 0  # The side tokens that count for its penalties.
     seen_to: Column = 0
 
     @staticmethod
@@ -69,9 +79,14 @@ def ban_row(slot: Any) -> Any:
     return 1 + 2 * slot
 
 
-def frontier_row(slot: Any) -> Any:
-    """The row of allowed tokens for a constrained slot's first mask."""
+def own_row(slot: Any) -> Any:
+    """The row for a slot's `allowed_token_ids`, or for a constrained slot's first mask."""
     return 2 + 2 * slot
+
+
+def first_spare_row(config: ResolvedConfig) -> int:
+    """After the slots' rows, each replica has `DRAW_ROWS` more, for side tokens under a grammar."""
+    return ban_row(config.masked_slots)
 
 
 class DeviceState:
@@ -88,6 +103,7 @@ class DeviceState:
         self.slots = Slots(
             fields=zeros(len(Fields._fields), count),
             tokens=zeros(count, config.slot_length),
+            template=zeros(count, config.slot_length),
             side_tokens=zeros(count, DRAW_ROWS),
             branch_steps=zeros(count, _MOST_BRANCHES),
         )
@@ -95,8 +111,9 @@ class DeviceState:
         self.hidden: Hidden = zeros(rows, model.hidden_size, dtype=dtype, name="hidden")
         self.rows: RowTable = zeros(rows, len(Rows._fields), name="rows")
         self.slot_rows: SlotRows = zeros(2, count)
-        self.draws: Draws = zeros(len(Draw._fields), rows, dtype=np.float32)
+        self.draws: Draws = zeros(len(Draw._fields) + 1, rows, dtype=np.float32)
 
-        allowed = np.zeros((ban_row(config.masked_slots), model.vocab_size), np.int8)
+        masks = first_spare_row(config) + config.replicas * DRAW_ROWS
+        allowed = np.zeros((masks, model.vocab_size), np.int8)
         allowed[0] = model.drawable_ids()
         self.allowed: Allowed = put(allowed, config.placement.sharding("allowed"))

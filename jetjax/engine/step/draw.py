@@ -1,6 +1,6 @@
 """From hidden states to a token and its figures for each row: the head, the filters and the draw.
 
-They are compiled apart, so that a filter or a penalty costs only the steps that use it.
+They are compiled apart, so that a filter costs only the steps that use it.
 """
 
 from typing import NamedTuple
@@ -9,19 +9,19 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int32
 
-from jetjax.decoding import logprobs
 from jetjax.engine.programs.program import CUBLAS, NO_GRAPH, program
-from jetjax.engine.state.fields import as_float
 from jetjax.engine.state.slots import Draws, Hidden, Rows, RowTable, Slots
 from jetjax.model import transformer
 from jetjax.model.shards import Shards
 from pallas_kernels import remask
 from pallas_kernels.backends import Backend
 from pallas_kernels.remask import Allowed, Draw, Logits
+from pallas_kernels.remask.merge import look_up
 
 type Threshold = Float[Array, "rows"]  # The lowest logit that top-k and top-p keep.
 
 TOKEN, LOGPROB, ENTROPY = map(Draw._fields.index, ("token", "logprob", "entropy"))
+CURRENT = len(Draw._fields)
 
 
 class Scored(NamedTuple):
@@ -47,25 +47,6 @@ def head(
     table = jnp.where(index[:, None] < 0, np.array(Rows(), np.int32)[None], table[index])
     rows = Rows(*table.T)
     return transformer.head(weight, jnp.where(rows.row[:, None] < 0, 0, hidden[rows.source])), table
-
-
-@program("logits", "rows", "", gives="logits", donate=(0,))
-def penalise(shards: Shards, logits: Logits, table: RowTable, slots: Slots) -> Logits:
-    """The repetition penalty, over each slot's tokens and the side tokens that a row follows."""
-    rows, width = Rows(*table.T), logits.shape[1]
-
-    def seen(ids: Int32[Array, "lists n"], start: Array | int, end: Array) -> Array:
-        index = jnp.arange(ids.shape[1])[None]
-        column = ids - shards.index("tensor") * width
-        column = jnp.where((index >= start) & (index < end) & (column >= 0), column, width)
-        flags = jnp.zeros((len(ids), width), bool)
-        return flags.at[jnp.arange(len(ids))[:, None], column].set(True, mode="drop")
-
-    all_slots = slots.of(jnp.arange(len(slots.tokens)))
-    in_slot = seen(slots.tokens, 0, all_slots.block_end[:, None])[rows.slot]
-    in_side = seen(slots.side_tokens[rows.slot], rows.seen_from[:, None], rows.seen_to[:, None])
-    strength = jnp.where(rows.row < 0, 1, as_float(all_slots.repetition_penalty)[rows.slot])
-    return logprobs.penalise(logits, in_slot | in_side, strength)
 
 
 @program("logits", "allowed", "rows", gives="rows", options={})
@@ -101,7 +82,18 @@ def draw(shards: Shards, draws: Draws, scored: Scored, allowed: Allowed, backend
     drawn = remask.draw(logits, allowed, settings, threshold, backend=backend, axes=axes)
     values = jnp.stack([field.astype(jnp.float32) for field in drawn])
     row = shards.gather(Rows(*table.T).row, "data")
-    return set_rows(draws, slice(None), row, shards.gather(values, "data", axis=1))
+    return set_rows(draws, slice(len(drawn)), row, shards.gather(values, "data", axis=1))
+
+
+@program("", SCORED, "", donate=(0,))
+def weigh_current(shards: Shards, draws: Draws, scored: Scored, slots: Slots) -> Draws:
+    """Adds the probability of the token that each row's position holds now."""
+    rows, axes = Rows(*scored.rows.T), shards.axes("tensor")
+    tokens = (slots.tokens[rows.slot, rows.position], draws[TOKEN, rows.row].astype(jnp.int32))
+    current, drawn = (look_up(scored.logits, each, axes) for each in tokens)
+    gap = (current - drawn) * Rows.settings(scored.rows).inverse_temperature
+    row, values = shards.gather((rows.row, jnp.exp(draws[LOGPROB, rows.row] + gap)), "data")
+    return set_rows(draws, CURRENT, row, values)
 
 
 def set_rows(

@@ -5,7 +5,7 @@ from jaxtyping import Array, Int32, UInt32
 
 from jetjax.engine.programs.program import program
 from jetjax.engine.state.mirror import Table
-from jetjax.engine.state.slots import Slots
+from jetjax.engine.state.slots import Rows, RowTable, Slots
 from jetjax.model.shards import Shards
 from pallas_kernels.remask import Allowed
 
@@ -24,9 +24,10 @@ def edit(
 
     fields = slots.fields.at[column, slot_in(Table.FIELDS)].set(value, mode="drop")
     tokens = slots.tokens.at[slot_in(Table.TOKENS), column].set(value, mode="drop")
+    template = slots.template.at[slot_in(Table.TEMPLATE), column].set(value, mode="drop")
     side = slots.side_tokens.at[slot_in(Table.SIDE_TOKENS), column].set(value, mode="drop")
     page_table = page_table.at[slot_in(Table.PAGES), column].set(value, mode="drop")
-    return slots._replace(fields=fields, tokens=tokens, side_tokens=side), page_table
+    return Slots(fields, tokens, template, side, slots.branch_steps), page_table
 
 
 @program("allowed", "", "", gives="allowed", donate=(0,))
@@ -37,3 +38,10 @@ def write_allowed(
     token = shards.index("tensor") * allowed.shape[1] + jnp.arange(allowed.shape[1])
     own = (bits[:, token // 32] >> token[None].astype(jnp.uint32) % 32) & 1 == 1
     return allowed.at[rows].set(allowed[:1] * own, mode="drop", wrap_negative_indices=False)
+
+
+@program("rows", "", gives="rows", donate=(0,))
+def assign_masks(shards: Shards, table: RowTable, pairs: Int32[Array, "2 pairs"]) -> RowTable:
+    """Gives rows of the pass other rows of allowed tokens. -1 is padding."""
+    row, column = pairs[0] - shards.index("data") * len(table), Rows._fields.index("mask")
+    return table.at[row, column].set(pairs[1], mode="drop", wrap_negative_indices=False)

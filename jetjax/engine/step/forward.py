@@ -77,7 +77,8 @@ def forward(
     if wanted:
         states = jnp.full_like(hidden[:size], jnp.inf).at[wanted.places].set(states, mode="drop")
     hit = shards.sum(hit, "data", "expert") if config.sparse_layers else None
-    return cache, hidden.at[:size].set(states), rows, slot_rows, hit
+    # Not `.at[:size].set`: over a whole array, that crashes jax 0.11's compiler on a mesh.
+    return cache, jax.lax.dynamic_update_slice(hidden, states, (0, 0)), rows, slot_rows, hit
 
 
 large_forward = dataclasses.replace(forward, options=CUBLAS)

@@ -1,4 +1,8 @@
-"""Lays a pass out from the slots: a flat batch of tokens, what each sees, and which give logits."""
+"""Lays a pass out from the slots: a flat batch of tokens, what each sees, and which give logits.
+
+A guided slot's span is followed by its *twin*: the same positions with the prompt masked out. The
+twin's keys lie after the canvas in the slot's own pages, so the two are never scheduled apart.
+"""
 
 from typing import NamedTuple
 
@@ -11,7 +15,7 @@ from jetjax.decoding import noise
 from jetjax.decoding.outcome import MASKED
 from jetjax.engine.scheduling.spans import Spans
 from jetjax.engine.state.fields import Fields
-from jetjax.engine.state.slots import Rows, RowTable, Slots, ban_row, frontier_row
+from jetjax.engine.state.slots import Rows, RowTable, Slots, ban_row, own_row
 from jetjax.model.attention import Selection
 from pallas_kernels.attention import Layout, cut_tiles, spread
 
@@ -33,6 +37,7 @@ class Tokens(NamedTuple):
     side_index: ByToken  # Negative if it is no side token.
     branch: ByToken  # From 1, or 0 if it is in none.
     position: ByToken
+    twin: Bool[Array, "tokens"]
 
 
 def spread_tokens(
@@ -41,18 +46,22 @@ def spread_tokens(
     index, offset = spread(spans.length, size)
     real, index = index < len(spans.length), jnp.minimum(index, len(spans.length) - 1)
     own, span = slots.of(first_slot + index), Spans(*jnp.stack(spans)[:, index])
-    place = jnp.where(real, span.start + offset, 0)
+    twin = real & (own.guided != 0) & (offset >= span.end - span.start)
+    place = jnp.where(real, span.start + offset - twin * (span.end - span.start), 0)
     side_index, length = jnp.where(real, place - span.end, -1), jnp.maximum(own.block_length, 1)
     branch = jnp.where((side_index >= 0) & (own.causal == 0), 1 + side_index // length, 0)
     position = place - branch * length
-    return Tokens(real, first_slot + index, own, span, place, side_index, branch, position)
+    return Tokens(real, first_slot + index, own, span, place, side_index, branch, position, twin)
 
 
 def token_ids(slots: Slots, tokens: Tokens) -> ByToken:
     """With MASKED for each mask."""
     own = tokens.own
     known_end = jnp.where((own.end > 0) & (own.masks_from > 0), own.masks_from, own.block_end)
-    ids = jnp.where(tokens.place < known_end, slots.tokens[tokens.slot, tokens.place], MASKED)
+    given = slots.given(tokens.slot, tokens.place)
+    ids = jnp.where(tokens.place < known_end, slots.tokens[tokens.slot, tokens.place], given)
+    in_prompt = (tokens.place < own.prompt_length) | (given != MASKED)
+    ids = jnp.where(tokens.twin & in_prompt, MASKED, ids)
     return jnp.where(tokens.side_index >= 0, slots.side_tokens[tokens.slot, tokens.side_index], ids)
 
 
@@ -75,17 +84,25 @@ def visible_keys(tokens: Tokens) -> tuple[ByToken, ByToken, ByToken, ByToken]:
     prefix_end = jnp.where(target, position, jnp.where(apart, own.block_start, prefix_end))
     own_start = jnp.where(target, stored, first) * apart
     own_end = jnp.where(draft | target, stored + 1, first + own.block_length) * apart
-    return stored, prefix_end, own_start, own_end
+
+    twin, shift = tokens.twin, tokens.twin * own.canvas_end
+    return (
+        stored + shift,
+        prefix_end * ~twin,
+        own_start + shift,
+        own_end + shift + prefix_end * twin,
+    )
 
 
 def logit_rows(
     slots: Slots, tokens: Tokens, shift: int, first_row: Int32[Array, ""] | int, capacity: int
 ) -> RowTable:
-    """A row for each token that predicts a mask of an open block, and for each side token."""
+    """A row for each token that predicts a drawn position, and for each side token."""
     own, side_index, branch = tokens.own, tokens.side_index, tokens.branch
     position, is_side = tokens.position + shift, side_index >= 0
     in_block = (position >= own.block_start) & (position < own.block_end)
-    opens = in_block & ~is_side & (slots.tokens[tokens.slot, position] == MASKED)
+    masked = slots.tokens[tokens.slot, position] == MASKED
+    opens = in_block & ~tokens.twin & jnp.where(own.draws_all, position >= own.first_drawn, masked)
     has_row = tokens.real & (tokens.span.rows > 0) & (opens | is_side)
     row = has_row.cumsum(dtype=jnp.int32) - 1
     # A branch's filled positions keep their place in the table, and are left as padding.
@@ -99,7 +116,8 @@ def logit_rows(
     )
     keys = noise.draw_keys((high, low), position, step).view(jnp.int32)
 
-    mask = jnp.where(position < own.earliest_stop, ban_row(tokens.slot), 0)
+    mask = own.restricted * own_row(tokens.slot)
+    mask = jnp.where(position < own.earliest_stop, ban_row(tokens.slot), mask)
     at_frontier = (own.constrained != 0) & (row == tokens.span.first_row)
     seen_from = jnp.maximum(branch - 1, 0) * own.block_length * ~target
     seen_to = jnp.where(branch > 0, seen_from + own.block_length, side_index + 1)
@@ -111,7 +129,7 @@ def logit_rows(
         temperature=own.temperature,
         top_k=own.top_k,
         top_p=own.top_p,
-        mask=jnp.where(at_frontier, frontier_row(tokens.slot), mask),
+        mask=jnp.where(at_frontier, own_row(tokens.slot), mask),
         key_high=keys[:, 0],
         key_low=keys[:, 1],
         seen_from=seen_from,

@@ -1,14 +1,19 @@
-"""Runs a group's sampler over blocks, and marks the draws that stay masked as ~token."""
+"""Runs a group's sampler over blocks.
 
-from typing import Any, NamedTuple
+For speculation, the results are left in the draws, where a token that stays masked is ~token.
+"""
+
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int32, Shaped
 
 from jetjax.decoding import noise
+from jetjax.decoding.block import Decision
 from jetjax.decoding.logprobs import token_logprobs
 from jetjax.decoding.outcome import MASKED
 from jetjax.decoding.reveal import BlockState, reveal_blocks
+from jetjax.decoding.tracing import Code
 from jetjax.engine.programs.program import program
 from jetjax.engine.state.fields import as_float
 from jetjax.engine.state.slots import Draws, Rows, RowTable, SlotRows, Slots
@@ -32,9 +37,17 @@ class Members(NamedTuple):
 class Sampling(NamedTuple):
     """What a group's programs are compiled for."""
 
-    structure: Any  # The sampler without its numbers.
+    code: Code
     block_length: int
     vocab_size: int
+
+
+class Writes(NamedTuple):
+    """A sampler's decisions for some blocks, with a token and its log-probability everywhere."""
+
+    decision: Decision
+    tokens: Int32[Array, "*blocks block_length"]
+    logprobs: Float[Array, "*blocks block_length"]
 
 
 def read_blocks(
@@ -43,6 +56,7 @@ def read_blocks(
     slot: Int32[Array, "blocks"],
     branch: Int32[Array, "blocks"] | None,
     length: int,
+    code: Code | None = None,
 ) -> tuple[BlockState, Bool[Array, "blocks"]]:
     """Each slot's block or branch, and whether it is a branch.
 
@@ -50,8 +64,14 @@ def read_blocks(
     """
     own, (first_row, side) = slots.of(slot), slot_rows[:, slot]
     index = jnp.arange(length)[None]
-    tokens = slots.tokens[slot[:, None], own.block_start[:, None] + index]
+    tokens = slots.tokens[slot[:, None], position := own.block_start[:, None] + index]
     row = first_row[:, None] + (tokens == MASKED).cumsum(axis=1) - 1
+    editable = jnp.zeros(tokens.shape, bool)
+    if code and code.draws_all:
+        row = (first_row - own.first_drawn)[:, None] + position
+    if code and code.revises:
+        editable = (tokens != MASKED) & (position >= own.first_drawn[:, None])
+        editable &= slots.given(slot[:, None], position) == MASKED
     start, step, is_branch = own.block_start, own.step, jnp.zeros(len(slot), bool)
     if branch is not None:
         side_index = (branch[:, None] - 1) * length + index
@@ -65,27 +85,63 @@ def read_blocks(
         step = jnp.where(is_branch, guess_step, step)
     state = BlockState(
         tokens=jnp.where(tokens == MASKED, own.mask_id[:, None], tokens),
-        row=jnp.where(tokens == MASKED, row, -1),
+        row=jnp.where((tokens == MASKED) | editable, row, -1),
+        editable=editable,
         step=step,
         num_steps=own.num_steps,
+        extra_steps=own.extra_steps,
         first_index=start - own.prompt_length,
         confidence=own.confidence,
         key=noise.sampler_keys(own.stream, start, step),
         temperature=as_float(own.temperature),
         time_schedule=own.time_schedule != 0,
-        first_alone=(own.first_alone != 0) & own.untouched,
+        first_alone=own.first_alone != 0,
         constrained=own.constrained != 0,
     )
     return state, is_branch
 
 
-def marked_tokens(
-    draws: Draws, state: BlockState, leaves: Leaves, sampling: Sampling
-) -> Float[Array, "blocks block_length"]:
-    """The drawn tokens, marked by a sampler that reads no logits."""
+def run_sampler(draws: Draws, state: BlockState, leaves: Leaves, sampling: Sampling) -> Writes:
+    """For a sampler that needs no logits."""
     unread = jnp.zeros((*state.row.shape, sampling.vocab_size))  # So XLA never makes them.
-    revealed, _ = reveal_blocks(sampling.structure, leaves, state, draws, unread)
-    return jnp.where(revealed, draws[TOKEN, state.row], -1 - draws[TOKEN, state.row])
+    decision = reveal_blocks(sampling.code.bind, leaves, state, draws, unread)
+    return Writes(decision, draws[TOKEN, state.row].astype(jnp.int32), draws[LOGPROB, state.row])
+
+
+def run_sampler_on_logits(
+    shards: Shards,
+    draws: Draws,
+    state: BlockState,
+    leaves: Leaves,
+    source: tuple[Logits, Allowed, RowTable],
+    sampling: Sampling,
+) -> Writes:
+    """`source` has a row of logits for every position of these blocks.
+
+    A chosen token that could not have been drawn, such as the mask, gives way to the drawn one.
+    """
+    (logits, allowed), row = shards.gather(source[:2], "tensor", axis=1), state.row
+    settings = Rows.settings(source[2])
+
+    def by_block(array: Shaped[Array, "rows ..."]) -> Shaped[Array, "blocks block_length ..."]:
+        return array[: row.size].reshape(*row.shape, *array.shape[1:])
+
+    logits = jnp.where(row[..., None] >= 0, by_block(logits), 0)
+    decision = reveal_blocks(sampling.code.bind, leaves, state, draws, logits)
+    tokens, logprobs = draws[TOKEN, row].astype(jnp.int32), draws[LOGPROB, row]
+    if (chosen := decision.tokens) is not None:
+        in_range = jnp.clip(chosen, 0, logits.shape[-1] - 1)
+        usable = (chosen == in_range) & (allowed[by_block(settings.mask), in_range] != 0)
+        differs = usable & (chosen != tokens) & ~jnp.isnan(logprobs)
+        own = token_logprobs(logits, in_range, by_block(settings.temperature))
+        tokens, logprobs = jnp.where(differs, chosen, tokens), jnp.where(differs, own, logprobs)
+    return Writes(decision, tokens, logprobs)
+
+
+def marked_writes(draws: Draws, state: BlockState) -> Writes:
+    """What `sample` has left in the draws."""
+    marked = draws[TOKEN, state.row].astype(jnp.int32)
+    return Writes(Decision(marked >= 0), jnp.maximum(marked, ~marked), draws[LOGPROB, state.row])
 
 
 @program("", "", "", "", "", donate=(0,), runs_sampler=True)
@@ -100,7 +156,7 @@ def sample(
 ) -> Draws:
     """It is too little work to share out among replicas."""
     state, leaves, row = _open(slots, slot_rows, table, leaves, sampling.block_length)
-    return set_rows(draws, TOKEN, row, marked_tokens(draws, state, leaves, sampling))
+    return set_rows(draws, TOKEN, row, _marked(run_sampler(draws, state, leaves, sampling)))
 
 
 @program("", "", "", "", "", "logits", "allowed", "rows", donate=(0,), runs_sampler=True)
@@ -116,30 +172,16 @@ def sample_with_logits(
     rows: RowTable,
     sampling: Sampling,
 ) -> Draws:
-    """As `sample`, with a row of `logits` for every position, and the sampler's own tokens.
-
-    A chosen token that could not have been drawn, such as the mask, gives way to the drawn one.
-    """
-    table, settings = shards.own(table, "data"), Rows.settings(rows)
+    """As `sample`, for a sampler that reads logits or chooses tokens."""
+    table = shards.own(table, "data")
     state, leaves, row = _open(slots, slot_rows, table, leaves, sampling.block_length)
-    logits, allowed = shards.gather((logits, allowed), "tensor", axis=1)
-
-    def by_block(array: Shaped[Array, "rows ..."]) -> Shaped[Array, "blocks block_length ..."]:
-        return array[: row.size].reshape(*row.shape, *array.shape[1:])
-
-    logits = jnp.where(state.row[..., None] >= 0, by_block(logits), 0)
-    revealed, chosen = reveal_blocks(sampling.structure, leaves, state, draws, logits)
-    tokens, logprobs = draws[TOKEN, row], draws[LOGPROB, row]
-    if chosen is not None:
-        in_range = jnp.clip(chosen, 0, logits.shape[-1] - 1)
-        usable = (chosen == in_range) & (allowed[by_block(settings.mask), in_range] != 0)
-        differs = usable & (chosen != tokens) & ~jnp.isnan(logprobs)
-        own = token_logprobs(logits, in_range, by_block(settings.temperature))
-        logprobs = jnp.where(differs, own, logprobs)
-        tokens = jnp.where(differs, chosen.astype(jnp.float32), tokens)
-    tokens = jnp.where(revealed, tokens, -1 - tokens)
-    row, tokens, logprobs = shards.gather((row, tokens, logprobs), "data")
+    writes = run_sampler_on_logits(shards, draws, state, leaves, (logits, allowed, rows), sampling)
+    row, tokens, logprobs = shards.gather((row, _marked(writes), writes.logprobs), "data")
     return set_rows(set_rows(draws, LOGPROB, row, logprobs), TOKEN, row, tokens)
+
+
+def _marked(writes: Writes) -> Float[Array, "blocks block_length"]:
+    return jnp.where(writes.decision.reveal, writes.tokens, ~writes.tokens).astype(jnp.float32)
 
 
 def _open(

@@ -175,8 +175,7 @@ def test_a_remote_ref_is_never_fetched(tmp_path):
     ("settings", "words"),
     [
         ({"grammar": "a+"}, "grammar must be.*Grammar.regex"),
-        ({"grammar": ["a"], "speculation": "lookahead"}, "grammar.*speculation=Lookahead"),
-        ({"grammar": ["a"], "stop": "\n"}, "grammar.*stop="),
+        ({"grammar": ["a"], "sampler": "remasking"}, "grammar.*sampler that revises"),
     ],
 )
 def test_options_that_cannot_combine_are_both_named(sdar, settings, words):

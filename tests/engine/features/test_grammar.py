@@ -9,7 +9,7 @@ import pytest
 
 import jetjax
 from jetjax import Grammar, ReplayBatch
-from jetjax.bench.compilations import watch_compilations
+from jetjax.compilations import watch_compilations
 from jetjax.decoding.grammar.matcher import Matcher
 from tests.decoding.grammar.cases import grammar_for
 from tests.engine.scenarios import (

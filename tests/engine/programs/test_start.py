@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import jetjax
-from jetjax.bench.compilations import watch_compilations
+from jetjax.compilations import watch_compilations
 from jetjax.engine.programs import disk_cache
 from jetjax.engine.programs.background import BackgroundCompiler, wait_until_quiet
 from jetjax.engine.sizing import ResolvedConfig

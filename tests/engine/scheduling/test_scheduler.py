@@ -10,7 +10,8 @@ import pytest
 from jetjax import GenerationConfig
 from jetjax.decoding.outcome import MASKED
 from jetjax.decoding.policies import policy_for
-from jetjax.engine.request import Request, Task
+from jetjax.decoding.tracing import split_sampler
+from jetjax.engine.request import Request
 from jetjax.engine.sampling_runner import Step
 from jetjax.engine.scheduling.pages import PagePool
 from jetjax.engine.scheduling.planner import Planner
@@ -18,6 +19,7 @@ from jetjax.engine.scheduling.spans import Spans
 from jetjax.engine.sizing import ResolvedConfig
 from jetjax.engine.state.fields import PROGRESS, Fields
 from jetjax.engine.state.mirror import Report
+from jetjax.engine.task import Task
 from jetjax.model.families import FAMILIES
 from jetjax.model.sharding import Placement
 
@@ -30,7 +32,7 @@ def make_request(prompt, block_length=4, max_tokens=8, causal=False):
         block_length=block_length,
         num_steps=block_length,
         confidence=0,
-        sampler=None,
+        sampler=split_sampler("sequential", block_length, 10),
         max_tokens=max_tokens,
         stop_ids=frozenset(),
         mask_id=None if causal else 9,

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import jetjax
-from jetjax.bench.compilations import watch_compilations
+from jetjax.compilations import watch_compilations
 from tests.helpers import (
     MASK,
     assert_idle,
@@ -210,8 +210,9 @@ def test_new_values_and_new_weights_compile_nothing(sdar):
         jetjax.generate(sdar, prompts, config())
         jetjax.generate(other, [ids(7), ids(2), ids(11)], changed)
     assert seen.count == 0
+    new = dataclasses.replace(changed, sampler=lambda block: block.entropy < 0.321)
     with watch_compilations() as seen:
-        jetjax.generate(sdar, prompts, dataclasses.replace(changed, sampler=lambda b: b.masked))
+        jetjax.generate(sdar, prompts, new)
     assert seen.count == 1  # `advance` alone.
 
 

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import jetjax
-from jetjax.bench.compilations import watch_compilations
+from jetjax.compilations import watch_compilations
 from tests.helpers import GOLDEN, assert_idle, assert_same, config, cpu_mesh, ids, small_engine
 
 PROMPTS = [ids(40), ids(7)]  # The first fills pages that can be shared.

@@ -94,7 +94,8 @@ def check_drafts(
 ) -> tuple[Slots, PackedReport]:
     members = Members(*table.T)
     first_row, side = slot_rows[:, members.slot]
-    tokens, *figures = draws[TOKEN : ENTROPY + 1, first_row[:, None] + jnp.arange(width)[None]]
+    rows = first_row[:, None] + jnp.arange(width)[None]
+    tokens, *figures = draws[TOKEN : ENTROPY + 1, rows]
     drafts = slots.side_tokens[members.slot, :width]
-    outcome = accept_drafts(drafts, side, tokens.astype(jnp.int32), *figures)
+    outcome = accept_drafts(drafts, side, rows, tokens.astype(jnp.int32), *figures)
     return commit(slots, members, outcome, length=1)

@@ -13,7 +13,8 @@ import numpy as np
 from jaxtyping import Array, Int32
 
 from jetjax.decoding.guesses import Guess, draw_ahead, follow_branches, guess_order, guess_states
-from jetjax.decoding.outcome import MASKED
+from jetjax.decoding.outcome import MASKED, Outcome
+from jetjax.decoding.reveal import BlockState
 from jetjax.decoding.speculation import Lookahead
 from jetjax.engine.features.speculation.method import Speculation, Speculator
 from jetjax.engine.programs.buckets import next_power_of_two
@@ -25,7 +26,14 @@ from jetjax.engine.state.mirror import SlotList
 from jetjax.engine.state.slots import Draws, Rows, SlotRows, Slots
 from jetjax.engine.step.advance import PackedReport, commit, leave_branches, outcome_of
 from jetjax.engine.step.draw import SCORED, Scored
-from jetjax.engine.step.sample import Leaves, Members, MemberTable, Sampling, read_blocks
+from jetjax.engine.step.sample import (
+    Leaves,
+    Members,
+    MemberTable,
+    Sampling,
+    marked_writes,
+    read_blocks,
+)
 from jetjax.model.shards import Shards
 from pallas_kernels.backends import Backend
 from pallas_kernels.remask import Allowed
@@ -82,7 +90,7 @@ class LookingAhead(Speculation):
         # So that a number of requests has one shape, whatever else is in the batch.
         guessed = order[: max(config.speculation_tokens // (sharing * group.block_length), 1)]
         arrays = (group.leaves, step.scored, self.parts.runner.state.allowed)
-        static = (sampler.sampling(group), len(order), guessed, group.needs_logits, config.backend)
+        static = (sampler.sampling(group), len(order), guessed, config.backend)
         sampler.report(step, look_ahead, group, slots, *arrays, *static, places=places)
 
 
@@ -99,7 +107,6 @@ def look_ahead(
     sampling: Sampling,
     most_branches: int,
     order: tuple[Guess, ...],
-    needs_logits: bool,
     backend: Backend,
 ) -> tuple[Slots, PackedReport]:
     """Advances each member through the branches that it reaches, and guesses what comes next."""
@@ -108,8 +115,11 @@ def look_ahead(
     branch = jnp.tile(jnp.arange(states), count)
     blocks = read_blocks(slots, slot_rows, slot.repeat(states), branch, length)
     blocks = jax.tree.map(lambda array: array.reshape(count, states, *array.shape[1:]), blocks)
-    follow = jax.vmap(lambda each, ran: follow_branches(outcome_of(draws, each), each, ran))
-    outcome, last = follow(*blocks)
+
+    def follow(each: BlockState, ran: Array) -> tuple[Outcome, BlockState]:
+        return follow_branches(outcome_of(draws, each, marked_writes(draws, each)), each, ran)
+
+    outcome, last = jax.vmap(follow)(*blocks)
 
     (logits, rows, threshold), first_row = scored, shards.index("data") * draws.shape[1]
     row = jnp.clip(last.row - first_row // shards.data, 0, len(logits) - 1)
@@ -117,12 +127,12 @@ def look_ahead(
     sources = (logits, allowed, Rows.settings(rows), threshold, backend, shards.axes("tensor"))
     drawn, keys = draw_ahead(own.stream, own.block_start, steps, row, *sources)
     shown = jnp.zeros((count, length, sampling.vocab_size))  # XLA never makes them.
-    if needs_logits:
+    if sampling.code.needs_logits:
         whole = shards.gather(logits[row], "tensor", axis=2)
         shown = jnp.where(outcome.tokens[..., None] == MASKED, whole, 0)
 
     def guess(own_leaves: Leaves, *arguments: Any) -> Int32[Array, "guesses block_length"]:
-        return guess_states(sampling.structure.unflatten(own_leaves), order, *arguments)
+        return guess_states(sampling.code.bind(own_leaves), order, *arguments)
 
     leaves = tuple(leaf[slot] for leaf in leaves)
     guesses = jax.vmap(guess)(leaves, last, outcome.tokens, drawn, keys, shown)

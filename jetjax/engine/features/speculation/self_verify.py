@@ -20,7 +20,7 @@ from jetjax.engine.sampling_runner import Step
 from jetjax.engine.state.slots import Draws, Rows, SlotRows, Slots
 from jetjax.engine.step.advance import PackedReport, commit, leave_branches, outcome_of
 from jetjax.engine.step.draw import LOGPROB, SCORED, TOKEN, Scored, set_rows
-from jetjax.engine.step.sample import Members, MemberTable, read_blocks
+from jetjax.engine.step.sample import Members, MemberTable, marked_writes, read_blocks
 from jetjax.model.shards import Shards
 from pallas_kernels import rejection
 from pallas_kernels.backends import Backend
@@ -121,13 +121,13 @@ def conclude(
     state, _is_branch = read_blocks(slots, slot_rows, members.slot, None, length)
     row = (slot_rows[0, members.slot] + own.masks + length)[:, None] + jnp.arange(length)[None]
     verdict = (draws[TOKEN, row].astype(jnp.int32), draws[LOGPROB, row])
-    plain, masked = outcome_of(draws, state), state.row >= 0
+    writes = marked_writes(draws, state)
+    plain, masked = outcome_of(draws, state, writes), state.row >= 0
     drafted, second = slots.side_tokens[members.slot, :length], own.verifying != 0
     quota = even_share(length, own.step, own.num_steps)
     span = jnp.where(own.on_last_step, length + 1, min_span[members.slot])
     outcome = conclude_step(plain, masked, verdict, drafted, second, quota, span)
 
-    run, drawn = first_run(masked), draws[TOKEN, state.row].astype(jnp.int32)
-    branches = [jnp.where(run, new, state.tokens) for new in (jnp.maximum(drawn, ~drawn), MASKED)]
+    branches = [jnp.where(first_run(masked), new, state.tokens) for new in (writes.tokens, MASKED)]
     slots = leave_branches(slots, members, jnp.stack(branches, 1), jnp.stack([own.step] * 2, 1))
     return commit(slots, members, outcome, length)

@@ -10,6 +10,7 @@ import jax
 @dataclasses.dataclass
 class Compilations:
     count: int = 0
+    seconds: float = 0.0
 
 
 @contextlib.contextmanager
@@ -17,7 +18,8 @@ def watch_compilations() -> Iterator[Compilations]:
     seen = Compilations()
 
     def record(event: str, duration_secs: float, **_: str | int) -> None:
-        seen.count += event.endswith("/backend_compile_duration")
+        if event.endswith("/backend_compile_duration"):
+            seen.count, seen.seconds = seen.count + 1, seen.seconds + duration_secs
 
     jax.monitoring.register_event_duration_secs_listener(record)
     try:

@@ -1,0 +1,48 @@
+"""The settings that cannot serve one request. docs/interface.md lists them."""
+
+from collections.abc import Iterator
+
+from jetjax.decoding.speculation import METHODS, Lookahead, SelfVerify, name_of
+from jetjax.engine.task import Task
+
+
+def require_compatible(task: Task, prefix: str = "") -> None:
+    for one, other, reason in _conflicts(task):
+        raise ValueError(f"{prefix}{one} cannot be combined with {other}: {reason}")
+
+
+def _conflicts(task: Task) -> Iterator[tuple[str, str, str]]:
+    config, code, causal = task.config, task.sampler.code, task.mask_id is None
+    revising = "a sampler that revises or returns done"
+    if causal:
+        model = "a causal model"
+        if task.holes:
+            yield "a Template's holes", model, "it sees nothing that follows a hole"
+        if task.guided:
+            yield "cfg_scale", model, "it has no mask to put in the prompt's place"
+        if code.draws_all:
+            yield revising, model, "each of its tokens is final at once"
+    if config.grammar is not None:
+        if code.draws_all:
+            yield "grammar", revising, "a grammar reads the output once, from the left"
+        if task.holes:
+            yield "grammar", "a Template", "a hole's text could leave no way to the given tokens"
+        if config.allowed_token_ids:
+            yield "grammar", "allowed_token_ids", "together they could allow no token"
+    if isinstance(config.speculation, METHODS):
+        method = f"speculation={name_of(config.speculation)}"
+        if code.keeps_state or code.draws_all or task.sampler.extra_steps:
+            sampler = "a sampler that keeps state, revises or takes extra steps"
+            yield method, sampler, "a guessed state is known by its tokens alone"
+        if task.guided:
+            yield method, "cfg_scale", "a guessed state has no unconditional twin"
+        if isinstance(config.speculation, SelfVerify) and code.chooses_tokens:
+            yield method, "a sampler that chooses tokens", "its draft must be drawn from the model"
+        if isinstance(config.speculation, Lookahead):
+            if config.trace:
+                yield method, "trace", "the host does not see the steps that it skips"
+            if task.logit_temperatures is not None:
+                yield method, "a logit_temperature", "its guesses belong to other steps"
+    if task.holes and not task.prompt and (task.policy.shift or config.cache in ("dual", "var")):
+        kind = "a model with shifted logits" if task.policy.shift else f"cache={config.cache!r}"
+        yield "a Template that starts with a hole", kind, "put a token before the hole"

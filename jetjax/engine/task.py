@@ -1,0 +1,53 @@
+"""`Task`: a prompt as the engine takes it."""
+
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+from jaxtyping import Float, Int32
+
+from jetjax.config import GenerationConfig
+from jetjax.decoding.policies import Policy, first_block_start
+from jetjax.decoding.tracing import SplitSampler
+from jetjax.model.tokenizer import Tokenizer
+
+if TYPE_CHECKING:  # Importing llguidance takes time, and most calls need none of it.
+    from jetjax.decoding.grammar.compiled import Compiled
+
+
+class Task(NamedTuple):
+    """A checked prompt with its settings resolved, shared by all of its samples."""
+
+    prompt_index: int
+    prompt: list[int]
+    config: GenerationConfig
+    block_length: int
+    num_steps: int
+    confidence: int  # An index into CONFIDENCES.
+    sampler: SplitSampler
+    max_tokens: int  # The config's, or less where `max_length` comes first.
+    stop_ids: frozenset[int]
+    mask_id: int | None  # None for a causal model.
+    tokenizer: Tokenizer | None
+    policy: Policy
+    needed_side: int = 0  # Positions after its block that its speculation cannot do without.
+    grammar: "Compiled | None" = None
+    logit_temperatures: Float[np.ndarray, "steps"] | None = None
+    # What follows the prompt in a `Template`, with MASKED in its holes, and where those are.
+    template: Int32[np.ndarray, "given"] = np.zeros(0, np.int32)
+    holes: tuple[slice, ...] = ()
+
+    @property
+    def guided(self) -> bool:
+        return self.config.cfg_scale > 0
+
+    @property
+    def canvas_end(self) -> int:
+        """Where its last block ends."""
+        first = first_block_start(len(self.prompt), self.block_length, grid=self.policy.on_grid)
+        end = len(self.prompt) + self.max_tokens
+        return end + (first - end) % self.block_length
+
+    @property
+    def cache_positions(self) -> int:
+        """The most positions that it will have in the cache."""
+        return self.canvas_end * (1 + self.guided) - (self.mask_id is None) + self.needed_side

@@ -1,0 +1,158 @@
+"""Who saw what: rebuilds the states of a batch's blocks, and runs the model over them."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from jetjax.decoding.logprobs import guide
+from jetjax.decoding.outcome import MASKED
+from jetjax.decoding.policies import CACHES
+from jetjax.model import transformer
+from jetjax.model.attention import BranchAttention, DenseAttention
+from jetjax.model.config import ModelConfig
+from jetjax.rollouts.batch import pick
+
+MOST_KEPT_VALUES = 2**29  # A gradient that would keep more activations recomputes them instead.
+
+
+def hidden_at(
+    config: ModelConfig, weights: transformer.Weights, batch: Any, position: Int[Array, "batch new"]
+) -> Float[Array, "batch new hidden"]:
+    """The hidden state that gave each token of a `ReplayBatch` its logits, after guidance."""
+    run = _over_canvas if config.full_attention else _beside_text
+    hidden = run(config, weights, batch, position)
+    if batch.cfg_scale is None:
+        return hidden
+    bare = jnp.where(jax.vmap(_is_given)(batch), config.mask_token_id or 0, batch.tokens)
+    unconditional = run(config, weights, batch.replace(tokens=bare), position)
+    return guide(hidden, unconditional, batch.cfg_scale[:, None])
+
+
+def tokens_at(
+    row: Any, step: Int[Array, ""], start: Int[Array, ""] | int, width: int
+) -> Int[Array, "width"]:
+    """One completion's positions from `start` on, as `step` found them, with MASKED for a mask."""
+    position = start + jnp.arange(width)
+    known = row.revealed_at.take(position, mode="clip") < step
+    tokens = jnp.where(known, row.tokens.take(position, mode="clip"), MASKED)
+    if row.edits is None:
+        return tokens
+    at, token, written, removed = row.edits.T
+    place = jnp.where((written < step) & (step <= removed), at - start, width)
+    return tokens.at[place].set(token, mode="drop", wrap_negative_indices=False)
+
+
+def _is_given(row: Any) -> Bool[Array, "length"]:
+    in_prompt = jnp.arange(len(row.tokens)) < row.prompt_length
+    return in_prompt if row.given is None else in_prompt | row.given
+
+
+def _with_mask_id(config: ModelConfig, tokens: Int[Array, "*n"]) -> Int[Array, "*n"]:
+    return jnp.where(tokens == MASKED, config.mask_token_id or 0, tokens)
+
+
+def _beside_text(
+    config: ModelConfig, weights: transformer.Weights, batch: Any, position: Int[Array, "batch new"]
+) -> Float[Array, "batch new hidden"]:
+    """No block sees a later one. So one pass runs the final text and, beside it, every state."""
+    if config.causal:  # Each token is read off the one before it, so the text is all there is.
+        no_states = batch.state_start[:, :0]
+        text = batch.replace(state_start=no_states, state_step=no_states)
+        return pick(_hidden(config, weights, text), position - 1)
+    within = batch.state_of_token * batch.longest_block + position % batch.block_length[:, None]
+    return pick(_hidden(config, weights, batch), batch.tokens.shape[1] + within)
+
+
+def _hidden(
+    config: ModelConfig, weights: transformer.Weights, batch: Any
+) -> Float[Array, "batch length+states*longest_block hidden"]:
+    rows, length = batch.tokens.shape
+    block_length = batch.block_length[:, None]
+    text = jnp.broadcast_to(jnp.arange(length), (rows, length))
+    within = jnp.arange(batch.longest_block)[None]
+    states = batch.state_start[..., None] + within[None]
+
+    def states_of(row: Any) -> Int[Array, "states longest_block"]:
+        each = jax.vmap(tokens_at, (None, 0, 0, None))
+        return each(row, row.state_step, row.state_start, row.longest_block)
+
+    state_tokens = _with_mask_id(config, jax.vmap(states_of)(batch))
+
+    tokens = jnp.concatenate([batch.tokens, jax.lax.collapse(state_tokens, 1)], axis=1)
+    positions = jnp.concatenate([text, jax.lax.collapse(states, 1)], axis=1)
+    attention = BranchAttention(
+        trunk_ends=(text // block_length + 1) * block_length,
+        branch_starts=batch.state_start,
+        in_branch=within < block_length,
+    )
+    per_token = config.activations_per_token + 2 * config.num_attention_heads * length
+    recompute = tokens.size * config.num_hidden_layers * per_token > MOST_KEPT_VALUES
+    return transformer.hidden_states(
+        config, weights, tokens, positions, attention, recompute=recompute
+    )
+
+
+def _over_canvas(
+    config: ModelConfig,
+    weights: transformer.Weights,
+    batch: Any,
+    position: Int[Array, "batch new"],
+) -> Float[Array, "batch new hidden"]:
+    """Under full attention every step changes every token's state, so each takes a pass."""
+    length = batch.tokens.shape[1]
+
+    @jax.checkpoint
+    def one_step(index: Int[Array, ""]) -> Float[Array, "batch new hidden"]:
+        tokens, visible, source = jax.vmap(_lay_out, (None, 0, 0, None))(
+            config, batch, position - config.family.shifted, index
+        )
+        positions = jnp.arange(tokens.shape[1])[None] % length
+        hidden = transformer.hidden_states(
+            config, weights, tokens, positions, DenseAttention(visible), recompute=True
+        )
+        return jnp.where((batch.state_of_token == index)[..., None], pick(hidden, source), 0)
+
+    start = jnp.zeros((*position.shape, config.hidden_size), weights["embedding"].dtype)
+    steps = jnp.arange(batch.state_step.shape[1])
+    return jax.lax.scan(lambda total, index: (total + one_step(index), None), start, steps)[0]
+
+
+def _lay_out(
+    config: ModelConfig, row: Any, source: Int[Array, "new"], index: Int[Array, ""]
+) -> tuple[Int[Array, "tokens"], Bool[Array, "tokens tokens"], Int[Array, "new"]]:
+    """One completion at one step: its tokens, what each sees, and where `source` is among them.
+
+    With a cache there are two copies of the canvas. The first is as the block's first step found
+    it, and gives the keys that were kept. The second holds the tokens that this step ran.
+    """
+    length = len(row.tokens)
+    state = _with_mask_id(config, tokens_at(row, row.state_step[index], 0, length))
+    query, key = jnp.arange(length)[:, None], jnp.arange(length)[None]
+    if not row.any_cache:
+        return state, jnp.broadcast_to(key < row.canvas_end, (length, length)), source
+
+    def uses(*caches: str) -> Bool[Array, ""]:
+        return jnp.isin(row.cache, jnp.array([CACHES.index(cache) for cache in caches]))
+
+    def within(start: Any, end: Any) -> Bool[Array, "length length"]:
+        return jnp.broadcast_to((key >= start) & (key < end), (length, length))
+
+    size, start = row.block_length, row.state_start[index]
+    first = row.prompt_length - uses("block") * (row.prompt_length % size)
+    block_end = jnp.where(query < first, first, query + size - (query - first) % size)
+    horizon = jnp.where(uses("var", "block"), block_end, row.canvas_end)
+
+    # Under `var`, a block was kept beside the masks of the next. The second copy has those too.
+    beside_masks = within(block_end, block_end + size) & uses("var") & (query < start)
+    kept_sees = (within(0, horizon) | beside_masks & (key >= start), beside_masks & (key < start))
+    run_start = jnp.select([uses("none"), uses("var")], [0 * query, block_end - size], start)
+    run_end = jnp.where(uses("dual"), start + size, horizon)
+    run = within(run_start, run_end)
+
+    earlier = (query[:, 0] < start) & ~uses("none")
+    blank = _with_mask_id(config, jnp.where(_is_given(row), row.tokens, MASKED))
+    copies = [jnp.where(earlier, row.tokens, blank), jnp.where(earlier, blank, state)]
+    visible = jnp.block([[*kept_sees], [within(0, horizon) & ~run, run]])
+    return jnp.concatenate(copies), visible, source + length * ((source >= start) | uses("none"))
