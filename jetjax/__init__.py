@@ -6,11 +6,11 @@ from jetjax.config import EngineConfig, GenerationConfig
 from jetjax.decoding.grammar.grammar import Grammar
 from jetjax.engine.engine import Engine
 from jetjax.memory import OutOfMemoryError
+from jetjax.model.checkpoint.export import export
+from jetjax.model.checkpoint.saving import save
 from jetjax.model.config import ModelConfig
-from jetjax.model.export import export
 from jetjax.model.loading import init, load
 from jetjax.model.params import Params, logits
-from jetjax.model.saving import save
 from jetjax.model.sharding import make_mesh
 from jetjax.outputs import Completion, Edit, EngineStats, Metrics, NonFiniteLogitsError, Update
 from jetjax.rollouts.batch import ReplayBatch

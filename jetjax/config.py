@@ -10,17 +10,20 @@ from typing import Any, Literal
 from jetjax import checks
 from jetjax.decoding.block import Sampler
 from jetjax.decoding.grammar.grammar import Grammar, check_grammar
-from jetjax.decoding.named import check_sampler
+from jetjax.decoding.named import BY_NAME, check_sampler
 from jetjax.decoding.policies import CACHES, WHOLE_CANVAS
 from jetjax.decoding.reveal import CONFIDENCES
 from jetjax.decoding.speculation import Method, check_method, require_suited
 from jetjax.frozen import FrozenDict
 from jetjax.model.config import MAX_BLOCK_LENGTH, ModelConfig
+from jetjax.model.families import Family
+from jetjax.model.params import Params
 from pallas_kernels.backends import BACKENDS, Backend
 
 MOST_BIASES = 1024
 MOST_TOP_LOGPROBS = 20
 _INT32_MAX = 2**31 - 1
+_RECOMMENDED = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 # Arguments of transformers' `apply_chat_template` that are not for the template.
 _NOT_FOR_TEMPLATES = {
     *("conversation", "messages", "chat_template", "tokenize", "padding", "truncation"),
@@ -62,6 +65,7 @@ class GenerationConfig:
     cfg_scale: float = 0.0
     chat_template_kwargs: Mapping[str, Any] | None = None
     trace: bool = False
+    sub_block_length: int | None = None
 
     def __post_init__(self) -> None:
         check = functools.partial(_check_field, self)
@@ -97,10 +101,23 @@ class GenerationConfig:
         check("cfg_scale", checks.real_number, 0)
         check("chat_template_kwargs", _template_arguments)
         check("trace", checks.flag)
+        check("sub_block_length", checks.whole_number, 1, _INT32_MAX)
         if self.min_tokens > (self.max_tokens or math.inf):
             raise ValueError(
                 f"min_tokens ({self.min_tokens}) exceeds max_tokens ({self.max_tokens})"
             )
+
+    @classmethod
+    def recommended(cls, params: Params, **changes: Any) -> "GenerationConfig":
+        """The sampling settings that the checkpoint's authors give, with `changes`."""
+        if not isinstance(params, Params):
+            raise ValueError(f"params must come from jetjax.load or init, not be {params!r:.80}")
+        family = params.config.family
+        given = {} if family.own_settings else json.loads(params.config.generation_config)
+        settings = {name: given[name] for name in _RECOMMENDED if given.get(name) is not None}
+        if (sampled := given.get("do_sample")) is not None:
+            settings["temperature"] = settings.get("temperature", 1.0) if sampled else 0.0
+        return cls(**{**family.recommended, **settings, **changes})
 
     def for_model(self, model: ModelConfig) -> "GenerationConfig":
         """This config with the model's defaults filled in."""
@@ -128,7 +145,8 @@ class GenerationConfig:
             self,
             block_length=block_length,
             denoising_steps=self.denoising_steps or block_length,
-            sampler=family.sampler if self.sampler is None else self.sampler,
+            sub_block_length=self.sub_block_length or family.sub_block_length,
+            sampler=_default_sampler(family) if self.sampler is None else self.sampler,
             confidence=self.confidence or family.confidence,
             cache=cache,
         )
@@ -159,6 +177,13 @@ class EngineConfig:
         check("backend", checks.one_of, ("auto", *BACKENDS))
         if self.num_pages is not None and self.memory_fraction is not None:
             raise ValueError("num_pages and memory_fraction both size the cache: give only one")
+
+
+def _default_sampler(family: Family) -> str | Sampler:
+    if family.threshold is None:
+        return family.sampler
+    sampler: Any = BY_NAME[family.sampler]
+    return sampler.replace(threshold=family.threshold)
 
 
 def _check_field(config: Any, name: str, check: Callable[..., Any], *limits: Any) -> None:

@@ -43,7 +43,11 @@ def test_a_step_names_the_limits_and_the_engine_recovers(sdar, monkeypatch):
     ("place", "call", "advice"),
     [
         ("jetjax.engine.state.cache.jnp.zeros", small_engine, "lower memory_fraction or num_pages"),
-        ("jetjax.model.tensors.put", lambda _: jetjax.load(GOLDEN / "sdar"), "16-bit dtype"),
+        (
+            "jetjax.model.checkpoint.tensors.put",
+            lambda _: jetjax.load(GOLDEN / "sdar"),
+            "16-bit dtype",
+        ),
         ("jetjax.model.transformer.dense_logits", lambda p: jetjax.logits(p, [[1]]), "fewer"),
         (
             "jetjax.rollouts.replay._replay",

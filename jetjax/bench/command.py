@@ -15,7 +15,7 @@ from jetjax.bench import grammar, rejection, scoring, start
 from jetjax.bench.measure import HEADER, cached_tokens, measure
 from jetjax.bench.roofline import ceilings_of
 from jetjax.bench.workloads import DEFAULT_WORKLOADS, WORKLOADS
-from jetjax.model.transformer import count_weights
+from jetjax.model.weights import count_weights
 from pallas_kernels.backends import BACKENDS
 
 _EXTRAS = ("start", "rejection", "grammar", "score")

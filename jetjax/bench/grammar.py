@@ -22,7 +22,7 @@ from jetjax.engine.outputs import Inbox
 from jetjax.engine.programs.background import wait_until_quiet
 from jetjax.engine.sizing import Demand
 from jetjax.engine.task import Task
-from jetjax.model.files import Checkpoint
+from jetjax.model.checkpoint.files import Checkpoint
 from jetjax.model.params import Params
 from jetjax.model.tokenizer import load_tokenizer, with_token_range
 

@@ -11,9 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jetjax.decoding.policies import first_block_start, on_grid, policy_for
+from jetjax.decoding.policies import first_block_start, from_zero, policy_for
 from jetjax.model.config import ModelConfig
-from jetjax.model.transformer import count_weights
+from jetjax.model.weights import count_weights
 from jetjax.outputs import Completion
 
 
@@ -85,7 +85,7 @@ class _Work(NamedTuple):
 def _work(model: ModelConfig, completion: Completion) -> _Work:
     config, prompt = completion.config, len(completion.prompt_token_ids)
     length = config.block_length or 1
-    first = first_block_start(prompt, length, grid=on_grid(config.cache))
+    first = first_block_start(prompt, length, grid=from_zero(config.cache))
     # The prompt's tokens in the first block count as revealed at step 0.
     steps = [0] * (prompt - first) + completion.steps + completion.cut_steps
     blocks = np.reshape(steps, (-1, length))
@@ -93,7 +93,7 @@ def _work(model: ModelConfig, completion: Completion) -> _Work:
     taken, starts = blocks.max(axis=1) - before, first + length * np.arange(len(blocks))
     rows = np.maximum(blocks - before[:, None], 0).sum()
     if not model.full_attention:
-        passes = taken.sum() + (0 if model.causal else len(blocks))
+        passes = taken.sum() + (0 if model.family.shifted else len(blocks))  # Else one commits.
         return _Work(prompt, prompt**2 / 2, length * passes, 0, (taken * starts).sum(), rows)
 
     policy = policy_for(model.family, config.cache or "none")

@@ -11,7 +11,7 @@ import numpy as np
 from jetjax.bench.roofline import Ceilings
 from jetjax.model.config import ModelConfig
 from jetjax.model.params import Params
-from jetjax.model.transformer import weight_shapes
+from jetjax.model.weights import weight_shapes
 from jetjax.scoring.pairs import Pair
 from jetjax.scoring.score import Scorer, check_method
 

@@ -13,9 +13,9 @@ from jaxtyping import Array, Bool
 
 from jetjax.config import GenerationConfig
 from jetjax.decoding.block import Decision, highest
-from jetjax.decoding.policies import CACHES
 from jetjax.decoding.samplers import Block
 from jetjax.decoding.stateful import TokenEditing
+from jetjax.model.families import FAMILIES
 
 SDAR_4B: dict[str, Any] = {
     "model_type": "sdar",
@@ -51,6 +51,39 @@ LLADA_8B: dict[str, Any] = {
     "max_position_embeddings": 4096,
     "rope_theta": 500_000,
     "mask_token_id": 126_336,
+}
+LLADA2_MINI: dict[str, Any] = {
+    "model_type": "llada2_moe",
+    "vocab_size": 157_184,
+    "hidden_size": 2048,
+    "intermediate_size": 5120,
+    "num_hidden_layers": 20,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 4,
+    "head_dim": 128,
+    "max_position_embeddings": 32_768,
+    "rope_theta": 600_000,
+    "mask_token_id": 156_895,
+    "num_experts": 256,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 512,
+    "n_group": 8,
+    "topk_group": 4,
+    "routed_scaling_factor": 2.5,
+    "num_shared_experts": 1,
+    "first_k_dense_replace": 1,
+}
+FAST_DLLM_7B: dict[str, Any] = {
+    "model_type": "Fast_dLLM_Qwen",
+    "vocab_size": 152_064,
+    "hidden_size": 3584,
+    "intermediate_size": 18_944,
+    "num_hidden_layers": 28,
+    "num_attention_heads": 28,
+    "num_key_value_heads": 4,
+    "max_position_embeddings": 32_768,
+    "rope_theta": 1_000_000,
+    "mask_token_id": 151_665,
 }
 
 
@@ -125,10 +158,15 @@ WORKLOADS = {
     "stream": Workload(1024, (64, 1024), (64, 1024)),
     "moe": Workload(128, model=SDAR_30B),
     **{
+        prefix + name: Workload(count, settings={"denoising_steps": 8}, model=model)
+        for name, model in (("llada2", LLADA2_MINI), ("fast-dllm", FAST_DLLM_7B))
+        for prefix, count in (("", 64), ("single-", 1))
+    },
+    **{
         f"llada-{cache}": Workload(
             16, (256, 256), (256, 256), {"cache": cache, "denoising_steps": 8}, model=LLADA_8B
         )
-        for cache in CACHES
+        for cache in FAMILIES["llada"].caches
     },
     # JetEngine's example for LLaDA, where one block holds the prompt and the answer.
     "llada-1024": Workload(

@@ -17,7 +17,7 @@ from jetjax.model.loading import read_config
 from jetjax.model.params import DTYPES, resolve_dtype
 from jetjax.model.sharding import problem_of
 from jetjax.model.shards import WHOLE
-from jetjax.model.transformer import count_weights
+from jetjax.model.weights import count_weights
 from pallas_kernels.backends import choose_backend
 
 _PACKAGES = ("jax", "jaxlib", "flax", "transformers", "llguidance", "orbax-checkpoint")

@@ -42,6 +42,7 @@ _NUMBERS: dict[str, Any] = {
     "frequency_penalty": float,
     "cfg_scale": float,
     "block_length": int,
+    "sub_block_length": int,
     "denoising_steps": int,
     "seed": int,
 }
@@ -70,6 +71,7 @@ def mesh(arguments: argparse.Namespace) -> Mesh | None:
 def add_model(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("model")
     group.add_argument("--model", help="a hub id or a folder (default: demo, a built-in toy)")
+    group.add_argument("--adapter", help="a PEFT adapter to merge in: a hub id or a folder")
     group.add_argument("--dtype", choices=DTYPES)
     group.add_argument("--quantize", choices=("fp8",), help="round the layers' weights")
     group.add_argument(
@@ -86,8 +88,8 @@ def load(arguments: argparse.Namespace) -> jetjax.Params:
     if arguments.model is None:
         print(_TOY_NOTICE, file=sys.stderr)
     model = "demo" if arguments.model is None else arguments.model
-    dtype, quantize = arguments.dtype, arguments.quantize
-    return jetjax.load(model, dtype=dtype, mesh=mesh(arguments), quantize=quantize)
+    given = {name: getattr(arguments, name) for name in ("dtype", "quantize", "adapter")}
+    return jetjax.load(model, mesh=mesh(arguments), **given)
 
 
 def engine_config(arguments: argparse.Namespace, **defaults: Any) -> jetjax.EngineConfig:

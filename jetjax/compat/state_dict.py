@@ -8,9 +8,9 @@ import jax
 import numpy as np
 from jaxtyping import Float
 
+from jetjax.model.checkpoint.tensors import check_names, sources
 from jetjax.model.config import ModelConfig
-from jetjax.model.tensors import check_names, sources
-from jetjax.model.transformer import Weights, weight_shapes
+from jetjax.model.weights import Weights, dtype_of, weight_names, weight_shapes
 
 # What DistributedDataParallel, torch.compile, FSDP and activation checkpointing add to a name.
 _WRAPPERS = re.compile(r"\b(module|_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
@@ -22,7 +22,7 @@ def weights_of(model: Any, config: ModelConfig, dtype: np.dtype) -> Weights:
     if not isinstance(state, Mapping):
         raise ValueError(f"expected a model with a state_dict(), not {model!r:.80}")
     tensors = {_WRAPPERS.sub("", str(name)): tensor for name, tensor in state.items()}
-    wanted = list(sources(config))
+    wanted = list(sources(config, tensors))
     shapes = {name: shape for source in wanted for name, shape in source.tensors.items()}
     for name, shape in shapes.items():
         if name in tensors and (found := tuple(np.shape(tensors[name]))) != shape:
@@ -35,7 +35,11 @@ def weights_of(model: Any, config: ModelConfig, dtype: np.dtype) -> Weights:
         return _on_host(name, tensors[name])
 
     check_names("state_dict", tensors, shapes, config, read)
-    leaves = [source.join(map(read, source.tensors), dtype) for source in wanted]
+    names = jax.tree.leaves(weight_names(weight_shapes(config)))
+    pairs = zip(wanted, names, strict=True)
+    leaves = [
+        source.join(map(read, source.tensors), dtype_of(name, dtype)) for source, name in pairs
+    ]
     return jax.tree.unflatten(jax.tree.structure(weight_shapes(config)), leaves)
 
 

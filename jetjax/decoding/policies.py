@@ -10,7 +10,7 @@ from typing import NamedTuple, Protocol
 
 from jetjax.model.families import Family
 
-CACHES = ("block", "none", "prefix", "dual", "var")
+CACHES = ("block", "none", "prefix", "dual", "var", "sub_block", "anchored")
 WHOLE_CANVAS = ("none", "prefix", "dual")  # Under these, a block sees the masks of all later ones.
 
 
@@ -29,15 +29,20 @@ class Window(NamedTuple):
     horizon: int  # Every token sees the keys before this. On a grid it also sees its own block.
     keeps: int
     masks_from: int | None = None  # Set if it repeats a pass that had masks from there on.
+    needs_from: int | None = None  # The pass that draws must run the tokens from here on.
 
 
 class Policy(NamedTuple):
     window: Callable[[Canvas, int, int], Window]  # Of a block's start, and the step within it.
-    on_grid: bool  # Blocks are aligned to position 0, and none sees a later one.
+    on_grid: bool  # The prompt is in blocks too, and no block sees a later one.
+    from_zero: bool  # Blocks are counted from position 0, and not from the prompt's end.
     exact: bool  # Keys depend on no token past their block, so prefixes can be shared.
     shift: int  # Position p takes its logits from the token at p - shift.
     time_schedule: bool
     first_alone: bool  # Later steps do not run the token that gives the block's first position.
+    # Fast-dLLM v2's loop: that position takes its top token, and a stop ends a block at once.
+    in_order: bool
+    sub_block: bool  # The device may narrow a step to one sub-block. See `step/advance.py`.
 
 
 def _causal(canvas: Canvas, start: int, step: int) -> Window:
@@ -47,6 +52,11 @@ def _causal(canvas: Canvas, start: int, step: int) -> Window:
 
 def _block_causal(canvas: Canvas, start: int, step: int) -> Window:
     return Window(canvas.cached, start + canvas.block_length, 0, start)
+
+
+def _shifted_block_causal(canvas: Canvas, start: int, step: int) -> Window:
+    """A block's first position is read off the pass that commits the block before it."""
+    return _block_causal(canvas, start, step)._replace(needs_from=None if step else start - 1)
 
 
 def _block(canvas: Canvas, start: int, step: int) -> Window:
@@ -88,20 +98,29 @@ _FULL_ATTENTION = {"block": _block, "none": _none, "prefix": _prefix, "dual": _d
 
 
 def policy_for(family: Family, cache: str) -> Policy:
-    exact = {"causal": _causal, "block_causal": _block_causal}.get(family.attention)
+    in_order = family.shifted and family.attention == "block_causal"
+    blocks = _shifted_block_causal if in_order else _block_causal
+    exact = {"causal": _causal, "block_causal": blocks}.get(family.attention)
     return Policy(
         window=exact or _FULL_ATTENTION[cache],
         on_grid=on_grid(cache),
+        from_zero=from_zero(cache),
         exact=exact is not None,
         shift=int(family.shifted),
         time_schedule=family.time_schedule,
-        first_alone=family.shifted and cache in ("prefix", "dual"),
+        first_alone=in_order or (family.shifted and cache in ("prefix", "dual")),
+        in_order=in_order,
+        sub_block=cache == "sub_block",
     )
 
 
 def on_grid(cache: str | None) -> bool:
+    return cache not in (*WHOLE_CANVAS, "var")
+
+
+def from_zero(cache: str | None) -> bool:
     """In the other modes, blocks start at the end of the prompt."""
-    return cache in ("block", None)
+    return on_grid(cache) and cache != "anchored"
 
 
 def first_block_start(prompt_length: int, block_length: int, *, grid: bool) -> int:

@@ -26,6 +26,7 @@ class BlockState(NamedTuple):
     step: Int[Array, "*blocks"]
     num_steps: Int[Array, "*blocks"]
     extra_steps: Int[Array, "*blocks"]
+    sub_block_length: Int[Array, "*blocks"]
     first_index: Int[Array, "*blocks"]  # Where it starts, counted from the end of the prompt.
     confidence: Int[Array, "*blocks"]  # An index into CONFIDENCES.
     key: UInt32[Array, "*blocks 2"]
@@ -47,8 +48,10 @@ def make_block(
     logits: Float[Array, "block_length vocab"],
     current_probability: Float[Array, "rows"],
 ) -> Block:
-    """What a sampler is shown."""
-    drawn = state.row >= 0
+    """What a sampler is shown. Of the masks, that is only those of the first open sub-block."""
+    masks = (state.row >= 0) & ~state.editable
+    sub_block = jnp.arange(len(masks)) // state.sub_block_length
+    drawn = masks & (sub_block == masks.argmax() // state.sub_block_length) | state.editable
     own = Draw(*(jnp.where(drawn, field[state.row], 0) for field in draw))
     confidences = (jnp.exp(own.logprob), own.filtered_probability, own.untempered_probability)
     masked, filtered = drawn & ~state.editable, state.confidence == CONFIDENCES.index("filtered")
@@ -92,10 +95,10 @@ def reveal(
 ) -> Decision:
     """One block's step: its sampler's decision, within the engine's rules."""
     block = make_block(state, draw, logits, current_probability)
-    decision, masked = decide(block, state.step == 0), block.masked
+    decision, masked = decide(block, state.step == 0), (state.row >= 0) & ~state.editable
     index = jnp.arange(len(masked))
     alone = state.first_alone & (state.step == 0) & masked[0]
-    chosen = jnp.where(alone, index == 0, decision.reveal)
+    chosen = jnp.where(alone, index == 0, decision.reveal & (block.masked | state.editable))
     # Under a grammar: the first masked position, and the picks that follow it without a gap.
     skipped = masked & ~chosen & (index > masked.argmax())
     run = index < jnp.where(skipped, index, len(masked)).min()

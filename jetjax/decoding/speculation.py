@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from jetjax import checks
+from jetjax.decoding.policies import WHOLE_CANVAS
 from jetjax.model.config import MAX_BLOCK_LENGTH, ModelConfig
 
 _LONGEST_DRAFT = 511  # With the token before it, a draft's logits fit in one draw.
@@ -112,8 +113,10 @@ def require_suited(method: Method, model: ModelConfig, cache: str, block_length:
             problem = "it is for causal models. Block diffusion takes Lookahead"
     elif model.causal:
         problem = "it is for block diffusion. A causal model takes NGram or a Drafter"
+    elif model.family.shifted and not model.full_attention:
+        problem = "each position is read off the one before it, so states cannot branch"
     elif isinstance(method, Lookahead):
-        if cache not in ("block", "var"):
+        if cache in WHOLE_CANVAS:
             problem = f"under cache={cache!r} a block sees what follows it, so states cannot branch"
     elif model.full_attention:
         problem = "it needs a block-causal model, such as SDAR, which can be read left to right"

@@ -17,7 +17,7 @@ from jetjax import checks
 from jetjax.demo import data
 from jetjax.model import transformer
 from jetjax.model.attention import DenseAttention
-from jetjax.model.files import empty_destination
+from jetjax.model.checkpoint.files import empty_destination
 
 CONFIG = {
     "model_type": "sdar",

@@ -43,6 +43,10 @@ def _conflicts(task: Task) -> Iterator[tuple[str, str, str]]:
                 yield method, "trace", "the host does not see the steps that it skips"
             if task.logit_temperatures is not None:
                 yield method, "a logit_temperature", "its guesses belong to other steps"
+    if task.policy.sub_block:
+        others = {revising: code.draws_all, "grammar": config.grammar, "a Template": task.holes}
+        for other in filter(others.get, others):
+            yield "cache='sub_block'", other, "it needs each sub-block to fill once, from masks"
     if task.holes and not task.prompt and (task.policy.shift or config.cache in ("dual", "var")):
         kind = "a model with shifted logits" if task.policy.shift else f"cache={config.cache!r}"
         yield "a Template that starts with a hole", kind, "put a token before the hole"

@@ -51,9 +51,10 @@ def make_completion(
     tokens, cut = np.split(
         sequence.storage.tokens[start : max(sequence.block_start, end)], [ending.kept]
     )
-    cut = cut[cut["id"] != MASKED]  # A template's last block may have had no hole.
+    # Masks are left after a stop that ends its block at once, and after a template's last hole.
+    cut = cut[: np.flatnonzero(cut["id"] != MASKED).max(initial=-1) + 1]
     ids, forced = tokens["id"].tolist(), tokens["forced"].astype(bool).tolist()
-    origin = first_block_start(start, task.block_length, grid=task.policy.on_grid)
+    origin = first_block_start(start, task.block_length, grid=task.policy.from_zero)
     starts = np.arange(origin, end if ending.kept else origin, task.block_length)
     ends = _last_steps(sequence, starts, history)
     edits = [
@@ -77,7 +78,7 @@ def make_completion(
         logprobs=tokens["logprob"].tolist(),
         entropies=tokens["entropy"].tolist(),
         steps=tokens["step"].tolist(),
-        cut_token_ids=cut["id"].tolist(),
+        cut_token_ids=np.where(cut["id"] == MASKED, task.mask_id or 0, cut["id"]).tolist(),
         cut_steps=cut["step"].tolist(),
         config=config,
         token_texts=task.tokenizer.token_texts(ids) if task.tokenizer is not None else [],

@@ -22,7 +22,7 @@ from jetjax.engine.sizing import ResolvedConfig
 from jetjax.engine.task import Task
 from jetjax.jax_settings import own_settings
 from jetjax.model.params import Params
-from jetjax.model.transformer import Weights
+from jetjax.model.weights import Weights
 from jetjax.outputs import EngineStats
 
 CLOSED = "the engine is closed"

@@ -95,7 +95,9 @@ def require_fit(tasks: Sequence[Task], config: ResolvedConfig) -> None:
             f"has {config.cache_positions}. Lower max_tokens, or raise num_pages or memory_fraction"
         )
     for task in filter(lambda task: task.guided, tasks):
-        span = task.block_length if task.policy.exact else task.canvas_end
+        span = (
+            task.block_length * (1 + task.policy.in_order) if task.policy.exact else task.canvas_end
+        )
         if task.cache_positions > config.slot_length or 2 * span > config.step_capacity:
             raise ValueError(
                 f"prompt {task.prompt_index} is too long for cfg_scale, which runs its "

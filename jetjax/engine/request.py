@@ -31,7 +31,8 @@ class Request(Sequence):
         super().__init__(task.prompt, task.block_length, task.canvas_end, task.policy)
         self.task, self.sample_index, self.needed_side = task, sample_index, task.needed_side
         self.template, self.guided = task.template, task.guided
-        self.repeats_block = task.sampler.code.keeps_state  # The state is lost with the slot.
+        # A sampler's state is lost with the slot, and a block's kept keys with the pages.
+        self.repeats_block = task.sampler.code.keeps_state or task.policy.sub_block
         self.streaming, self.every_step = streaming, every_step
         self.ending: Ending | None = None
         self.features: dict[type, Any] = {}  # The state of each feature that it uses.
@@ -58,6 +59,9 @@ class Request(Sequence):
         high, low = np.array(divmod(stream, 2**32), np.uint32).view(np.int32)
         earliest_stop = self.prompt_length + min(config.min_tokens, self.canvas_end)
         own = {
+            "sub_block_length": min(
+                config.sub_block_length or task.block_length, task.block_length
+            ),
             "num_steps": task.num_steps,
             "mask_id": task.mask_id or 0,
             "causal": task.mask_id is None,

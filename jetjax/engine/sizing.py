@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 from jetjax import hosts, memory
 from jetjax.config import EngineConfig
 from jetjax.engine.programs.buckets import DRAW_ROWS, Buckets, next_power_of_two
-from jetjax.model.config import MAX_BLOCK_LENGTH
+from jetjax.model.config import MAX_BLOCK_LENGTH, ModelConfig
 from jetjax.model.layer import SMALL_PASS
 from jetjax.model.params import Params, require_concrete
 from jetjax.model.sharding import Placement, problem_of
-from jetjax.model.transformer import count_weights
+from jetjax.model.weights import count_weights
 from pallas_kernels.backends import Backend, choose_backend
 
 GPU_STEP_TOKENS = 8192
@@ -185,7 +185,7 @@ def resolve(params: Params, config: EngineConfig, demand: Demand | None) -> Reso
         backend_reason=reason,
         buckets=Buckets(smallest, free_tokens=smallest if on_cpu else SMALL_PASS, tiny_model=tiny),
         speculation_tokens=min(speculation_tokens, max_step_tokens, DRAW_ROWS),
-        longest_span=MAX_BLOCK_LENGTH + (max_length if model.full_attention else 0),
+        longest_span=_longest_span(model, max_length),
         usual_block_length=model.block_length or 1,
         placement=placement,
     )
@@ -193,6 +193,13 @@ def resolve(params: Params, config: EngineConfig, demand: Demand | None) -> Reso
     if placement.spans_hosts:
         num_pages = min(hosts.gather(num_pages))
     return dataclasses.replace(resolved, num_pages=num_pages)
+
+
+def _longest_span(model: ModelConfig, max_length: int) -> int:
+    """A block, with the canvas that it sees or with the block that its first token is read off."""
+    if model.full_attention:
+        return MAX_BLOCK_LENGTH + max_length
+    return MAX_BLOCK_LENGTH * (1 + (model.family.shifted and not model.causal))
 
 
 def _count_pages(

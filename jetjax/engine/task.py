@@ -43,7 +43,7 @@ class Task(NamedTuple):
     @property
     def canvas_end(self) -> int:
         """Where its last block ends."""
-        first = first_block_start(len(self.prompt), self.block_length, grid=self.policy.on_grid)
+        first = first_block_start(len(self.prompt), self.block_length, grid=self.policy.from_zero)
         end = len(self.prompt) + self.max_tokens
         return end + (first - end) % self.block_length
 

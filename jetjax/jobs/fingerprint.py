@@ -14,16 +14,19 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from jetjax.model.checkpoint.tensors import Source, sources
 from jetjax.model.params import Params
-from jetjax.model.tensors import Source, sources
-from jetjax.model.transformer import weight_shapes
+from jetjax.model.weights import weight_shapes
 
 _VALUES = 256  # Of each tensor, evenly spaced.
 _CONFIG_KEYS = (
     *("model_type", "rms_norm_eps", "rope_theta", "rope_scaling", "block_length"),
     *("mask_token_id", "eos_token_id", "num_experts_per_tok", "norm_topk_prob"),
 )
-_HEAD_KEYS = ("num_attention_heads", "num_key_value_heads")  # No tensor's shape tells them.
+_LATER_KEYS = (  # No tensor's shape tells these either.
+    *("num_attention_heads", "num_key_value_heads", "attention", "shifted"),
+    *("partial_rotary_factor", "n_group", "topk_group", "routed_scaling_factor"),
+)
 _PROBE = "It's 1,024 Tokens:\n\n  naïve ﬁ"  # Its ids show a tokenizer's start token and rules.
 _THREADS = 4  # Each holds one weight in host memory.
 
@@ -42,7 +45,7 @@ def fingerprint(params: Params, *, sampled: bool = False) -> str:
         for digests in pool.map(digest, sources(params.config), tensors):
             facts |= digests
     if not sampled:
-        facts |= {key: config[key] for key in _HEAD_KEYS}
+        facts |= {key: config[key] for key in _LATER_KEYS if key in config}
         facts["probe"] = tokenizer and tokenizer.prompt_ids(_PROBE)
         facts["scales"] = [_hash(np.asarray(scale)) for scale in weights.values()]
     return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:16]

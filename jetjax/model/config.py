@@ -9,21 +9,23 @@ import numpy as np
 from jaxtyping import Bool
 
 from jetjax import checks
-from jetjax.model.experts import EXPERT_KEYS, Experts
-from jetjax.model.families import FAMILIES, Family
-from jetjax.model.rope import Rope
+from jetjax.model.experts import Experts, expert_keys
+from jetjax.model.families import ATTENTIONS, FAMILIES, Family, family_for
+from jetjax.model.rope import Rope, with_rope_overrides
 
 MAX_BLOCK_LENGTH = 1024
 
 _SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers")
+_READINGS = ("attention", "shifted")
 _NO_EXPERTS = {"num_experts": (0,), "num_local_experts": (0,)}
+_ALIASES = {"block_size": "block_length", "num_local_experts": "num_experts"}
 _COMMON_KEYS = {
     *_SIZES,
     *_NO_EXPERTS,
     *("model_type", "num_attention_heads", "num_key_value_heads", "head_dim", "rms_norm_eps"),
     *("max_position_embeddings", "rope_theta", "rope_scaling", "rope_parameters", "layer_types"),
     *("tie_word_embeddings", "initializer_range", "block_length", "block_size"),
-    *("mask_token_id", "eos_token_id"),
+    *("mask_token_id", "eos_token_id", "attention", "shifted"),
 }
 
 
@@ -51,9 +53,12 @@ class ModelConfig:
     experts: Experts | None = None
     # The ids below `tokenizer_length` that no token has.
     tokenizer_gaps: tuple[int, ...] = dataclasses.field(default=(), repr=False)
+    attention: str | None = None  # These two read the family's network another way.
+    shifted: bool | None = None
+    generation_config: str = dataclasses.field(default="{}", repr=False)  # That file, as JSON.
 
     def __post_init__(self) -> None:
-        checks.one_of("model_type", self.model_type, FAMILIES)
+        _family_of(vars(self))
         heads = ("num_attention_heads", "num_key_value_heads", "head_dim")
         for name in (*_SIZES, *heads, "max_position_embeddings"):
             checks.whole_number(name, getattr(self, name), 1, 2**24)
@@ -71,7 +76,7 @@ class ModelConfig:
         if self.block_length is not None or self.family.block_length is not None:
             checks.whole_number("block_length", self.block_length, 1, MAX_BLOCK_LENGTH)
         self.resolve_block_length(self.block_length)
-        if self.family.experts != (self.experts is not None):
+        if bool(self.family.experts) != (self.experts is not None):
             need = "needs" if self.family.experts else "takes no"
             raise ValueError(f"model_type {self.model_type!r} {need} experts")
         if not self.causal or self.mask_token_id is not None:
@@ -85,6 +90,11 @@ class ModelConfig:
         family = _family_of(config)
         config = {k: v for k, v in _with_our_keys(config, family).items() if v is not None}
         _refuse_unsupported(config, family)
+        config = {**family.names.defaults, **config, **family.names.fixed_values}
+        if "partial_rotary_factor" not in family.names.defaults:
+            config.pop("partial_rotary_factor", None)
+        if config.get("attention") == "causal":
+            config["block_length"] = 1
 
         def required(key: str) -> int:
             if key not in config:
@@ -100,7 +110,7 @@ class ModelConfig:
         if rope.rope_type == "yarn":  # Qwen's advice is to add YaRN and leave the old limit as is.
             positions = max(positions, int(rope.factor * rope.original_max_position_embeddings))
         diffusion = family.attention != "causal"
-        optional = ("rms_norm_eps", "tie_word_embeddings", "initializer_range")
+        optional = ("rms_norm_eps", "tie_word_embeddings", "initializer_range", *_READINGS)
         return cls(
             model_type=config["model_type"],
             num_key_value_heads=config.get("num_key_value_heads", heads),
@@ -112,7 +122,7 @@ class ModelConfig:
             if diffusion
             else None,
             stop_token_ids=as_ids(config.get("eos_token_id")),
-            experts=Experts.from_dict(config) if family.experts else None,
+            experts=Experts.from_dict(config, family.experts) if family.experts else None,
             **sizes,
             **{key: config[key] for key in optional if key in config},
         )
@@ -121,7 +131,8 @@ class ModelConfig:
         """The keys of a `config.json` that `from_dict` turns back into this config."""
         keys = _COMMON_KEYS - ({"block_length", "mask_token_id"} if self.causal else set())
         values = {key: value for key, value in vars(self).items() if key in keys}
-        values |= vars(self.experts) if self.experts else {}
+        values = {k: v for k, v in values.items() if v is not None or k not in _READINGS}
+        values |= self.experts.to_dict() if self.experts else {}
         return {**values, **self.rope.to_dict(), "eos_token_id": list(self.stop_token_ids)}
 
     def drawable_ids(self) -> Bool[np.ndarray, "vocab"]:
@@ -132,7 +143,7 @@ class ModelConfig:
 
     @property
     def family(self) -> Family:
-        return FAMILIES[self.model_type]
+        return family_for(self.model_type, self.attention, self.shifted)
 
     @property
     def causal(self) -> bool:
@@ -154,7 +165,7 @@ class ModelConfig:
         mlp = 4 * self.intermediate_size
         if experts := self.experts:
             per_choice = experts.moe_intermediate_size + 2 * self.hidden_size
-            mlp = max(mlp, experts.num_experts_per_tok * per_choice)
+            mlp = max(mlp, (experts.num_experts_per_tok + experts.num_shared_experts) * per_choice)
         return mlp + 8 * self.hidden_size
 
     @property
@@ -180,8 +191,8 @@ class ModelConfig:
 
 
 def keys_read(family: Family) -> set[str]:
-    own = {*family.names.neutral_values, *family.names.keys.values()}
-    return _COMMON_KEYS | own | (EXPERT_KEYS if family.experts else set())
+    own = {*family.names.neutral_values, *family.names.keys.values(), *family.names.defaults}
+    return _COMMON_KEYS | own | (expert_keys(family.experts) if family.experts else set())
 
 
 def with_overrides(config: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
@@ -191,7 +202,8 @@ def with_overrides(config: Mapping[str, Any], overrides: Mapping[str, Any]) -> d
             f"unknown override {', '.join(sorted(unknown))}: "
             f"choose from {', '.join(sorted(keys_read(family)))}"
         )
-    return _with_our_keys(config, family) | _with_our_keys(overrides, family)
+    overrides = {_ALIASES.get(key, key): v for key, v in _with_our_keys(overrides, family).items()}
+    return with_rope_overrides(_with_our_keys(config, family), overrides)
 
 
 def as_ids(value: Any) -> tuple[int, ...]:
@@ -203,11 +215,25 @@ def as_ids(value: Any) -> tuple[int, ...]:
 
 
 def _family_of(config: Mapping[str, Any]) -> Family:
-    return FAMILIES[checks.one_of("model_type", config.get("model_type"), FAMILIES)]
+    attention, shifted = map(config.get, _READINGS)
+    attention = (
+        attention if attention is None else checks.one_of("attention", attention, ATTENTIONS)
+    )
+    shifted = shifted if shifted is None else checks.flag("shifted", shifted)
+    return family_for(_model_type(config), attention, shifted)
+
+
+def _model_type(config: Mapping[str, Any]) -> str:
+    """LLaDA-MoE's checkpoints give that of dense LLaDA, which is another network."""
+    model_type = checks.one_of("model_type", config.get("model_type"), FAMILIES)
+    sparse = model_type == "llada" and "expert_intermediate_size" in config
+    return "llada_moe" if sparse else model_type
 
 
 def _with_our_keys(config: Mapping[str, Any], family: Family) -> dict[str, Any]:
-    values = dict(config)
+    values = (
+        {**config, "model_type": _model_type(config)} if "model_type" in config else dict(config)
+    )
     for ours, theirs in family.names.keys.items():
         if (value := values.pop(theirs, None)) is not None:
             values[ours] = value
@@ -226,6 +252,8 @@ def _refuse_unsupported(config: Mapping[str, Any], family: Family) -> None:
             raise ValueError(
                 f"the model's config has {key}={config[key]!r}, which is not supported"
             )
+    if family.experts and 0 in checks.several(config.get("moe_layer_freq")):
+        raise ValueError("the model's moe_layer_freq has dense layers, which is not supported")
     if others := {str(kind) for kind in config.get("layer_types", ())} - {"full_attention"}:
         raise ValueError(
             f"the model's layer_types include {sorted(others)}, which is not supported"

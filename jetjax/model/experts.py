@@ -26,6 +26,13 @@ class Experts:
     norm_topk_prob: bool = False
     decoder_sparse_step: int = 1
     mlp_only_layers: tuple[int, ...] = ()
+    score_function: str = "softmax"
+    # The rest come with "sigmoid" scores, as in LLaDA2.
+    n_group: int = 1
+    topk_group: int = 1
+    routed_scaling_factor: float = 1.0
+    num_shared_experts: int = 0
+    first_k_dense_replace: int = 0
 
     def __post_init__(self) -> None:
         for name in (*_REQUIRED, "decoder_sparse_step"):
@@ -33,6 +40,17 @@ class Experts:
         checks.whole_number("num_experts", self.num_experts, 1, 2**12)
         checks.whole_number("num_experts_per_tok", self.num_experts_per_tok, 1, self.num_experts)
         checks.flag("norm_topk_prob", self.norm_topk_prob)
+        checks.one_of("score_function", self.score_function, ("softmax", "sigmoid"))
+        checks.real_number("routed_scaling_factor", self.routed_scaling_factor, 0)
+        for name in ("num_shared_experts", "first_k_dense_replace"):
+            checks.whole_number(name, getattr(self, name), 0, 2**12)
+        groups = checks.whole_number("n_group", self.n_group, 1, max(self.num_experts // 2, 1))
+        kept = checks.whole_number("topk_group", self.topk_group, 1, groups) * self.num_experts
+        if self.num_experts % groups or kept // groups < self.num_experts_per_tok:
+            raise ValueError(
+                f"n_group ({groups}) must divide num_experts ({self.num_experts}), and topk_group "
+                "of them must hold num_experts_per_tok"
+            )
         if not isinstance(self.mlp_only_layers, list | tuple):
             raise ValueError(f"mlp_only_layers must be a list, not {self.mlp_only_layers!r}")
         layers = (
@@ -41,29 +59,67 @@ class Experts:
         object.__setattr__(self, "mlp_only_layers", tuple(layers))
 
     @classmethod
-    def from_dict(cls, config: Mapping[str, Any]) -> "Experts":
-        given = {key: value for key, value in config.items() if key in EXPERT_KEYS}
+    def from_dict(cls, config: Mapping[str, Any], score_function: str) -> "Experts":
+        given = {key: value for key, value in config.items() if key in expert_keys(score_function)}
         if "num_local_experts" in given:  # As transformers 5 writes it.
             given.setdefault("num_experts", given.pop("num_local_experts"))
         if missing := [key for key in _REQUIRED if key not in given]:
             raise ValueError(f"the model's config lacks {missing[0]}")
         return cls(**given)
 
+    def to_dict(self) -> dict[str, Any]:
+        keys = expert_keys(self.score_function)
+        return {key: value for key, value in vars(self).items() if key in keys}
+
+    @property
+    def sigmoid(self) -> bool:
+        return self.score_function == "sigmoid"
+
     def in_layer(self, index: int) -> bool:
-        return index not in self.mlp_only_layers and (index + 1) % self.decoder_sparse_step == 0
+        dense = index in self.mlp_only_layers or index < self.first_k_dense_replace
+        return not dense and (index + 1) % self.decoder_sparse_step == 0
 
 
-EXPERT_KEYS = {"num_local_experts", *(field.name for field in dataclasses.fields(Experts))}
+def expert_keys(score_function: str) -> set[str]:
+    names = [field.name for field in dataclasses.fields(Experts)]
+    end = None if score_function == "sigmoid" else names.index("score_function")
+    return {"num_local_experts", *names[:end]}
 
 
 def route(
-    scores: Float[Array, "tokens experts"], real: Bool[Array, "#tokens"], settings: Experts
+    scores: Float[Array, "tokens experts"],
+    bias: Float[Array, "experts"] | None,
+    real: Bool[Array, "#tokens"],
+    settings: Experts,
 ) -> tuple[Int[Array, "tokens choices"], Float[Array, "tokens choices"]]:
     """Each token's experts, and their shares of its output. Padding gets -1, and costs nothing."""
-    shares, chosen = jax.lax.top_k(jax.nn.softmax(scores), settings.num_experts_per_tok)
-    if settings.norm_topk_prob:
-        shares /= shares.sum(axis=1, keepdims=True)
-    return jnp.where(real[:, None], chosen, -1), shares
+    count = settings.num_experts_per_tok
+    if bias is None:
+        shares, chosen = jax.lax.top_k(jax.nn.softmax(scores), count)
+    else:  # The bias has a say in who is chosen, and none in the shares.
+        scores = jax.nn.sigmoid(scores)
+        _, chosen = jax.lax.top_k(_in_best_groups(scores + bias[None], settings), count)
+        shares = jnp.take_along_axis(scores, chosen, axis=1)
+    if settings.norm_topk_prob and (bias is None or count > 1):
+        shares /= shares.sum(axis=1, keepdims=True) + (0 if bias is None else 1e-20)
+    return jnp.where(real[:, None], chosen, -1), shares * settings.routed_scaling_factor
+
+
+def _in_best_groups(
+    ranks: Float[Array, "tokens experts"], settings: Experts
+) -> Float[Array, "tokens experts"]:
+    """A group of neighbours is worth its two best. The experts of the other groups get -inf."""
+    groups = ranks.reshape(len(ranks), settings.n_group, -1)
+    is_best = jnp.arange(groups.shape[2])[None, None] == groups.argmax(axis=2, keepdims=True)
+    worth = groups.max(axis=2) + jnp.where(is_best, -jnp.inf, groups).max(axis=2)
+    kept = _places(worth) < settings.topk_group
+    return jnp.where(kept[..., None], groups, -jnp.inf).reshape(ranks.shape)
+
+
+def _places(values: Float[Array, "tokens n"]) -> Int[Array, "tokens n"]:
+    """How many of its row come before each value. For so few, this is quicker than a sort."""
+    index, own, other = jnp.arange(values.shape[1]), values[..., None], values[:, None]
+    return jnp.where(own == other, (index[None] < index[:, None])[None], other > own).sum(axis=2)
 
 
 def run_experts(

@@ -1,88 +1,176 @@
 """The table of model families. They share one transformer and differ only in these facts."""
 
 import dataclasses
-from typing import Literal
+import functools
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, Literal
 
-from jetjax.model.names import LLADA, TRANSFORMERS, Names
+from jetjax.model import names
+from jetjax.model.names import Names
+
+ATTENTIONS = ("causal", "block_causal", "full")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Family:
-    architecture: str  # The name of its class in transformers.
+class Decoding:
+    """How a model reads its input, and how its authors decode."""
+
     attention: Literal["causal", "block_causal", "full"]
-    names: Names = TRANSFORMERS
+    shifted: bool = False  # A position's logits are those of the token before it.
+    block_length: int | None  # Used when the checkpoint names none. None is the whole completion.
+    sub_block_length: int | None = None
+    sampler: str
+    threshold: float | None = None  # Where it is not that sampler's default.
+    confidence: str = "unfiltered"
+    caches: tuple[str, ...] = ("block",)  # The default comes first.
+    time_schedule: bool = False  # The quota is a growing share of the masks that are left.
+    top_p_first: bool = False
+    # Its sampling settings. With `own_settings` they hold whatever generation_config.json says.
+    recommended: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    own_settings: bool = False
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Family(Decoding):
+    architecture: str = ""  # The name of its class in transformers.
+    names: Names = names.TRANSFORMERS
     qk_norm: bool = False
     qkv_bias: bool = False
-    experts: bool = False
+    experts: Literal["softmax", "sigmoid"] | None = None  # Its router's scores, if it has one.
     head_dim: int | None = None  # Used when the checkpoint names none; else hidden size / heads.
     trained_context: int | None = None  # Where its configs claim a longer one.
     tuned_from: str | None = None  # The model_type that its checkpoints give, if not its own.
-
-    # How its authors decode.
-    block_length: int | None  # Used when the checkpoint names none. None is the whole completion.
-    sampler: str
-    confidence: str = "unfiltered"
-    caches: tuple[str, ...] = ("block",)  # The default comes first.
-    shifted: bool = False  # A position's logits are those of the token before it.
-    time_schedule: bool = False  # The quota is a growing share of the masks that are left.
-    top_p_first: bool = False
+    called: str | None = None  # A pattern for their names, where nothing else tells them apart.
+    chat_variables: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
 
-_LLAMA = Family(
-    architecture="LlamaForCausalLM",
-    attention="causal",
-    block_length=1,
-    sampler="sequential",
-    shifted=True,
-)
-_QWEN3 = dataclasses.replace(_LLAMA, architecture="Qwen3ForCausalLM", qk_norm=True, head_dim=128)
-_SDAR = Family(
-    architecture="SDARForCausalLM",
+_GREEDY = {"temperature": 0.0}
+_QWEN2: dict[str, Any] = {"qkv_bias": True}
+_QWEN3: dict[str, Any] = {"qk_norm": True, "head_dim": 128}
+_QWEN3_MOE: dict[str, Any] = {"qk_norm": True, "experts": "softmax"}
+
+_CAUSAL = Family(attention="causal", shifted=True, block_length=1, sampler="sequential")
+_SDAR = Family(attention="block_causal", block_length=4, sampler="low_confidence_dynamic")
+_FAST_DLLM = Family(
     attention="block_causal",
-    qk_norm=True,
-    head_dim=128,
-    block_length=4,
-    sampler="low_confidence_dynamic",
+    shifted=True,
+    block_length=32,
+    sub_block_length=8,
+    sampler="confidence_threshold",
+    confidence="filtered",
+    caches=("block", "sub_block"),
+    recommended=_GREEDY | {"top_p": 0.95},
+    own_settings=True,
 )
 _LLADA = Family(
-    architecture="LLaDAModelLM",
     attention="full",
-    names=LLADA,
     block_length=32,
     sampler="low_confidence_static",
     confidence="untempered",
     caches=("none", "prefix", "dual", "var", "block"),
+    recommended=_GREEDY,
+)
+_DREAM = Family(
+    attention="full",
+    shifted=True,
+    block_length=None,
+    sampler="origin",
+    confidence="filtered",
+    caches=("none", "prefix", "dual"),
+    time_schedule=True,
+    top_p_first=True,
+    recommended=_GREEDY,
+)
+_DENSE_LLADA = replace(_LLADA, architecture="LLaDAModelLM", names=names.LLADA)
+_LLADA2 = replace(
+    _SDAR,
+    architecture="LLaDA2MoeModelLM",
+    names=names.LLADA2,
+    qk_norm=True,
+    experts="sigmoid",
+    block_length=32,
+    threshold=0.95,
+    confidence="filtered",
+    recommended=_GREEDY,
 )
 
+
+def _a2d(kind: str, architecture: str, network: dict[str, Any]) -> dict[str, Family]:
+    """ZHZisZZ/dllm's causal models that were trained on as an MDLM or as a BD3LM."""
+    variables = {"enable_thinking": False}
+    mdlm = replace(_LLADA, architecture=architecture, chat_variables=variables, **network)
+    bd3lm = replace(mdlm, attention="block_causal", caches=("anchored", "block"))
+    return {kind: mdlm, f"{kind}-bd3lm": replace(bd3lm, tuned_from=kind, called="bd3lm")}
+
+
 FAMILIES = {
-    "sdar": _SDAR,
-    "sdar_moe": dataclasses.replace(
-        _SDAR, architecture="SDARMoeForCausalLM", experts=True, head_dim=None
-    ),
-    "llada": _LLADA,
-    "dllm_var": dataclasses.replace(
-        _LLADA,
+    "sdar": replace(_SDAR, architecture="SDARForCausalLM", **_QWEN3),
+    "sdar_moe": replace(_SDAR, architecture="SDARMoeForCausalLM", **_QWEN3_MOE),
+    "llada": _DENSE_LLADA,
+    "dllm_var": replace(
+        _DENSE_LLADA,
         tuned_from="llada",
+        called="dllm[-_]var",
         block_length=64,
         sampler="confidence_threshold",
         caches=("var", "none", "prefix", "dual", "block"),
     ),
-    "Dream": Family(
-        architecture="DreamModel",
-        attention="full",
-        qkv_bias=True,
-        trained_context=2048,
-        block_length=None,
-        sampler="origin",
-        confidence="filtered",
-        caches=("none", "prefix", "dual"),
-        shifted=True,
-        time_schedule=True,
-        top_p_first=True,
+    "llada_moe": replace(
+        _LLADA,
+        architecture="LLaDAMoEModel",
+        names=names.LLADA_MOE,
+        tuned_from="llada",
+        **_QWEN3_MOE,
     ),
-    "qwen3": _QWEN3,
-    "qwen3_moe": dataclasses.replace(
-        _QWEN3, architecture="Qwen3MoeForCausalLM", experts=True, head_dim=None
+    "llada2_moe": _LLADA2,
+    "llada2_1_moe": replace(
+        _LLADA2,
+        tuned_from="llada2_moe",
+        called=r"llada[-_]?2[-_.]?1(?![0-9b])",
+        sampler="token_editing",
+        threshold=None,
     ),
-    "llama": _LLAMA,
+    "Dream": replace(_DREAM, architecture="DreamModel", trained_context=2048, **_QWEN2),
+    "Fast_dLLM_Qwen": replace(
+        _FAST_DLLM, architecture="Fast_dLLM_QwenForCausalLM", names=names.FAST_DLLM, **_QWEN2
+    ),
+    **_a2d("a2d-qwen2", "A2DQwen2LMHeadModel", _QWEN2),
+    **_a2d("a2d-qwen3", "A2DQwen3LMHeadModel", _QWEN3),
+    **_a2d("a2d-llama", "A2DLlamaLMHeadModel", {}),
+    "qwen2": replace(_CAUSAL, architecture="Qwen2ForCausalLM", **_QWEN2),
+    "qwen3": replace(_CAUSAL, architecture="Qwen3ForCausalLM", **_QWEN3),
+    "qwen3_moe": replace(_CAUSAL, architecture="Qwen3MoeForCausalLM", **_QWEN3_MOE),
+    "llama": replace(_CAUSAL, architecture="LlamaForCausalLM"),
 }
+
+
+@functools.cache
+def family_for(model_type: str, attention: str | None, shifted: bool | None) -> Family:
+    """A family's network, read another way. It is then decoded as others that read so are."""
+    own = FAMILIES[model_type]
+    attention = attention or own.attention
+    if shifted is None:
+        shifted = attention == "causal" or (own.shifted and own.attention != "causal")
+    for model in (own, _CAUSAL, _SDAR, _FAST_DLLM, _LLADA, _DREAM):
+        if (model.attention, model.shifted) == (attention, shifted):
+            facts = {
+                field.name: getattr(model, field.name) for field in dataclasses.fields(Decoding)
+            }
+            return replace(own, **facts)
+    raise ValueError("a causal model reads each token off the one before it: shifted must be True")
+
+
+def with_named_facts(config: Mapping[str, Any], name: str) -> dict[str, Any]:
+    """Adds what only a checkpoint's name tells: how it is decoded, and SDAR's block length."""
+    values, own_names = dict(config), (name, str(config.get("_name_or_path")))
+    for model_type, family in FAMILIES.items():
+        pattern = family.tuned_from == config.get("model_type") and family.called
+        if pattern and any(re.search(pattern, each, re.IGNORECASE) for each in own_names):
+            values["model_type"] = model_type
+    unstated = all(config.get(key) is None for key in ("block_length", "block_size"))
+    lengths = re.findall(r"-b(\d+)/?$", "\n".join(own_names), re.MULTILINE)
+    if lengths and unstated and config.get("model_type") in ("sdar", "sdar_moe"):
+        values["block_length"] = int(lengths[0])
+    return values

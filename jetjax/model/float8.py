@@ -10,10 +10,10 @@ from jaxtyping import Array, Float
 from jetjax import checks
 from jetjax.model.config import ModelConfig
 from jetjax.model.sharding import Placement, put
-from jetjax.model.transformer import Weights, weight_shapes
+from jetjax.model.weights import WEIGHTS, Weights, weight_shapes
 from pallas_kernels.norm import FLOAT8, to_float8
 
-PRODUCTS = ("qkv", "out", "gate_up", "down")
+PRODUCTS = [name for name, weight in WEIGHTS.items() if weight.float8]
 
 
 def check_quantize(quantize: str | None, config: ModelConfig) -> bool:

@@ -33,14 +33,6 @@ class Residual(NamedTuple):
     updates: Updates | None = None
 
 
-def initializer(name: str, config: ModelConfig) -> jax.nn.initializers.Initializer:
-    if name.endswith("norm"):
-        return nn.initializers.ones
-    if name.endswith("bias"):
-        return nn.initializers.zeros
-    return nn.initializers.normal(config.initializer_range)
-
-
 def scores(rows: Rows, weight: Float[Array, "choices features"]) -> Float[Array, "rows choices"]:
     """In float32, whatever the model's dtype."""
     return matmul(rows, weight[None], dtype=jnp.float32, backend="xla")[0]
@@ -50,11 +42,9 @@ class Module(nn.Module):
     config: ModelConfig
     shards: Shards = WHOLE
 
-    def weight(self, name: str, *shape: int) -> Float[Array, "..."]:
-        """`shape` is that of the whole weight. Under `shard_map`, this returns a shard of it."""
-        if not self.is_initializing():
-            return self.get_variable("params", name)
-        return self.param(name, initializer(name, self.config), shape)
+    def weight(self, name: str) -> Float[Array, "..."]:
+        """As `weights.py` declares it. Under `shard_map`, this is a shard of it."""
+        return self.get_variable("params", name)
 
     @property
     def float8(self) -> bool:
@@ -68,7 +58,7 @@ class Module(nn.Module):
 
     def norm(self, name: str, x: Residual, backend: Backend) -> tuple[Rows, Rows | Rounded]:
         """The hidden states, and their norm as the module's products take it."""
-        scale, epsilon = self.weight(name, self.config.hidden_size), self.config.rms_norm_eps
+        scale, epsilon = self.weight(name), self.config.rms_norm_eps
         return add_and_norm(*x, scale, epsilon, float8=self.float8, backend=backend)
 
 
@@ -80,7 +70,6 @@ class DecoderLayer(Module):
 
     sparse: bool = False
 
-    @nn.compact
     def __call__(
         self, x: Residual, rotation: Rotation, attention: Attention, pages: Pages | None
     ) -> tuple[Residual, Pages | None, Int[Array, ""] | int]:
@@ -89,45 +78,49 @@ class DecoderLayer(Module):
         with jax.named_scope("attention"):
             rows, normed = self.norm("attention_norm", x, backend)
             # Each KV head's query heads, then its key, then its value.
-            shape = (config.num_key_value_heads, config.group_size + 2, config.head_dim)
-            heads = linear("qkv", normed, *shape).reshape(*rotation.shape[1:-1], -1, *shape[1:])
+            shape = (*rotation.shape[1:-1], -1, config.group_size + 2, config.head_dim)
+            heads = linear("qkv", normed).reshape(shape)
             if config.family.qkv_bias:
-                bias = self.weight("qkv_bias", *shape).astype(heads.dtype)
+                bias = self.weight("qkv_bias").astype(heads.dtype)
                 heads += jnp.broadcast_to(bias, heads.shape)
             attended, pages = self._attend(heads, rotation, attention, pages)
             if isinstance(attention, PagedAttention) and attention.readers:
                 rows = attention.readers.take(rows)
                 backend = self.backend_for(Residual(rows), attention)
                 linear = functools.partial(linear, backend=backend)
-            updates = linear("out", attended.reshape(len(rows), -1), rows.shape[1], split=True)
+            updates = linear("out", attended.reshape(len(rows), -1), split=True)
             x = self._add(rows, updates, backend, "tensor")
         with jax.named_scope("mlp"):
             rows, normed = self.norm("mlp_norm", x, backend)
             if self.sparse:
                 assert not isinstance(normed, Rounded)
                 update, hit = self._experts(normed, attention)
+                if self.has_variable("params", "shared_down"):
+                    [shared] = linear("shared_down", *linear("shared_gate_up", normed))
+                    # Every expert shard has all of it, and their updates are summed.
+                    update += jnp.where(self.shards.index("expert") == 0, shared, 0)
                 return self._add(rows, update[None], backend, "expert", "tensor"), pages, hit
-            [inner] = linear("gate_up", normed, 2, config.intermediate_size)
-            updates = linear("down", inner, rows.shape[1], split=True)
+            [inner] = linear("gate_up", normed)
+            updates = linear("down", inner, split=True)
             return self._add(rows, updates, backend, "tensor"), pages, 0
 
     def _linear(
         self,
         name: str,
         x: Rows | Rounded,
-        *shape: int,
+        *,
         dtype: DTypeLike,
         backend: Backend,
         split: bool = False,
     ) -> Updates:
-        """`shape` is that of the output. `gate_up` gives the product of its two parts."""
-        parts = 1 + (name == "gate_up")
+        """A `gate_up` gives the product of its two parts."""
+        parts = 1 + name.endswith("gate_up")
         scales: Scales = ()
         if self.float8:
             x, row_scales = x if isinstance(x, Rounded) else round_rows(x, backend=backend)
             scales = (row_scales, self.weight(f"{name}_scale").reshape(parts, -1))
         assert not isinstance(x, Rounded)
-        weight = self.weight(name, *shape, x.shape[1]).reshape(parts, -1, x.shape[1])
+        weight = self.weight(name).reshape(parts, -1, x.shape[1])
         return matmul(x, weight, scales, dtype=dtype, backend=backend, split=split)
 
     def _add(self, rows: Rows, updates: Updates, backend: Backend, *ways: str) -> Residual:
@@ -145,7 +138,11 @@ class DecoderLayer(Module):
     ) -> tuple[Float[Array, "*readers kv_heads group head_dim"], Pages | None]:
         config, group, epsilon = self.config, self.config.group_size, self.config.rms_norm_eps
         names = ("query_norm", "key_norm") if config.family.qk_norm else ()
-        norms = tuple(self.weight(name, config.head_dim) for name in names)
+        norms = tuple(map(self.weight, names))
+        if config.rope.partial_rotary_factor < 1:
+            norms = tuple(map(config.rope.pair_up, norms))
+            turned, values = jnp.split(heads, [group + 1], axis=-2)
+            heads = jnp.concatenate([config.rope.pair_up(turned), values], axis=-2)
         if isinstance(attention, PagedAttention) and attention.fuses(heads):
             return attention.fused(heads, norms, epsilon, rotation, pages)
         queries, keys, values = jnp.split(heads, [group, group + 1], axis=-2)
@@ -156,14 +153,14 @@ class DecoderLayer(Module):
         return attention(queries, keys[..., 0, :], values[..., 0, :], pages)
 
     def _experts(self, rows: Rows, attention: Attention) -> tuple[Rows, Int[Array, ""]]:
-        settings, size = self.config.experts, self.config.hidden_size
+        settings = self.config.experts
         assert settings is not None
-        count, width = settings.num_experts, settings.moe_intermediate_size
+        bias = self.weight("expert_bias") if settings.sigmoid else None
         return run_experts(
             rows,
-            *route(scores(rows, self.weight("router", count, size)), attention.real, settings),
-            self.weight("experts_gate_up", count, 2, width, size),
-            self.weight("experts_down", count, size, width),
+            *route(scores(rows, self.weight("router")), bias, attention.real, settings),
+            self.weight("experts_gate_up"),
+            self.weight("experts_down"),
             self.shards,
             attention.backend,
         )

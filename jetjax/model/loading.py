@@ -2,8 +2,9 @@
 
 import dataclasses
 import functools
+import json
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,27 +13,37 @@ from jax.typing import DTypeLike
 
 from jetjax import checks, memory
 from jetjax.jax_settings import own_settings
+from jetjax.model.checkpoint.adapters import Adapter
+from jetjax.model.checkpoint.files import Checkpoint, HubAccess, read_json
+from jetjax.model.checkpoint.quantized import dequantized, scale_tiles
+from jetjax.model.checkpoint.safetensors import list_tensors
+from jetjax.model.checkpoint.saving import Saved, is_saved
+from jetjax.model.checkpoint.tensors import read_weights, with_tied_embedding
 from jetjax.model.config import ModelConfig, as_ids, with_overrides
-from jetjax.model.files import Checkpoint, read_json
+from jetjax.model.families import with_named_facts
 from jetjax.model.float8 import check_quantize, round_to_float8
 from jetjax.model.params import Params, plan_weights, random_weights
-from jetjax.model.saving import Saved, is_saved
 from jetjax.model.sharding import Placement
-from jetjax.model.tensors import read_weights
 from jetjax.model.tokenizer import Tokenizer, load_tokenizer, with_token_range
-from jetjax.model.transformer import Weights
+from jetjax.model.weights import Weights
 
 DEMO_FOLDER = Path(__file__).parents[1] / "demo" / "checkpoint"
 
+type Source = str | os.PathLike[str]
+
 
 def load(
-    source: str | os.PathLike[str],
+    source: Source,
     *,
     dtype: DTypeLike | None = None,
     mesh: Mesh | None = None,
     quantize: str | None = None,
     revision: str | None = None,
     progress: bool | None = None,
+    adapter: Source | None = None,
+    subfolder: str | None = None,
+    token: str | bool | None = None,
+    cache_dir: Source | None = None,
     **overrides: Any,
 ) -> Params:
     """Loads a hub id, a Hugging Face folder, a folder from `save`, or `"demo"`.
@@ -40,60 +51,129 @@ def load(
     It needs no torch and runs no code from the checkpoint. `dtype` defaults to bfloat16 on a GPU
     and float32 on a CPU. `overrides` fill or replace values of `config.json`, such as
     `mask_token_id=` or `block_length=`. `quantize="fp8"` rounds the layers' products to float8.
+
+    `adapter` is a PEFT folder or hub id, which is merged in. One given as `source` finds its base.
     """
-    if source == "demo":
-        source, progress = _demo_folder(), bool(progress)
-    checkpoint = Checkpoint(source, revision)
+    progress = bool(progress) if source == "demo" else progress
+    checkpoint, lora = _open(source, adapter, revision, subfolder, HubAccess(token, cache_dir))
     if is_saved(checkpoint.folder):
+        if lora:
+            raise ValueError(
+                "an adapter needs a Hugging Face folder as its base: export this model"
+            )
         saved = Saved.open(checkpoint.folder)
         config, tokenizer = saved.describe(overrides)
         return _make(config, tokenizer, saved.read_weights, dtype, mesh, quantize)
-    values = _mark_dllm_var(read_json(checkpoint.folder / "config.json"), source)
-    values = with_overrides(values, overrides)
-    config, tokenizer = _describe(checkpoint.folder, values, trained=True)
+    values = with_overrides(_config_values(checkpoint), overrides)
+    base, tiles = ModelConfig.from_dict(values), scale_tiles(values.get("quantization_config"))
+    folders = [lora.checkpoint.folder, checkpoint.folder] if lora else [checkpoint.folder]
+    config, tokenizer = _describe(folders, lora.adapt(values, base) if lora else values)
     if "eos_token_id" in overrides:
         config = dataclasses.replace(config, stop_token_ids=as_ids(overrides["eos_token_id"]))
 
     def read(targets: Weights) -> Weights:
-        return read_weights(checkpoint.weight_files(progress), config, targets, progress)
+        tensors = dequantized(list_tensors(checkpoint.weight_files(progress)), tiles)
+        tensors = with_tied_embedding(tensors, base)
+        return read_weights(
+            lora.merged(tensors, base) if lora else tensors, config, targets, progress
+        )
 
     return _make(config, tokenizer, read, dtype, mesh, quantize)
 
 
 def init(
-    config: ModelConfig | Mapping[str, Any] | str | os.PathLike[str],
+    config: ModelConfig | Mapping[str, Any] | Source,
     *,
     seed: int = 0,
     dtype: DTypeLike | None = None,
     mesh: Mesh | None = None,
     quantize: str | None = None,
+    tokenizer: Any = None,
 ) -> Params:
     """Random weights for a `ModelConfig`, or for a `config.json` given as a path or a dict.
 
-    A tokenizer that lies beside a file of that name is loaded too.
+    `tokenizer` is another model's, one from transformers, or a folder or hub id that has one.
+    Without it, one that lies beside a file named `config.json` is loaded.
     """
-    tokenizer = None
+    folders, tokenizer = [], _as_tokenizer(tokenizer)
     if isinstance(config, str | os.PathLike):
         path = Path(config).expanduser()
         path = path / "config.json" if path.is_dir() else path
-        config = read_json(path)
-        if path.name == "config.json":
-            config, tokenizer = _describe(path.parent, config, trained=False)
+        folders = [path.parent] * (path.name == "config.json")
+        config = with_named_facts(
+            read_json(path), path.absolute().parent.name if folders else path.stem
+        )
     if isinstance(config, Mapping):
-        config = ModelConfig.from_dict(config)
-    if not isinstance(config, ModelConfig):
+        config, tokenizer = _describe(folders, config, tokenizer, trained=False)
+    elif not isinstance(config, ModelConfig):
         raise ValueError(f"config must be a ModelConfig, a dict or a path, not {config!r:.80}")
+    elif tokenizer is not None:
+        config = _with_special_tokens(config, tokenizer)
     seed = checks.whole_number("seed", seed, 0, 2**32 - 1)
     draw = functools.partial(random_weights, config, seed)
     return _make(config, tokenizer, draw, dtype, mesh, quantize)
 
 
-def read_config(source: str | os.PathLike[str]) -> ModelConfig:
+def read_config(source: Source) -> ModelConfig:
     """The shape of what `load` would load, without the ids that only its tokenizer knows."""
-    folder = Checkpoint(_demo_folder() if source == "demo" else source).folder
-    if is_saved(folder):
-        return Saved.open(folder).describe({})[0]
-    return ModelConfig.from_dict(_mark_dllm_var(read_json(folder / "config.json"), source))
+    checkpoint, lora = _open(source, None, None, None, HubAccess())
+    if is_saved(checkpoint.folder):
+        return Saved.open(checkpoint.folder).describe({})[0]
+    config = ModelConfig.from_dict(values := _config_values(checkpoint))
+    return ModelConfig.from_dict(lora.adapt(values, config)) if lora else config
+
+
+def _open(
+    source: Source,
+    adapter: Source | None,
+    revision: str | None,
+    subfolder: str | None,
+    access: HubAccess,
+) -> tuple[Checkpoint, Adapter | None]:
+    """The base model, and its adapter. As in transformers, one beside the weights counts."""
+    checkpoint = Checkpoint(
+        _demo_folder() if source == "demo" else source, revision, subfolder, access
+    )
+    if not checkpoint.is_adapter:
+        return checkpoint, None if adapter is None else Adapter(Checkpoint(adapter, access=access))
+    if adapter is not None:
+        raise ValueError(f"{source} holds an adapter already, and only one can be merged")
+    lora = Adapter(checkpoint)
+    if checkpoint.has_weights():
+        return checkpoint, lora
+    name, advice = lora.settings.get("base_model_name_or_path"), "call load(base, adapter=...)"
+    if not name or not isinstance(name, str):
+        raise ValueError(f"the adapter in {source} does not name its base model: {advice}")
+    beside = checkpoint.folder.absolute().parent / name
+    place = beside if beside.is_dir() and not Path(name).is_dir() else name
+    try:
+        revision = None if Path(place).is_dir() else lora.settings.get("revision")
+        base = Checkpoint(place, revision, access=access)
+    except FileNotFoundError as error:
+        raise FileNotFoundError(
+            f"the adapter's base model is not to be found ({error}): {advice}"
+        ) from error
+    if base.is_adapter:
+        raise ValueError(f"the adapter's base, {name}, holds an adapter too: {advice}")
+    return base, lora
+
+
+def _config_values(checkpoint: Checkpoint) -> dict[str, Any]:
+    return with_named_facts(read_json(checkpoint.folder / "config.json"), checkpoint.name)
+
+
+def _as_tokenizer(given: Any) -> Tokenizer | None:
+    if isinstance(given, str | os.PathLike):
+        if (loaded := load_tokenizer(Checkpoint(given).folder)) is None:
+            raise FileNotFoundError(f"{given} has no tokenizer")
+        return loaded
+    if given is None or isinstance(given, Tokenizer):
+        return given
+    if not hasattr(given, "backend_tokenizer"):
+        raise ValueError(
+            f"tokenizer must be a fast one from transformers, or a path, not {given!r:.80}"
+        )
+    return Tokenizer(given)
 
 
 @own_settings()
@@ -114,16 +194,6 @@ def _make(
     return params
 
 
-def _mark_dllm_var(values: dict[str, Any], source: str | os.PathLike[str]) -> dict[str, Any]:
-    """Its checkpoints pass for LLaDA's, so only their name tells how they are to be decoded."""
-    path = Path(source).expanduser().absolute()
-    name = path.parents[1].name if path.parent.name == "snapshots" else path.name
-    names = f"{name} {values.get('_name_or_path')}".lower().replace("-", "_")
-    if values.get("model_type") == "llada" and "dllm_var" in names:
-        return values | {"model_type": "dllm_var"}
-    return values
-
-
 def _demo_folder() -> Path:
     """As with a hub id, the user's own checkpoint in a folder of that name comes first."""
     local = Path("demo")
@@ -132,23 +202,45 @@ def _demo_folder() -> Path:
 
 
 def _describe(
-    folder: Path, values: Mapping[str, Any], *, trained: bool
+    folders: Sequence[Path],
+    values: Mapping[str, Any],
+    tokenizer: Tokenizer | None = None,
+    *,
+    trained: bool = True,
 ) -> tuple[ModelConfig, Tokenizer | None]:
-    """The config, completed with the special tokens that the folder's other files name."""
-    config = ModelConfig.from_dict(values)
-    tokenizer = load_tokenizer(folder)
-    stops = set(config.stop_token_ids)
-    if (generation_config := folder / "generation_config.json").exists():
-        stops.update(as_ids(read_json(generation_config).get("eos_token_id")))
-    if tokenizer is not None:
-        stops.update(token for token in tokenizer.find_stop_ids() if token < config.vocab_size)
-        config = with_token_range(config, tokenizer)
+    """The config, completed from the other files. Each comes from the first folder that has it."""
+    config, stops = ModelConfig.from_dict(values), tuple[int, ...]()
+    for folder in folders:
+        tokenizer = load_tokenizer(folder) if tokenizer is None else tokenizer
+    for folder in reversed(folders):
+        if (path := folder / "generation_config.json").exists():
+            settings = read_json(path)
+            stops = as_ids(settings.pop("eos_token_id", None))
+            config = dataclasses.replace(
+                config, generation_config=json.dumps(settings, sort_keys=True)
+            )
     if not config.causal and values.get("mask_token_id") is None:
         if tokenizer is not None and (mask := tokenizer.find_mask_id()) is not None:
             config = dataclasses.replace(config, mask_token_id=mask)
         elif trained:
             raise ValueError(
-                f"neither the config nor a tokenizer in {folder} names the mask token: "
+                f"neither the config nor a tokenizer in {folders[0]} names the mask token: "
                 "pass mask_token_id="
             )
-    return dataclasses.replace(config, stop_token_ids=tuple(sorted(stops))), tokenizer
+    if folders or tokenizer is not None:
+        config = _with_special_tokens(config, tokenizer, stops)
+    return config, tokenizer
+
+
+def _with_special_tokens(
+    config: ModelConfig, tokenizer: Tokenizer | None, stops: Sequence[int] = ()
+) -> ModelConfig:
+    if tokenizer is not None:
+        stops = [
+            *stops,
+            *(token for token in tokenizer.find_stop_ids() if token < config.vocab_size),
+        ]
+        config = with_token_range(config, tokenizer)
+    return dataclasses.replace(
+        config, stop_token_ids=tuple(sorted({*config.stop_token_ids, *stops}))
+    )

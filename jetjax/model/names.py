@@ -7,39 +7,18 @@ from typing import Any
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Names:
-    weights: Mapping[str, str]
-    layer: str  # Comes before the names of `layer_weights`.
-    layer_weights: Mapping[str, tuple[str, ...]]  # The tensors that each weight joins.
+    layer: str = "model.layers.{layer}."  # Comes before the names of a layer's tensors.
+    # The tensors that each weight joins, where they are not those in `weights.py`.
+    tensors: Mapping[str, tuple[str, ...]] = dataclasses.field(default_factory=dict)
     keys: Mapping[str, str] = dataclasses.field(default_factory=dict)  # Where they are not ours.
     # Keys that would change the computation, each with the values that leave it as jetjax does it.
     neutral_values: Mapping[str, tuple[Any, ...]]
     exported_values: Mapping[str, Any]
+    defaults: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # Of its config's class.
+    fixed_values: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # Whatever it says.
 
 
 TRANSFORMERS = Names(
-    weights={
-        "embedding": "model.embed_tokens.weight",
-        "head": "lm_head.weight",
-        "final_norm": "model.norm.weight",
-    },
-    layer="model.layers.{layer}.",
-    layer_weights={
-        "attention_norm": ("input_layernorm.weight",),
-        "qkv": tuple(f"self_attn.{part}_proj.weight" for part in "qkv"),
-        "qkv_bias": tuple(f"self_attn.{part}_proj.bias" for part in "qkv"),
-        "query_norm": ("self_attn.q_norm.weight",),
-        "key_norm": ("self_attn.k_norm.weight",),
-        "out": ("self_attn.o_proj.weight",),
-        "mlp_norm": ("post_attention_layernorm.weight",),
-        "gate_up": ("mlp.gate_proj.weight", "mlp.up_proj.weight"),
-        "down": ("mlp.down_proj.weight",),
-        "router": ("mlp.gate.weight",),
-        "experts_gate_up": (
-            "mlp.experts.{expert}.gate_proj.weight",
-            "mlp.experts.{expert}.up_proj.weight",
-        ),
-        "experts_down": ("mlp.experts.{expert}.down_proj.weight",),
-    },
     neutral_values={
         "hidden_act": ("silu", "swish"),
         "attention_bias": (False,),
@@ -49,7 +28,6 @@ TRANSFORMERS = Names(
         "partial_rotary_factor": (1,),
         "rope_interleaved": (False,),
         "use_mrope": (False,),
-        "quantization_config": (),
         "shared_expert_intermediate_size": (0,),
         "attn_logit_softcapping": (),
         "final_logit_softcapping": (),
@@ -74,13 +52,11 @@ _LLADA_VALUES = {
     "scale_logits": False,
 }
 LLADA = Names(
-    weights={
-        "embedding": "model.transformer.wte.weight",
-        "head": "model.transformer.ff_out.weight",
-        "final_norm": "model.transformer.ln_f.weight",
-    },
     layer="model.transformer.blocks.{layer}.",
-    layer_weights={
+    tensors={
+        "embedding": ("model.transformer.wte.weight",),
+        "head": ("model.transformer.ff_out.weight",),
+        "final_norm": ("model.transformer.ln_f.weight",),
         "attention_norm": ("attn_norm.weight",),
         "qkv": tuple(f"{part}_proj.weight" for part in "qkv"),
         "out": ("attn_out.weight",),
@@ -98,7 +74,55 @@ LLADA = Names(
         "max_position_embeddings": "max_sequence_length",
         "tie_word_embeddings": "weight_tying",
     },
-    neutral_values={"clip_qkv": (), "quantization_config": ()}
-    | {key: (value,) for key, value in _LLADA_VALUES.items()},
+    neutral_values={"clip_qkv": ()} | {key: (value,) for key, value in _LLADA_VALUES.items()},
     exported_values=_LLADA_VALUES,
+)
+
+FAST_DLLM = dataclasses.replace(TRANSFORMERS, keys={"block_length": "bd_size"})
+
+_LLADA_MOE_VALUES = {
+    "moe_router_enable_expert_bias": False,
+    "moe_router_score_function": "softmax",
+    "qk_layernorm": True,
+    "routed_scaling_factor": 1,
+    "partial_rotary_factor": 1,
+}
+LLADA_MOE = Names(
+    keys={
+        "intermediate_size": "dense_intermediate_size",
+        "moe_intermediate_size": "expert_intermediate_size",
+    },
+    neutral_values={**TRANSFORMERS.neutral_values, "clip_qkv": ()}
+    | {"router_num_group": (), "router_topk_group": ()}
+    | {key: (value,) for key, value in _LLADA_MOE_VALUES.items()},
+    exported_values={"hidden_act": "silu", "attention_bias": False, **_LLADA_MOE_VALUES},
+    fixed_values={"norm_topk_prob": False},
+)
+
+_LLADA2_VALUES = {
+    "hidden_act": "silu",
+    "moe_router_enable_expert_bias": True,
+    "norm_head": False,
+    "norm_softmax": False,
+    "score_function": "sigmoid",
+    "use_bias": False,
+    "use_qk_norm": True,
+    "use_qkv_bias": False,
+    "use_rmsnorm": True,
+    "using_split_qkv_in_self_attention": False,
+}
+LLADA2 = Names(
+    tensors={
+        "embedding": ("model.word_embeddings.weight",),
+        "qkv": ("attention.query_key_value.weight",),
+        "query_norm": ("attention.query_layernorm.weight",),
+        "key_norm": ("attention.key_layernorm.weight",),
+        "out": ("attention.dense.weight",),
+    },
+    # Its `sliding_window` is never applied. A later LLaDA2 routes by the first two of these.
+    neutral_values={"block_size": (), "expert_capacity": (), "use_sliding_window": (False,)}
+    | {key: (value,) for key, value in _LLADA2_VALUES.items()},
+    exported_values=_LLADA2_VALUES,
+    defaults={"partial_rotary_factor": 0.5, "score_function": "sigmoid"},
+    fixed_values={"norm_topk_prob": True},
 )

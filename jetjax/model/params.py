@@ -18,9 +18,9 @@ from jetjax.jax_settings import own_settings
 from jetjax.model import transformer
 from jetjax.model.config import ModelConfig
 from jetjax.model.float8 import float8_shapes, is_float8
-from jetjax.model.layer import initializer
 from jetjax.model.sharding import Placement, bytes_on_a_device, placed_shapes
 from jetjax.model.tokenizer import Tokenizer
+from jetjax.model.weights import WEIGHTS, Weights, count_weights, weight_shapes
 
 DTYPES = ("float32", "bfloat16", "float16")
 
@@ -32,7 +32,7 @@ logger = logging.getLogger("jetjax")
 class Params:
     """A pytree whose leaves are the weights. `config` and `tokenizer` are static."""
 
-    weights: transformer.Weights
+    weights: Weights
     config: ModelConfig = dataclasses.field(metadata={"static": True})
     tokenizer: Tokenizer | None = dataclasses.field(default=None, metadata={"static": True})
 
@@ -45,7 +45,7 @@ class Params:
         return "fp8" if is_float8(self.weights) else None
 
     def __repr__(self) -> str:
-        count = transformer.count_weights(self.config)
+        count = count_weights(self.config)
         note = f", {self.quantize}" if self.quantize else ""
         return f"Params({self.config.model_type}, {count:,} weights{note})"
 
@@ -54,7 +54,7 @@ def check_weights(params: Params, dtypes: Collection[str] = DTYPES) -> None:
     """Users rebuild `params` with tree maps, and a slip there would fail deep in the step."""
     if not isinstance(params, Params):
         raise ValueError(f"params must come from jetjax.load or init, not be {params!r:.80}")
-    shapes = float8_shapes if params.quantize else transformer.weight_shapes
+    shapes = float8_shapes if params.quantize else weight_shapes
     expected = dict(jax.tree.leaves_with_path(shapes(params.config)))
     given = dict(jax.tree.leaves_with_path(params.weights))
     for path in expected | given:
@@ -87,7 +87,7 @@ def require_concrete(params: Params, what: str) -> None:
 
 def require_same_model(new: Params, own: Params) -> None:
     for name, value in vars(own.config).items():
-        if (other := getattr(new.config, name)) != value:
+        if (other := getattr(new.config, name)) != value and name != "generation_config":
             raise ValueError(f"the new params have {name}={other!r}, and the engine's {value!r}")
     if new.tokenizer != own.tokenizer:
         raise ValueError("the new params have another tokenizer than the engine's")
@@ -124,24 +124,20 @@ def check_dtype(dtype: DTypeLike) -> np.dtype:
     return jnp.dtype(name)
 
 
-def plan_weights(
-    config: ModelConfig, dtype: DTypeLike | None, mesh: Mesh | None
-) -> transformer.Weights:
+def plan_weights(config: ModelConfig, dtype: DTypeLike | None, mesh: Mesh | None) -> Weights:
     """Each weight's shape, dtype and sharding, once it is known that they fit in memory."""
     placement = Placement.on(mesh, config)
     dtype = resolve_dtype(dtype, placement.device)
     shapes = placed_shapes(config, dtype, placement)
-    needed = sum(bytes_on_a_device(w.shape, dtype, w.sharding) for w in jax.tree.leaves(shapes))
+    needed = sum(bytes_on_a_device(w.shape, w.dtype, w.sharding) for w in jax.tree.leaves(shapes))
     advice = 'Use dtype="bfloat16"' if dtype.name == "float32" else "Use a mesh of more devices"
     advice += ", or free the cache that generate keeps with jetjax.release()"
-    what = f"the model's {transformer.count_weights(config):,} {dtype.name} weights"
+    what = f"the model's {count_weights(config):,} {dtype.name} weights"
     memory.require_room(what, needed, placement.device, advice)
     return shapes
 
 
-def random_weights(
-    config: ModelConfig, seed: int, shapes: transformer.Weights
-) -> transformer.Weights:
+def random_weights(config: ModelConfig, seed: int, shapes: Weights) -> Weights:
     leaves, structure = jax.tree.flatten_with_path(shapes)
     keys = np.asarray(jax.random.key_data(jax.random.split(jax.random.key(seed), len(leaves))))
     weights = []
@@ -159,8 +155,10 @@ def _random_weight(
     shape: tuple[int, ...],
     dtype: np.dtype,
 ) -> Float[Array, "..."]:
+    if (kind := WEIGHTS[name].starts_as) != "noise":
+        return jnp.full(shape, kind == "ones", dtype)
     # Drawn in float32, so that a seed gives one model in every dtype.
-    draw = initializer(name, config)
+    draw = jax.nn.initializers.normal(config.initializer_range)
     return draw(jax.random.wrap_key_data(key), shape, jnp.float32).astype(dtype)
 
 

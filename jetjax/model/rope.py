@@ -39,6 +39,7 @@ class Rope:
     beta_fast: float = 32.0
     beta_slow: float = 1.0
     attention_factor: float = 1.0
+    partial_rotary_factor: float = 1.0  # The share of a head's features that turn: the first.
 
     @classmethod
     def from_dict(cls, config: Mapping[str, Any], max_positions: int) -> "Rope":
@@ -53,9 +54,12 @@ class Rope:
                 if value is not None
             }
         nested_theta = given.pop("rope_theta", cls.theta)
-        theta = config.get("rope_theta") or nested_theta
+        theta = config.get("rope_theta", nested_theta)
         kind = checks.one_of("rope_scaling type", given.pop("rope_type", "default"), _SETTINGS)
-        for name, neutral in (("partial_rotary_factor", 1), ("truncate", True)):
+        partial = checks.real_number(
+            "partial_rotary_factor", config.get("partial_rotary_factor", 1), 0, 1, above_low=True
+        )
+        for name, neutral in (("partial_rotary_factor", partial), ("truncate", True)):
             if given.get(name) == neutral:
                 del given[name]
         required, optional = _SETTINGS[kind]
@@ -67,7 +71,8 @@ class Rope:
         if kind == "yarn":
             given.setdefault("original_max_position_embeddings", max_positions)
             given.setdefault("attention_factor", 1 + 0.1 * math.log(max(given["factor"], 1)))
-        return cls(checks.real_number("rope_theta", theta, 1, above_low=True), kind, **given)
+        theta = checks.real_number("rope_theta", theta, 1, above_low=True)
+        return cls(theta, kind, **given, partial_rotary_factor=partial)
 
     def to_dict(self) -> dict[str, Any]:
         """The older spelling, which every version of transformers reads."""
@@ -75,7 +80,22 @@ class Rope:
         scaling = {name: getattr(self, name) for name in ("rope_type", *required, *optional)}
         if (context := "original_max_position_embeddings") in scaling:
             scaling[context] = int(scaling[context])
-        return {"rope_theta": self.theta, "rope_scaling": scaling if required else None}
+        values = {"rope_theta": self.theta, "rope_scaling": scaling if required else None}
+        if self.partial_rotary_factor < 1:
+            values["partial_rotary_factor"] = self.partial_rotary_factor
+        return values
+
+    def turning_pairs(self, head_dim: int) -> int:
+        return int(head_dim * self.partial_rotary_factor) // 2
+
+    def pair_up(self, heads: Float[Array, "... head_dim"]) -> Float[Array, "... head_dim"]:
+        """Reorders features, so that partners are half a head apart, as in a whole rotation.
+
+        Queries and keys are reordered alike, which leaves their products as they were.
+        """
+        half, pairs = heads.shape[-1] // 2, self.turning_pairs(heads.shape[-1])
+        first, second, still, rest = jnp.split(heads, [pairs, 2 * pairs, pairs + half], axis=-1)
+        return jnp.concatenate([first, still, second, rest], axis=-1)
 
     def frequencies(self, head_dim: int) -> Float[np.ndarray, "pairs"]:
         """Radians per position. Scaling slows each pair by a share of `factor`, from 0 to 1."""
@@ -98,10 +118,15 @@ class Rope:
     def rotation(
         self, positions: Int[Array, "*tokens"], head_dim: int
     ) -> Float[Array, "2 *tokens pairs"]:
-        """Cosines and sines."""
-        frequencies = jnp.asarray(self.frequencies(head_dim), jnp.float32)
+        """Cosines and sines. The pairs that do not turn come last."""
+        pairs = self.turning_pairs(head_dim)
+        frequencies = jnp.asarray(self.frequencies(2 * pairs), jnp.float32)
         angles = jnp.outer(positions.astype(jnp.float32), frequencies).reshape(*positions.shape, -1)
-        return jnp.stack([jnp.cos(angles), jnp.sin(angles)]) * self.attention_factor
+        turns = jnp.stack([jnp.cos(angles), jnp.sin(angles)]) * self.attention_factor
+        if not (still := head_dim // 2 - pairs):
+            return turns
+        none = jnp.zeros((2, *positions.shape, still)).at[0].set(1)
+        return jnp.concatenate([turns, none], axis=-1)
 
 
 def rotate(
@@ -113,3 +138,15 @@ def rotate(
     first, second = jnp.split(heads.astype(jnp.float32), 2, axis=-1)
     turned = jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
     return turned.astype(heads.dtype)
+
+
+def with_rope_overrides(config: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """Both dicts as one. A new scaling replaces the old in either spelling, and keeps its theta."""
+    sections = ("rope_parameters", "rope_scaling")
+    if overrides.keys().isdisjoint(sections):
+        return {**config, **overrides}
+    # The last theta that is given counts.
+    places = [*map(config.get, sections), config, *map(overrides.get, sections), overrides]
+    thetas = [place.get("rope_theta") for place in places if isinstance(place, Mapping)]
+    theta = next((each for each in reversed(thetas) if each is not None), None)
+    return {**config, **dict.fromkeys(sections), **overrides, "rope_theta": theta}

@@ -1,8 +1,8 @@
-"""Meshes, and the one table that says how each array is spread over them."""
+"""Meshes, and how each axis of an array is spread over them."""
 
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -14,22 +14,10 @@ from jetjax import checks
 from jetjax.devices import default_device
 from jetjax.model.config import ModelConfig
 from jetjax.model.shards import WHOLE, Shards
-from jetjax.model.transformer import Weights, weight_shapes
+from jetjax.model.weights import Weights, axes_of, dtype_of, weight_names, weight_shapes
 from pallas_kernels.backends import Problem
 
-_LOGICAL_AXES = {  # What is not listed is copied to every device, as norms and routers are.
-    "embedding": ("vocab_size", "hidden_size"),
-    "head": ("vocab_size", "hidden_size"),
-    "qkv": ("num_key_value_heads", "group", "head_dim", "hidden_size"),
-    "qkv_bias": ("num_key_value_heads", "group", "head_dim"),
-    "qkv_scale": ("num_key_value_heads", "group", "head_dim"),
-    "out": ("hidden_size", "attention_size"),
-    "gate_up": ("pair", "intermediate_size", "hidden_size"),
-    "gate_up_scale": ("pair", "intermediate_size"),
-    "down": ("hidden_size", "intermediate_size"),
-    "experts_gate_up": ("num_experts", "pair", "moe_intermediate_size", "hidden_size"),
-    "experts_down": ("num_experts", "hidden_size", "moe_intermediate_size"),
-    # What an engine holds, and what its programs hand to one another.
+_ENGINE_AXES = {  # Of what an engine holds, and what its programs hand to one another.
     "cache": ("pages", "cached_heads"),
     "hidden": ("tokens", "hidden_size"),
     "logits": ("rows", "vocab_size"),
@@ -37,13 +25,14 @@ _LOGICAL_AXES = {  # What is not listed is copied to every device, as norms and 
     "rows": ("rows",),
 }
 _TENSOR = ("tensor", "kv_copy")  # See `Placement.on`.
-_MESH_AXES = {
+_MESH_AXES = {  # Any other axis is whole on every device.
     "vocab_size": _TENSOR,
     "num_key_value_heads": ("tensor",),
     "cached_heads": _TENSOR,
     "attention_size": _TENSOR,
     "intermediate_size": _TENSOR,
     "moe_intermediate_size": _TENSOR,
+    "shared_intermediate_size": _TENSOR,
     "num_experts": ("expert",),
     "pages": ("data",),
     "tokens": ("data",),
@@ -139,7 +128,7 @@ class Placement:
     def _spec(self, name: str) -> PartitionSpec:
         assert self.mesh is not None
         present = self.mesh.axis_names.__contains__
-        axes = (_MESH_AXES.get(axis, ()) for axis in _LOGICAL_AXES.get(name, ()))
+        axes = (_MESH_AXES.get(axis, ()) for axis in logical_axes(name))
         return PartitionSpec(*(tuple(filter(present, names)) or None for names in axes))
 
 
@@ -152,9 +141,15 @@ def problem_of(model: ModelConfig, dtype: np.dtype, shards: Shards, page_size: i
     return Problem(dtype, model.head_dim, group_size, page_size, expert_shape)
 
 
-def weight_names(weights: Weights) -> Any:
-    """The same tree, with each weight's name in the table."""
-    return jax.tree.map_with_path(lambda path, _: path[-1].key, weights)
+def logical_axes(name: str) -> Sequence[str]:
+    """Of a weight or another array. The name "" is for one that is copied to every device."""
+    return (_ENGINE_AXES.get(name) or axes_of(name)) if name else ()
+
+
+def is_whole(name: str, shards: Shards) -> bool:
+    """Whether every device holds all of this weight."""
+    ways = [_MESH_AXES[axis][0] for axis in axes_of(name) if axis in _MESH_AXES]
+    return not shards.axes(*ways)
 
 
 def placed_shapes(config: ModelConfig, dtype: np.dtype, placement: Placement) -> Weights:
@@ -162,7 +157,7 @@ def placed_shapes(config: ModelConfig, dtype: np.dtype, placement: Placement) ->
 
     def placed(leaf: jax.ShapeDtypeStruct, name: str) -> jax.ShapeDtypeStruct:
         sharding = None if placement.mesh is None else placement.sharding(name)
-        return jax.ShapeDtypeStruct(leaf.shape, dtype, sharding=sharding)
+        return jax.ShapeDtypeStruct(leaf.shape, dtype_of(name, dtype), sharding=sharding)
 
     shapes = weight_shapes(config)
     return jax.tree.map(placed, shapes, weight_names(shapes))
@@ -204,7 +199,7 @@ def _require_fit(config: ModelConfig, shards: Shards) -> None:
         ("tensor", "num_key_value_heads"): config.num_key_value_heads * shards.kv_copy,
     }
     for path, leaf in jax.tree.leaves_with_path(weight_shapes(config)):
-        for axis, size in zip(_LOGICAL_AXES.get(path[-1].key, ()), leaf.shape, strict=False):
+        for axis, size in zip(axes_of(path[-1].key), leaf.shape, strict=False):
             if axis in _MESH_AXES and axis != "attention_size":
                 sizes.setdefault((_MESH_AXES[axis][0], axis), size)
     faults = [

@@ -7,17 +7,21 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import tokenizers
+
+from jetjax.model.checkpoint.files import read_json, write_json
 from jetjax.model.config import ModelConfig
-from jetjax.model.files import read_json, write_json
 from jetjax.text import chat
 from jetjax.text.codec import Codec
 
 _FILES = ("tokenizer.json", "vocab.json", "tokenizer.model")
-_MASK_TOKENS = ("<|MASK|>", "<MASK>")
+_MASK_TOKENS = ("<|MASK|>", "<MASK>", "<|mask|>", "|<MASK>|")
 # Some checkpoints list only one of their end-of-text and end-of-turn tokens as a stop.
-_END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>")
+_END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|role_end|>")
 # Classes that come as a checkpoint's own code, and those of transformers that split text alike.
 _STAND_INS = {"DreamTokenizer": "Qwen2TokenizerFast"}
+# In transformers 4, these classes follow `add_bos_token`, or this default, over tokenizer.json.
+_ADDS_START = {"Llama": True, "CodeLlama": True, "Gemma": True, "Cohere": True, "GPTNeoX": False}
 _STAGES = ("normalizer", "pre_tokenizer", "post_processor", "decoder")
 
 
@@ -166,9 +170,22 @@ def load_tokenizer(folder: Path) -> Tokenizer | None:
                 loader = transformers.AutoTokenizer
                 options["config"] = transformers.PretrainedConfig()
             wrapped = loader.from_pretrained(folder, **options)
+        _follow_add_bos_token(wrapped, settings)
         return Tokenizer(wrapped)
     except Exception as error:  # The tokenizers library raises plain Exceptions.
         raise ValueError(f"cannot read the tokenizer in {folder}: {error}") from error
+
+
+def _follow_add_bos_token(wrapped: Any, settings: dict[str, Any]) -> None:
+    kind = str(settings.get("tokenizer_class")).partition("Tokenizer")[0]
+    if kind not in _ADDS_START or (start := wrapped.bos_token_id) is None:
+        return
+    backend, wanted = wrapped.backend_tokenizer, settings.get("add_bos_token", _ADDS_START[kind])
+    if wanted != (backend.encode("").ids[:1] == [start]):
+        lead = [wrapped.bos_token] * bool(wanted)
+        backend.post_processor = tokenizers.processors.TemplateProcessing(
+            [*lead, "$A"], [*lead, "$A", *lead, "$B:1"], [(wrapped.bos_token, start)]
+        )
 
 
 def _settings(folder: Path) -> dict[str, Any]:

@@ -2,11 +2,9 @@
 
 import dataclasses
 import functools
-import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
@@ -15,9 +13,9 @@ from jetjax.model.attention import Attention, DenseAttention, PagedAttention, Se
 from jetjax.model.config import ModelConfig
 from jetjax.model.layer import DecoderLayer, Module, Residual, scores
 from jetjax.model.shards import Shards
+from jetjax.model.weights import Weights
 from pallas_kernels.attention import Pages
 
-type Weights = dict[str, Any]
 type Hidden = Float[Array, "*tokens hidden"]
 
 
@@ -32,7 +30,6 @@ class Transformer(Module):
 
     recompute: bool = False  # A gradient then keeps only each layer's input, and repeats its work.
 
-    @nn.compact
     def __call__(
         self,
         tokens: Int[Array, "*tokens"],
@@ -46,8 +43,6 @@ class Transformer(Module):
         The hidden states are then those of the selection.
         """
         config = self.config
-        if self.is_initializing() and not config.tie_word_embeddings:
-            self.weight("head", config.vocab_size, config.hidden_size)
         rows = self._embed(tokens.ravel())
         if isinstance(attention, PagedAttention):
             rows = jnp.where(attention.real[:, None], rows, 0)  # Zeros take a GPU less power.
@@ -60,18 +55,15 @@ class Transformer(Module):
                 assert isinstance(attention, PagedAttention)
                 attention = dataclasses.replace(attention, readers=wanted)
             inputs = (x, rotation, attention, None if cache is None else cache[index])
-            if self.is_initializing():
-                x, pages, hit = DecoderLayer(*kind, name=name)(*inputs)
-            else:
-                apply = _recomputed_layer if self.recompute else _apply_layer
-                x, pages, hit = apply(kind, self.get_variable("params", name), *inputs)
+            apply = _recomputed_layer if self.recompute else _apply_layer
+            x, pages, hit = apply(kind, self.get_variable("params", name), *inputs)
             new_cache.append(pages)
             hits.append(hit)
         hidden: Any = self.norm("final_norm", x, self.backend_for(x, attention))[1]
         return Output(hidden if wanted else hidden.reshape(*tokens.shape, -1), new_cache, sum(hits))
 
     def _embed(self, tokens: Int[Array, "*tokens"]) -> Hidden:
-        table = self.weight("embedding", self.config.vocab_size, self.config.hidden_size)
+        table = self.weight("embedding")
         if self.shards.tensor == 1:
             return jnp.take(table, tokens, axis=0, mode="fill")
         row = tokens - self.shards.index("tensor") * len(table)
@@ -82,7 +74,7 @@ class Transformer(Module):
 # Under its own jit a layer is traced and lowered once, and XLA still inlines every call.
 @functools.partial(jax.jit, static_argnums=0)
 def _apply_layer(kind: tuple[ModelConfig, Shards, bool], weights: Weights, *inputs: Any) -> Any:
-    return DecoderLayer(*kind).apply({"params": weights}, *inputs)
+    return DecoderLayer(*kind, parent=None).apply({"params": weights}, *inputs)
 
 
 _recomputed_layer = jax.checkpoint(_apply_layer, static_argnums=(0,))
@@ -131,32 +123,3 @@ def dense_logits(
     if real is not None:
         hidden = jnp.where(real[..., None], hidden, 0)
     return head(head_weight(weights), hidden)
-
-
-@functools.lru_cache(maxsize=32)
-def weight_shapes(config: ModelConfig) -> Weights:
-    """The tree of weights, with a `jax.ShapeDtypeStruct` for each. Do not change the result."""
-    # Tracing takes 30 ms a layer, so one layer of each kind stands for all.
-    sparse = set(config.sparse_layers)
-    models = {kind: _one_layer_shapes(config, sparse=kind) for kind in {False, bool(sparse)}}
-    layers = range(config.num_hidden_layers)
-    shapes = models[False] | {f"layer_{n}": models[n in sparse]["layer_0"] for n in layers}
-    return jax.tree.map(lambda shape: shape, shapes)  # In sorted order, and with no dict shared.
-
-
-def _one_layer_shapes(config: ModelConfig, *, sparse: bool) -> Weights:
-    experts = config.experts and dataclasses.replace(
-        config.experts, decoder_sparse_step=1, mlp_only_layers=() if sparse else (0,)
-    )
-    model = Transformer(dataclasses.replace(config, num_hidden_layers=1, experts=experts))
-
-    def init() -> Weights:
-        token = jnp.zeros((1, 1), jnp.int32)
-        attention = DenseAttention(jnp.ones((1, 1, 1), bool))
-        return model.init(jax.random.key(0), token, token, attention)["params"]
-
-    return jax.eval_shape(init)
-
-
-def count_weights(config: ModelConfig) -> int:
-    return sum(math.prod(leaf.shape) for leaf in jax.tree.leaves(weight_shapes(config)))

@@ -1,4 +1,4 @@
-"""The layers' norms and scales as one array, since every argument of a program costs host time."""
+"""The layers' small weights as one array, since every argument of a program costs host time."""
 
 import math
 from collections.abc import Iterator
@@ -9,8 +9,9 @@ from jaxtyping import Array, Float
 
 from jetjax.model.config import ModelConfig
 from jetjax.model.float8 import float8_shapes, is_float8
+from jetjax.model.sharding import is_whole
 from jetjax.model.shards import Shards
-from jetjax.model.transformer import Weights, weight_shapes
+from jetjax.model.weights import Weights, weight_shapes
 
 _GRAIN = 64  # XLA hands a kernel a slice as a bare offset, which Mosaic needs aligned to 256 bytes.
 
@@ -39,10 +40,9 @@ def _places(
 ) -> Iterator[tuple[str, str, tuple[int, ...]]]:
     """Only of what every device holds whole."""
     shapes = (float8_shapes if float8 else weight_shapes)(config)
-    endings = ("norm", "scale") if shards.tensor == 1 else "norm"
     for layer in (f"layer_{index}" for index in range(config.num_hidden_layers)):
         for name, leaf in sorted(shapes[layer].items()):
-            if name.endswith(endings):
+            if (len(leaf.shape) == 1 or name.endswith("_scale")) and is_whole(name, shards):
                 yield layer, name, leaf.shape
 
 

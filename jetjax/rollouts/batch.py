@@ -8,7 +8,7 @@ import numpy as np
 from flax import struct
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from jetjax.decoding.policies import CACHES, WHOLE_CANVAS, first_block_start, on_grid
+from jetjax.decoding.policies import CACHES, WHOLE_CANVAS, first_block_start, from_zero, on_grid
 from jetjax.decoding.tracing import logit_temperatures
 from jetjax.engine.programs.buckets import next_power_of_two
 from jetjax.outputs import Completion, list_completions
@@ -17,7 +17,7 @@ NEVER = 2**31 - 1  # The step of what no step reveals.
 # Arrays that are left out where all are 0, each with the one that decides.
 _OPTIONAL = {name: name for name in ("given", "edits", "cfg_scale", "logit_temperature")}
 _OPTIONAL |= {"bias_ids": "bias_values", "bias_values": "bias_values"}
-_OPTIONAL |= {"count_penalties": "count_penalties"}
+_OPTIONAL |= {"count_penalties": "count_penalties", "narrowed": "narrowed"}
 
 
 @struct.dataclass
@@ -36,7 +36,6 @@ class ReplayBatch:
     temperature: Float[ArrayLike, "batch"]
     repetition_penalty: Float[ArrayLike, "batch"]
     longest_block: int = struct.field(pytree_node=False)
-    # Read under full attention only.
     canvas_end: Int[ArrayLike, "batch"] | None = None
     cache: Int[ArrayLike, "batch"] | None = None  # An index into CACHES.
     any_cache: bool = struct.field(pytree_node=False, default=True)
@@ -51,6 +50,8 @@ class ReplayBatch:
     bias_ids: Int[ArrayLike, "batch biases"] | None = None
     bias_values: Float[ArrayLike, "batch biases"] | None = None
     count_penalties: Float[ArrayLike, "batch 2"] | None = None  # For presence and frequency.
+    # Under `sub_block`: the step whose keys each state saw, and the start and end of what it ran.
+    narrowed: Int[ArrayLike, "batch states 3"] | None = None
 
     @classmethod
     def from_completions(
@@ -89,9 +90,12 @@ def _row(completion: Completion) -> dict[str, Any]:
     block_length, kept = config.block_length or 1, len(completion.token_ids)
     tokens = completion.prompt_token_ids + completion.token_ids + completion.cut_token_ids
     revealed_at = [0] * start + completion.steps + completion.cut_steps
-    origin = first_block_start(start, block_length, grid=on_grid(config.cache))
+    origin = first_block_start(start, block_length, grid=from_zero(config.cache))
     forced = completion.forced or [False] * kept
-    if config.grammar is not None or completion.holes:  # The last block's rest may stay masked.
+    # The last block's rest may stay masked. That shows among the cut tokens as step 0.
+    revealed_at[start + kept :] = [step or NEVER for step in completion.cut_steps]
+    stopped_early = config.sub_block_length and completion.finish_reason == "stop"
+    if config.grammar is not None or completion.holes or stopped_early:
         rest = (origin - len(tokens)) % block_length
         tokens, revealed_at = tokens + [0] * rest, revealed_at + [NEVER] * rest
     if (
@@ -109,6 +113,7 @@ def _row(completion: Completion) -> dict[str, Any]:
     unreached = canvas_end - len(tokens)
     # Steps are counted across blocks, so each names one state.
     steps, first, state = np.unique(completion.steps, return_index=True, return_inverse=True)
+    starts = start + first - (start + first - origin) % block_length
     given, bias = np.zeros(canvas_end, bool), config.logit_bias or {}
     given[start : start + kept] = forced if completion.holes else False
     edits = [(start + e.index, e.token_id, e.step, e.removed_at) for e in completion.edits]
@@ -118,7 +123,7 @@ def _row(completion: Completion) -> dict[str, Any]:
         "logprobs": np.array(completion.logprobs, np.float32),
         "tokens": np.array(tokens + [0] * unreached, np.int32),
         "revealed_at": np.array(revealed_at + [NEVER] * unreached, np.int32),
-        "state_start": np.int32(start + first - (start + first - origin) % block_length),
+        "state_start": starts.astype(np.int32),
         "state_step": steps.astype(np.int32),
         "state_of_token": state.astype(np.int32),
         "prompt_length": np.int32(start),
@@ -128,6 +133,7 @@ def _row(completion: Completion) -> dict[str, Any]:
         "canvas_end": np.int32(canvas_end),
         "cache": np.int32(CACHES.index(config.cache or "block")),
         "given": given,
+        "narrowed": _narrowed(completion, revealed_at, steps, starts),
         "edits": np.array(edits, np.int32).reshape(-1, 4),
         "cfg_scale": np.float32(config.cfg_scale),
         "logit_temperature": _logit_temperatures(completion, start - origin),
@@ -135,6 +141,26 @@ def _row(completion: Completion) -> dict[str, Any]:
         "bias_values": np.array(list(bias.values()), np.float32),
         "count_penalties": np.array([config.presence_penalty, config.frequency_penalty], "f4"),
     }
+
+
+def _narrowed(
+    completion: Completion,
+    revealed_at: Sequence[int],
+    steps: Int[np.ndarray, "states"],
+    starts: Int[np.ndarray, "states"],
+) -> Int[np.ndarray, "states 3"]:
+    """All 0 for a state that ran its whole block. `step/advance.py` has the rule."""
+    config, table = completion.config, np.zeros((len(steps), 3), np.int32)
+    if config.cache != "sub_block":
+        return table
+    length, size = config.block_length or 1, config.sub_block_length or 1
+    for row, step, start in zip(table, steps.tolist(), starts.tolist(), strict=True):
+        before, block = max(revealed_at[:start], default=0), revealed_at[start : start + length]
+        first = next(place for place, at in enumerate(block) if at >= step) // size * size
+        kept = max(block[first], before + 1 + (start >= len(completion.prompt_token_ids)))
+        if kept < step < before + (config.denoising_steps or length):
+            row[:] = kept, start + first, start + min(first + size, length)
+    return table
 
 
 def _logit_temperatures(completion: Completion, offset: int) -> Float[np.ndarray, "new"]:
@@ -150,7 +176,7 @@ def _logit_temperatures(completion: Completion, offset: int) -> Float[np.ndarray
 def _stack(name: str, column: Sequence[Any], at_least: ReplayBatch | None) -> Any:
     if not column[0].ndim or name == "count_penalties":
         return np.stack(column)
-    least = 8 if name in ("state_start", "state_step") else 16
+    least = 8 if name in ("state_start", "state_step", "narrowed") else 16
     earlier = getattr(at_least, name, None)
     size = max(_bucket(max(map(len, column))), least if earlier is None else earlier.shape[1])
     shape, fill = (len(column), size, *column[0].shape[1:]), NEVER * (name == "revealed_at")

@@ -17,6 +17,7 @@ from jetjax.model import transformer
 from jetjax.model.chunks import map_in_chunks
 from jetjax.model.config import ModelConfig
 from jetjax.model.params import Params, check_token_ids, check_weights
+from jetjax.model.weights import Weights
 from jetjax.outputs import Completion, list_completions
 from jetjax.rollouts.batch import ReplayBatch, pick
 from jetjax.rollouts.visibility import hidden_at, tokens_at
@@ -56,9 +57,7 @@ def replay(params: Params, completions: ReplayBatch | Iterable[Completion]) -> A
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _replay(
-    config: ModelConfig, weights: transformer.Weights, batch: Any
-) -> Float[Array, "batch new"]:
+def _replay(config: ModelConfig, weights: Weights, batch: Any) -> Float[Array, "batch new"]:
     rows, length = batch.tokens.shape
     position = batch.prompt_length[:, None] + jnp.arange(batch.mask.shape[1])[None]
     position = jnp.minimum(position, length - 1)

@@ -12,16 +12,17 @@ from jetjax.decoding.policies import CACHES
 from jetjax.model import transformer
 from jetjax.model.attention import BranchAttention, DenseAttention
 from jetjax.model.config import ModelConfig
+from jetjax.model.weights import Weights
 from jetjax.rollouts.batch import pick
 
 MOST_KEPT_VALUES = 2**29  # A gradient that would keep more activations recomputes them instead.
 
 
 def hidden_at(
-    config: ModelConfig, weights: transformer.Weights, batch: Any, position: Int[Array, "batch new"]
+    config: ModelConfig, weights: Weights, batch: Any, position: Int[Array, "batch new"]
 ) -> Float[Array, "batch new hidden"]:
     """The hidden state that gave each token of a `ReplayBatch` its logits, after guidance."""
-    run = _over_canvas if config.full_attention else _beside_text
+    run = _over_canvas if config.full_attention or batch.narrowed is not None else _beside_text
     hidden = run(config, weights, batch, position)
     if batch.cfg_scale is None:
         return hidden
@@ -54,19 +55,21 @@ def _with_mask_id(config: ModelConfig, tokens: Int[Array, "*n"]) -> Int[Array, "
 
 
 def _beside_text(
-    config: ModelConfig, weights: transformer.Weights, batch: Any, position: Int[Array, "batch new"]
+    config: ModelConfig, weights: Weights, batch: Any, position: Int[Array, "batch new"]
 ) -> Float[Array, "batch new hidden"]:
     """No block sees a later one. So one pass runs the final text and, beside it, every state."""
     if config.causal:  # Each token is read off the one before it, so the text is all there is.
         no_states = batch.state_start[:, :0]
         text = batch.replace(state_start=no_states, state_step=no_states)
         return pick(_hidden(config, weights, text), position - 1)
-    within = batch.state_of_token * batch.longest_block + position % batch.block_length[:, None]
-    return pick(_hidden(config, weights, batch), batch.tokens.shape[1] + within)
+    source = position - config.family.shifted
+    within = source - pick(batch.state_start, batch.state_of_token)
+    in_state = batch.tokens.shape[1] + batch.state_of_token * batch.longest_block + within
+    return pick(_hidden(config, weights, batch), jnp.where(within < 0, source, in_state))
 
 
 def _hidden(
-    config: ModelConfig, weights: transformer.Weights, batch: Any
+    config: ModelConfig, weights: Weights, batch: Any
 ) -> Float[Array, "batch length+states*longest_block hidden"]:
     rows, length = batch.tokens.shape
     block_length = batch.block_length[:, None]
@@ -83,7 +86,7 @@ def _hidden(
     tokens = jnp.concatenate([batch.tokens, jax.lax.collapse(state_tokens, 1)], axis=1)
     positions = jnp.concatenate([text, jax.lax.collapse(states, 1)], axis=1)
     attention = BranchAttention(
-        trunk_ends=(text // block_length + 1) * block_length,
+        trunk_ends=text + block_length - (text - batch.canvas_end[:, None]) % block_length,
         branch_starts=batch.state_start,
         in_branch=within < block_length,
     )
@@ -96,16 +99,17 @@ def _hidden(
 
 def _over_canvas(
     config: ModelConfig,
-    weights: transformer.Weights,
+    weights: Weights,
     batch: Any,
     position: Int[Array, "batch new"],
 ) -> Float[Array, "batch new hidden"]:
-    """Under full attention every step changes every token's state, so each takes a pass."""
+    """A pass for each step: under full attention, or where a step sees another one's keys."""
     length = batch.tokens.shape[1]
 
     @jax.checkpoint
     def one_step(index: Int[Array, ""]) -> Float[Array, "batch new hidden"]:
-        tokens, visible, source = jax.vmap(_lay_out, (None, 0, 0, None))(
+        lay_out = _lay_out if config.full_attention else _lay_out_narrowed
+        tokens, visible, source = jax.vmap(lay_out, (None, 0, 0, None))(
             config, batch, position - config.family.shifted, index
         )
         positions = jnp.arange(tokens.shape[1])[None] % length
@@ -156,3 +160,25 @@ def _lay_out(
     copies = [jnp.where(earlier, row.tokens, blank), jnp.where(earlier, blank, state)]
     visible = jnp.block([[*kept_sees], [within(0, horizon) & ~run, run]])
     return jnp.concatenate(copies), visible, source + length * ((source >= start) | uses("none"))
+
+
+def _lay_out_narrowed(
+    config: ModelConfig, row: Any, source: Int[Array, "new"], index: Int[Array, ""]
+) -> tuple[Int[Array, "tokens"], Bool[Array, "tokens tokens"], Int[Array, "new"]]:
+    """As `_lay_out`. The first copy is the last whole step, and the second has the sub-block."""
+    length, step, (kept_step, start, end) = (
+        len(row.tokens),
+        row.state_step[index],
+        row.narrowed[index],
+    )
+    copies = [
+        tokens_at(row, each, 0, length) for each in (jnp.where(kept_step, kept_step, step), step)
+    ]
+    query, key = jnp.arange(length)[:, None], jnp.arange(length)[None]
+    sees, run = key // row.block_length <= query // row.block_length, (key >= start) & (key < end)
+    visible = jnp.block([[sees, jnp.zeros_like(sees)], [sees & ~run, sees & run]])
+    return (
+        _with_mask_id(config, jnp.concatenate(copies)),
+        visible,
+        source + length * (kept_step > 0),
+    )

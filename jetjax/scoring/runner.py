@@ -20,6 +20,7 @@ from jetjax.model.params import Params
 from jetjax.model.sharding import problem_of, put
 from jetjax.model.shards import Shards
 from jetjax.model.vectors import part_vectors
+from jetjax.model.weights import Weights
 from jetjax.scoring.passes import Pass, PassArrays, bucket, count_pages, pack
 from jetjax.scoring.spans import PAGE, Span
 from pallas_kernels.attention import Layout, cut_tiles
@@ -76,7 +77,7 @@ def _results(passes: tuple[Pass, ...], figures: Any) -> Iterator[Result]:
 @program("weights", "allowed", "rows", gives=("", ""), options=CUBLAS)
 def score_pass(
     shards: Shards,
-    weights: transformer.Weights,
+    weights: Weights,
     drawable: Bool[Array, "1 vocab"],
     arrays: PassArrays[Int[Array, "..."]],
     config: ModelConfig,

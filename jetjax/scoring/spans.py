@@ -5,6 +5,7 @@ share their prompt's pages, and the states of a block share the pages of the tex
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -12,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
+from jetjax.decoding.policies import from_zero
 from jetjax.model.config import ModelConfig
 from jetjax.scoring.states import States
 
@@ -62,7 +64,8 @@ def shared_span(config: ModelConfig, prompt: Ids, block_length: int) -> Span | N
     """The start of the prompt, as far as its keys do not depend on the continuation."""
     end = len(prompt) - 1  # A causal model reads the first new token off the prompt's last.
     end -= end % math.lcm(PAGE, block_length)
-    if config.full_attention or not end:
+    anchored = not from_zero(config.family.caches[0]) and len(prompt) % block_length
+    if config.full_attention or anchored or not end:
         return None
     return Span(None, _block_causal(prompt, 0, end, block_length))
 
@@ -91,7 +94,10 @@ def diffusion_spans(
         target = np.where(read, true, NO_TARGET)
         if not config.full_attention:
             trunk = _trunk(shared, text, states.start.max(), width)
-            laid_out = _branches(trunk, ids, position, target)
+            lay_out = (
+                functools.partial(_shifted_branches, text) if config.family.shifted else _branches
+            )
+            laid_out = lay_out(trunk, ids, position, target)
         elif config.family.caches[0] == "var" and not number and states.in_order.any():
             trunk = _var_trunk(config, text, states.start.min(), states.start.max(), width)
             laid_out = _branches(trunk, ids, position, target)
@@ -124,8 +130,9 @@ def _keys_in(span: Span | None) -> int:
 
 
 def _block_causal(text: Ids, start: int, end: int, length: int) -> Int[np.ndarray, "6 tokens"]:
+    """`end` is the edge of a block."""
     position = np.arange(start, end)
-    return _columns(text[start:end], position, (position // length + 1) * length)
+    return _columns(text[start:end], position, position + length - (position - end) % length)
 
 
 def _trunk(shared: Span | None, text: Ids, end: int, block_length: int) -> Span | None:
@@ -161,6 +168,28 @@ def _branches(
         own = _keys_in(trunk) + width * np.arange(len(ids[rows]))[:, None]
         start = position[rows, :1]
         yield rows, _columns(ids[rows], position[rows], start, own, own + width, target[rows])
+
+
+def _shifted_branches(
+    text: Ids,
+    trunk: Span | None,
+    ids: Int[np.ndarray, "states width"],
+    position: Int[np.ndarray, "states width"],
+    target: Int[np.ndarray, "states width"],
+) -> Iterator[tuple[slice, Int[np.ndarray, "6 tokens"]]]:
+    """Each state follows a copy of the block before it, off which its first position is read."""
+    width, before = ids.shape[1], np.maximum(position - ids.shape[1], 0)
+    ids, position = (
+        np.hstack([text[np.minimum(before, len(text) - 1)], ids]),
+        np.hstack([before, position]),
+    )
+    target = np.pad(target, ((0, 0), (width - 1, 1)), constant_values=NO_TARGET)
+    in_state = np.arange(2 * width)[None] >= width
+    for rows, columns in _branches(trunk, ids, position, target):
+        tokens = Tokens(*columns.reshape(len(columns), -1, 2 * width))
+        tokens.own_end[:] -= width * ~in_state
+        tokens.own_start[:] += width * (in_state & (position[rows, width, None] == 0))
+        yield rows, columns
 
 
 def _canvases(

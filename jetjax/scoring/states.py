@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from jetjax.decoding.policies import first_block_start
+from jetjax.decoding.policies import first_block_start, from_zero
 from jetjax.model.config import ModelConfig
 
 EXACT = -1  # The stratum of a state that was not drawn at random.
@@ -50,7 +50,7 @@ def states_for(
 ) -> list[States]:
     """For `count` tokens after the prompt of a diffusion model. Each part has one width."""
     length, end = config.resolve_block_length(method.block_length, count), len(prompt) + count
-    first = first_block_start(len(prompt), length, grid=not config.full_attention)
+    first = first_block_start(len(prompt), length, grid=from_zero(config.family.caches[0]))
     # Seeded by the prompt and not by its place in the call, so that the batch changes nothing.
     rng = np.random.default_rng([method.seed, len(prompt), int(prompt.sum())])
     whole_canvas = config.family.caches[0] == "none"

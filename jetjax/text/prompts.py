@@ -85,7 +85,7 @@ def _tokenise(params: Params, prompt: Any, name: str, variables: Mapping[str, An
     try:
         if isinstance(prompt, str):
             return tokenizer.prompt_ids(prompt)
-        return tokenizer.chat_ids(prompt, **variables)
+        return tokenizer.chat_ids(prompt, **{**params.config.family.chat_variables, **variables})
     except Exception as error:  # The tokenizers library raises plain Exceptions.
         if re.search("[\ud800-\udfff]", json.dumps(prompt, ensure_ascii=False, default=str)):
             cause = "it holds bytes that are not UTF-8 text"

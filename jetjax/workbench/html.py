@@ -9,7 +9,7 @@ from html import escape
 from typing import Literal
 
 from jetjax import checks
-from jetjax.decoding.policies import first_block_start, on_grid
+from jetjax.decoding.policies import first_block_start, from_zero
 from jetjax.outputs import Completion, list_completions
 
 # Styles are inline, since notebook viewers drop style sheets.
@@ -48,7 +48,7 @@ def _render(completion: Completion, color: str) -> str:
     block_length = completion.config.block_length or 1
     texts = completion.token_texts or [f"{token} " for token in completion.token_ids]
     steps, start = completion.steps + completion.cut_steps, len(completion.prompt_token_ids)
-    start -= first_block_start(start, block_length, grid=on_grid(completion.config.cache))
+    start -= first_block_start(start, block_length, grid=from_zero(completion.config.cache))
     blocks = itertools.groupby(range(len(steps)), lambda index: (start + index) // block_length)
     most = max(min(completion.config.denoising_steps or 1, block_length), 2)
 

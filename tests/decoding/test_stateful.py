@@ -188,7 +188,7 @@ def test_revising_in_each_cache_mode(family, caches):
     got = small_engine(params).generate([ids(6)] * len(configs), configs)
     tight = small_engine(params, page_size=4, num_pages=12)
     assert_same(tight.generate([ids(6)] * len(configs), configs), got)
-    assert all(completion.edits for completion in got)
+    assert {completion.config.cache for completion in got if completion.edits} == set(caches)
     assert_replays(params, got)
 
 

@@ -8,10 +8,10 @@ from tests.helpers import GOLDEN
 
 CASES = {
     family: json.loads((GOLDEN / family / "generate.json").read_text())["cases"]
-    for family in ("sdar", "sdar_moe", "llada", "dream")
+    for family in ("sdar", "sdar_moe", "llada", "dream", "llada2", "llada_moe", "fast_dllm_v2")
 }
 
-
+EDITING = ("editing_threshold", "max_post_steps", "num_to_transfer")
 DREAMS_NAMES = {
     "maskgit_plus": "low_confidence_static",
     "topk_margin": "top2_margin",
@@ -22,12 +22,14 @@ DREAMS_NAMES = {
 def config_of(case):
     sampler = DREAMS_NAMES.get(case["strategy"], case["strategy"])
     if (threshold := case.get("threshold", case.get("eb_threshold"))) is not None:
-        sampler = type(BY_NAME[sampler])(threshold)
+        more = {key: case[key] for key in EDITING if key in case}
+        sampler = type(BY_NAME[sampler])(threshold, **more)
     top_1 = {"temperature": 1.0, "top_k": 1, "confidence": "filtered"}
     return GenerationConfig(
         max_tokens=case["gen_length"],
         block_length=None if case["loop"] == "dream" else case["block_length"],
         denoising_steps=case["denoising_steps"],
+        sub_block_length=case.get("sub_block_length"),
         sampler=sampler,
         cache="var" if case["loop"] == "dllm_var" else case["cache"],
         **(top_1 if case["confidence"] == "top_k_1" else {"temperature": 0.0}),
@@ -41,7 +43,19 @@ def prompt_of(case):
 def assert_matches(completion, case):
     assert completion.prompt_token_ids == case["prompt_ids"]
     assert len(completion.token_ids) == case["num_kept"], case["name"]
-    assert completion.token_ids + completion.cut_token_ids == case["completion_ids"], case["name"]
-    assert completion.steps + completion.cut_steps == case["unmask_step"], case["name"]
+    tokens, steps = (
+        completion.token_ids + completion.cut_token_ids,
+        completion.steps + completion.cut_steps,
+    )
+    if case["loop"] == "fast_dllm_v2" and case["stop_token_ids"]:  # Its record ends at the stop.
+        tokens, steps = completion.token_ids, completion.steps
+    assert tokens == case["completion_ids"], case["name"]
+    edits, current = [], tokens.copy()
+    for edit in reversed(completion.edits):  # Back to the step that first filled each position.
+        edits.append([edit.removed_at, edit.index, edit.token_id, current[edit.index]])
+        current[edit.index], steps[edit.index] = edit.token_id, edit.step
+    assert (steps, edits[::-1]) == (case["unmask_step"], case.get("edits", [])), case["name"]
+    assert completion.block_steps == case.get("block_steps", completion.block_steps)
     assert completion.forward_passes == case["num_steps"]
-    assert completion.finish_reason == ("stop" if case["stop_token_ids"] else "length")
+    stopped = case["completion_ids"][case["num_kept"] - 1] in case["stop_token_ids"]
+    assert completion.finish_reason == ("stop" if stopped else "length")

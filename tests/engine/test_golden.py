@@ -1,5 +1,6 @@
 """Against what the models' own PyTorch code computes: see golden/README.md."""
 
+import dataclasses
 import json
 
 import numpy as np
@@ -8,14 +9,22 @@ import pytest
 import jetjax
 from jetjax import Engine, EngineConfig, GenerationConfig
 from tests.engine.golden_cases import CASES, assert_matches, config_of, prompt_of
-from tests.helpers import GOLDEN, golden_model, internals, small_engine, smollm2
+from tests.helpers import GOLDEN, cpu_mesh, golden_model, internals, small_engine, smollm2
+from tests.plain_loop import assert_replays
+
+LATER = {"llada2": ("01", "09", "19"), "llada_moe": ("00",), "fast_dllm_v2": ("01", "08", "12")}
+
+
+def is_slow(family, case):
+    """Each block length and sampler is compiled, so of these families a few cases come first."""
+    return family in LATER and not case["name"].startswith(LATER[family])
 
 
 @pytest.mark.parametrize("sample", range(3))
 @pytest.mark.parametrize("family", CASES)
 def test_logits(family, sample):
     data = np.load(GOLDEN / family / "logits.npz")
-    block_length = int(data[f"block_length_{sample}"]) if "sdar" in family else None
+    block_length = int(data[f"block_length_{sample}"])
     tokens = data[f"input_ids_{sample}"][None]
     got = jetjax.logits(golden_model(family), tokens, block_length=block_length)
     np.testing.assert_allclose(got[0], data[f"logits_{sample}"], atol=1e-3, rtol=0)
@@ -23,7 +32,11 @@ def test_logits(family, sample):
 
 @pytest.mark.parametrize(
     ("family", "case"),
-    [pytest.param(f, case, id=f"{f}-{case['name']}") for f in CASES for case in CASES[f]],
+    [
+        pytest.param(f, case, id=f"{f}-{case['name']}", marks=[pytest.mark.slow] * is_slow(f, case))
+        for f in CASES
+        for case in CASES[f]
+    ],
 )
 def test_alone(family, case):
     [completion] = small_engine(golden_model(family)).generate([prompt_of(case)], config_of(case))
@@ -33,7 +46,11 @@ def test_alone(family, case):
 @pytest.mark.parametrize("cramped", [False, True])
 @pytest.mark.parametrize(
     "family",
-    ["sdar", "llada", *(pytest.param(f, marks=pytest.mark.slow) for f in ("sdar_moe", "dream"))],
+    [
+        "sdar",
+        "llada",
+        *(pytest.param(f, marks=pytest.mark.slow) for f in CASES if f not in ("sdar", "llada")),
+    ],
 )
 def test_batched(family, cramped):
     params, cases = golden_model(family), CASES[family]
@@ -43,15 +60,20 @@ def test_batched(family, cramped):
         limits = {"num_pages": longest // 6 + 4, "max_step_tokens": 40, "max_sequences": 9}
         with Engine(params, EngineConfig(page_size=6, **limits)) as engine:
             completions = engine.generate(*arguments)
-            assert engine.stats.preemptions > 0 or family == "dream"  # Its canvases never grow.
+            assert engine.stats.preemptions > 0 or family in (
+                "dream",
+                "llada_moe",
+            )  # No canvas grows.
     else:
         completions = jetjax.generate(params, *arguments)
     for completion, case in zip(completions, cases, strict=True):
         assert_matches(completion, case)
 
 
-@pytest.mark.parametrize("every", [3, 5])
-@pytest.mark.parametrize("family", CASES)
+@pytest.mark.parametrize(
+    ("family", "every"),
+    [pytest.param(f, n, marks=[pytest.mark.slow] * (f in LATER)) for f in CASES for n in (3, 5)],
+)
 def test_preempted_again_and_again(family, every):
     engine, cases, done = small_engine(golden_model(family)), CASES[family], {}
     for case in cases:
@@ -67,6 +89,35 @@ def test_preempted_again_and_again(family, every):
     assert len({request for request, _, step in hit if step}) > len(cases) / 2
     for index, case in enumerate(cases):
         assert_matches(done[index], case)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "ways"),
+    [
+        ("llada2", {"data": 2, "expert": 2, "tensor": 2}),
+        ("llada_moe", {"expert": 2, "tensor": 2}),
+        ("fast_dllm_v2", {"data": 2, "tensor": 4}),
+    ],
+)
+def test_on_a_mesh(family, ways):
+    params, cases = (
+        jetjax.load(GOLDEN / family, dtype="float32", mesh=cpu_mesh(**ways)),
+        CASES[family],
+    )
+    completions = small_engine(params).generate([*map(prompt_of, cases)], [*map(config_of, cases)])
+    for completion, case in zip(completions, cases, strict=True):
+        assert_matches(completion, case)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", LATER)
+def test_replay_of_sampled_cases(family):
+    cases = [case for case in CASES[family] if len(case["prompt_ids"]) < 50]
+    configs = [dataclasses.replace(config_of(case), temperature=0.7, seed=0) for case in cases]
+    configs += map(config_of, cases)
+    params = golden_model(family)
+    assert_replays(params, small_engine(params).generate([*map(prompt_of, cases)] * 2, configs))
 
 
 @pytest.mark.slow

@@ -9,8 +9,8 @@ import pytest
 
 import jetjax
 from jetjax.jobs.fingerprint import fingerprint
+from jetjax.model.checkpoint.tensors import sources
 from jetjax.model.rope import Rope
-from jetjax.model.tensors import sources
 from tests.helpers import GOLDEN, golden_model
 
 

@@ -3,7 +3,9 @@
 import dataclasses
 import json
 import logging
+import re
 import shutil
+from collections import Counter
 
 import jax
 import numpy as np
@@ -12,9 +14,10 @@ from safetensors.numpy import load_file
 
 import jetjax
 from jetjax import GenerationConfig, ModelConfig
-from jetjax.bench.workloads import LLADA_8B, SDAR_30B
+from jetjax.bench.workloads import FAST_DLLM_7B, LLADA2_MINI, LLADA_8B, SDAR_30B
 from jetjax.engine.programs.buckets import DRAW_ROWS
-from jetjax.model.transformer import count_weights, weight_shapes
+from jetjax.model.checkpoint.tensors import sources
+from jetjax.model.weights import count_weights, weight_shapes
 from tests.engine.scenarios import preempt_all, resumed, sleep_and_wake
 from tests.helpers import (
     GOLDEN,
@@ -42,6 +45,12 @@ WEIGHTS = {
     "SDAR-30B-A3B-Chat": 30_532_122_624,
     "LLaDA-8B-Instruct": 8_015_581_184,
     "Dream-v0-Instruct-7B": 7_615_616_512,
+    "Fast_dLLM_v2_7B": 7_615_616_512,
+    "Fast_dLLM_v2_1.5B": 1_543_714_304,
+    "LLaDA-MoE-7B-A1B-Base": 7_356_880_896,
+    "LLaDA2.0-mini": 32_511_286_784 // 2,
+    "LLaDA2.1-mini": 32_511_286_784 // 2,
+    "LLaDA2.0-flash": 102_889_705_216,
 }
 
 
@@ -61,14 +70,38 @@ def test_a_real_config_builds(name):
     model = ModelConfig.from_dict(values_of(f"configs/{name}.json"))
     assert count_weights(model) == WEIGHTS[name]
     assert ModelConfig.from_dict(model.to_dict()) == model
-    if benched := {"SDAR-30B-A3B-Chat": SDAR_30B, "LLaDA-8B-Instruct": LLADA_8B}.get(name):
-        assert count_weights(ModelConfig.from_dict(benched)) == WEIGHTS[name]
+    benched = {"SDAR-30B-A3B-Chat": SDAR_30B, "LLaDA-8B-Instruct": LLADA_8B}
+    benched |= {"LLaDA2.0-mini": LLADA2_MINI, "Fast_dLLM_v2_7B": FAST_DLLM_7B}
+    if name in benched:
+        assert count_weights(ModelConfig.from_dict(benched[name])) == WEIGHTS[name]
+
+
+def test_real_configs_fit_the_real_lists_of_tensors():
+    def names(file):
+        model = ModelConfig.from_dict(values_of(f"configs/{file}"))
+        return [name for source in sources(model) for name in source.tensors]
+
+    index = values_of("configs/Fast_dLLM_v2_7B.index.json")["weight_map"]
+    assert sorted(names("Fast_dLLM_v2_7B.json")) == sorted(index)
+    lines = (GOLDEN / "configs/LLaDA2-mini.tensors.txt").read_text().splitlines()
+    counts = {
+        name: int(count) for name, count in (line.split() for line in lines if line[0] != "#")
+    }
+    kinds = (re.sub(r"experts\.\d+", "experts.E", name) for name in names("LLaDA2.1-mini.json"))
+    assert Counter(re.sub(r"layers\.\d+", "layers.N", name) for name in kinds) == counts
 
 
 @pytest.mark.parametrize(
     ("family", "changes", "message"),
     [
         ("llada", {"alibi": True}, "alibi=True"),
+        ("llada2", {"expert_capacity": 48}, "expert_capacity=48"),
+        ("llada2", {"block_size": 32}, "block_size=32"),
+        ("llada2", {"n_group": 3}, "n_group .3. must divide"),
+        ("llada_moe", {"moe_layer_freq": [0, 1]}, "moe_layer_freq"),
+        ("llada_moe", {"moe_router_enable_expert_bias": True}, "expert_bias=True"),
+        ("sdar", {"rope_theta": 0}, "rope_theta must be above 1"),
+        ("sdar", {"attention": "causal", "shifted": False}, "shifted must be True"),
         ("llada", {"block_type": "sequential"}, "block_type='sequential'"),
         ("llada", {"include_qkv_bias": True}, "include_qkv_bias=True"),
         ("llada", {"d_model": None}, "lacks d_model"),

@@ -228,7 +228,9 @@ def test_an_absurd_config_is_refused_before_its_layers_are_built(folder, monkeyp
     path, traced, call = folder / "config.json", [], DecoderLayer.__call__
     path.write_text(json.dumps(json.loads(path.read_text()) | sizes))
     monkeypatch.setattr(DecoderLayer, "__call__", lambda *a: traced.append(1) or call(*a))
-    monkeypatch.setattr("jetjax.model.tensors.put", lambda *_: pytest.fail("a weight was read"))
+    monkeypatch.setattr(
+        "jetjax.model.checkpoint.tensors.put", lambda *_: pytest.fail("a weight was read")
+    )
     with pytest.raises(ValueError, match=cause):
         jetjax.load(folder)
     assert len(traced) <= 1

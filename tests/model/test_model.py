@@ -12,7 +12,7 @@ import pytest
 import jetjax
 from jetjax.bench.workloads import SDAR_4B
 from jetjax.model.rope import Rope
-from jetjax.model.transformer import count_weights
+from jetjax.model.weights import count_weights
 from tests.helpers import GOLDEN, config, ids
 
 LLAMA3 = {"factor": 8, "low_freq_factor": 1, "high_freq_factor": 4}

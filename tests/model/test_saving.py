@@ -50,9 +50,10 @@ def test_a_saved_model_loads_whole_from_wherever_it_is_moved(sdar, copy):
     assert_same_model(other.weights, jax.tree.map(lambda w: w.astype("bfloat16"), sdar.weights))
 
 
-def test_format_1_still_opens():
-    """The folder was written by the first release of `save`. Never write it anew."""
-    params = jetjax.load(FORMATS / "saved-1", dtype="float32")
+@pytest.mark.parametrize("version", [1, 2])
+def test_each_format_still_opens(version):
+    """Each folder was written by its format's first release. Never write one anew."""
+    params = jetjax.load(FORMATS / f"saved-{version}", dtype="float32")
     assert (params.config.model_type, params.config.block_length) == ("sdar", 2)
     assert params.tokenizer.prompt_ids("a b") == [2, 3]
     expected = json.loads((FORMATS / "saved-1-logits.json").read_text())
@@ -106,7 +107,7 @@ def test_a_save_cut_short_loses_nothing(sdar, copy, tmp_path, monkeypatch, kille
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr("jetjax.model.saving.write_json", fail)
+        patch.setattr("jetjax.model.checkpoint.saving.write_json", fail)
         if killed:
             patch.setattr(shutil, "rmtree", lambda *_, **__: None)
         for path in (copy, tmp_path / "new"):
@@ -122,7 +123,7 @@ def test_a_save_cut_short_loses_nothing(sdar, copy, tmp_path, monkeypatch, kille
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"format_version": 2}, "format_version 2"),
+        ({"format_version": 3}, "format_version 3"),
         ({"snapshot": "../elsewhere"}, "damaged"),
         ({"config": {**TINY, "model_type": "sdar"}}, "do not fit the config"),
     ],
@@ -206,7 +207,19 @@ def test_an_export_cut_short_leaves_nothing(sdar, tmp_path, monkeypatch):
     def fail(*_, **__):
         raise OSError("No space left on device")
 
-    monkeypatch.setattr("jetjax.model.export.save_file", fail)
+    monkeypatch.setattr("jetjax.model.checkpoint.export.save_file", fail)
     with pytest.raises(OSError, match="No space"):
         jetjax.export(sdar, tmp_path / "out")
     assert not list(tmp_path.iterdir())
+
+
+def test_a_flipped_byte_in_any_file_is_noticed(tmp_path):
+    folder = shutil.copytree(FORMATS / "saved-2", tmp_path / "saved")
+    for path in [path for path in folder.rglob("*") if path.is_file() and path.stat().st_size]:
+        data = path.read_bytes()
+        at = data.index(b"10000") if path.name == "jetjax.json" else len(data) // 2
+        path.write_bytes(data[:at] + bytes([data[at] ^ 2]) + data[at + 1 :])
+        with pytest.raises(ValueError, match=r"damaged|cannot read"):
+            jetjax.load(folder)
+        path.write_bytes(data)
+    assert jetjax.load(folder).config.rope.theta == 10_000

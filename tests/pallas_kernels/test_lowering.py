@@ -11,7 +11,8 @@ from jetjax import ModelConfig
 from jetjax.bench.workloads import SDAR_4B
 from jetjax.model.attention import PagedAttention, Selection
 from jetjax.model.float8 import float8_shapes
-from jetjax.model.transformer import Transformer, weight_shapes
+from jetjax.model.transformer import Transformer
+from jetjax.model.weights import weight_shapes
 from pallas_kernels import rejection, triton_launch
 from pallas_kernels.attention import Layout, mosaic, paged_attention
 from pallas_kernels.remask import draw, find_cut

@@ -8,8 +8,8 @@ import pytest
 import jetjax
 from jetjax.bench.workloads import SDAR_4B
 from jetjax.model.shards import WHOLE
-from jetjax.model.transformer import weight_shapes
 from jetjax.model.vectors import join_vectors
+from jetjax.model.weights import weight_shapes
 from jetjax.scoring.passes import Pass
 from jetjax.scoring.runner import score_pass
 

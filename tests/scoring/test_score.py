@@ -33,6 +33,10 @@ def slow(*values):
 def params(request):
     if request.param == "dllm_var":
         return jetjax.load(GOLDEN / "llada", dtype="float32", model_type="dllm_var")
+    if request.param == "bd3lm":
+        return jetjax.load(GOLDEN / "sdar", dtype="float32", model_type="a2d-qwen3-bd3lm")
+    if request.param == "fast_dllm_v2":
+        return jetjax.load(GOLDEN / request.param, dtype="float32", block_length=4)
     if request.param == "causal":
         return request.getfixturevalue("causal")
     return golden_model(request.param)
@@ -70,7 +74,11 @@ def exact_bound(params, prompt, continuation):
     [
         ("sdar", None),
         *(slow(name, None) for name in ("causal", "sdar_moe", "llada", "dllm_var", "dream")),
-        *(slow(name, 3) for name in ("sdar", "llada", "dllm_var", "dream")),
+        *(
+            slow(name, 3)
+            for name in ("sdar", "llada", "dllm_var", "dream", "bd3lm", "fast_dllm_v2")
+        ),
+        slow("llada2", 4),
     ],
     indirect=["params"],
 )
@@ -93,7 +101,7 @@ def test_left_to_right_is_what_the_sequential_sampler_gives(params, block_length
 
 @pytest.mark.parametrize(
     "params",
-    ["sdar", *map(slow, ("causal", "sdar_moe", "llada", "dllm_var", "dream"))],
+    ["sdar", *map(slow, ("causal", "sdar_moe", "llada", "dllm_var", "dream", "fast_dllm_v2"))],
     indirect=True,
 )
 def test_the_elbo_agrees_with_every_order_enumerated(params):

@@ -60,14 +60,18 @@ class Recording(Feature):
 
     def _record(self, request: Request, block: list[tuple[int, float, float, int, int]]) -> None:
         config, history, causal = request.task.config, request.history, request.task.mask_id is None
-        for position, (token, _, _, step, row) in enumerate(block, request.block_start):
+        start, size = request.block_start, config.sub_block_length or len(block)
+        first_mask = int((request.ids[start:] == MASKED).argmax())
+        shown_end = start + first_mask - first_mask % size + size
+        for position, (token, _, _, step, row) in enumerate(block, start):
             if step and token != MASKED and config.top_logprobs:
                 pairs = self._figures[row][len(_TRACED) :]
                 best = list(zip(map(int, pairs[::2]), pairs[1::2], strict=True))
                 best = [pair for pair in best if pair[1] > -np.inf]
                 history.top_logprobs[position] = best[: config.top_logprobs]
             # Past a causal model's drafts, the report has positions that no step has reached.
-            if config.trace and (step or not causal) and request.ids[position] == MASKED:
+            shown = step or (not causal and position < shown_end)
+            if config.trace and shown and request.ids[position] == MASKED:
                 history.trace[position, request.step] = self._figures[row][: len(_TRACED)]
 
 

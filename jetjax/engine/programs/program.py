@@ -9,7 +9,8 @@ from typing import Any
 import jax
 
 from jetjax.engine.programs import disk_cache
-from jetjax.model.sharding import Placement, weight_names
+from jetjax.model.sharding import Placement
+from jetjax.model.weights import weight_names
 
 # Compiler options for a GPU.
 # XLA's own matmul kernels beat cuBLAS on a few tokens only, and are slow to tune.

@@ -122,11 +122,12 @@ class Scheduler[S: Sequence]:
         side, alone = _verifying_side(sequence), budget == self._max_step_tokens
         budget //= 1 + sequence.guided
         if alone:
-            budget = max(budget, sequence.block_length + side, window.horizon - start)
+            blocks = 1 if window.needs_from is None else 2
+            budget = max(budget, blocks * sequence.block_length + side, window.horizon - start)
         if window.end + side - start <= budget:
             return Grant(sequence, start, window.end, window)
-        end = min(start + budget, window.end - 1)
-        end -= end % sequence.block_length
+        last = window.end - 1 if window.needs_from is None else window.needs_from
+        end = sequence.round_down(min(start + budget, last))
         usable = end > start and end >= window.horizon
         return Grant(sequence, start, end, window) if usable else None
 

@@ -37,6 +37,7 @@ class Sequence:
     block_start, cached, masks = _field("block_start"), _field("cached"), _field("masks")
     step, steps, passes = _field("step"), _field("steps"), _field("passes")
     side, verifying, steady = _field("side"), _field("verifying"), _field("steady")
+    sub_block_end = _field("sub_block_end")
 
     def __init__(
         self, prompt: list[int], block_length: int, canvas_end: int, policy: Policy
@@ -60,7 +61,7 @@ class Sequence:
         tokens = np.zeros(self.canvas_end, TOKEN)
         tokens["id"][: self.prompt_length] = self.prompt
         self.blank(tokens, self.prompt_length)
-        start = first_block_start(self.prompt_length, self.block_length, grid=self.policy.on_grid)
+        start = first_block_start(self.prompt_length, self.block_length, grid=self.policy.from_zero)
         fields = self.settings()._replace(block_start=start, masks=self.holes_in_block(start))
         return Storage(np.array(fields, np.int32), tokens, np.zeros(1, np.int64))
 
@@ -88,9 +89,11 @@ class Sequence:
             template_end=len(self.template) and self.prompt_length + len(self.template),
             guided=self.guided,
             needed_side=self.needed_side,
-            on_grid=self.policy.on_grid,
+            on_grid=self.policy.from_zero,
             time_schedule=self.policy.time_schedule,
             first_alone=self.policy.first_alone,
+            in_order=self.policy.in_order,
+            sub_block=self.policy.sub_block,
         )
 
     @property
@@ -102,7 +105,7 @@ class Sequence:
         self.storage = Storage(*(array.copy() for array in self.storage))
         self.slot = None
         self.passes -= self.verifying  # The pass that drew the draft has to be repeated.
-        self.side = self.verifying = self.steady = 0
+        self.side = self.verifying = self.steady = self.sub_block_end = 0
 
     def forget_cache(self) -> None:
         if self.pages:
@@ -122,19 +125,23 @@ class Sequence:
         following = self.block_start + self.block_length
         return self.policy.window(self, following, 0) if following < self.canvas_end else None
 
+    def round_down(self, position: int) -> int:
+        """To the start of its block. The first may start before position 0."""
+        return position - (position - self.canvas_end) % self.block_length
+
     def pages_within(self, final_tokens: int, page_size: int) -> int:
         """How many pages depend on the first `final_tokens` tokens alone."""
         if not self.policy.exact or self.guided:
             return 0
-        return (final_tokens - final_tokens % self.block_length) // page_size
+        return max(self.round_down(final_tokens), 0) // page_size
 
     def page_key(self, index: int, page_size: int) -> bytes:
-        """Covers the block length and every token through the last block that touches the page."""
+        """Covers the blocks' grid and every token through the last block that touches the page."""
         keys = self._page_keys
         while len(keys) <= index:
             start = len(keys) * page_size
-            end = start + page_size + -(start + page_size) % self.block_length
-            parent = keys[-1] if keys else self.block_length.to_bytes(16)
+            end = self.round_down(start + page_size - 1) + self.block_length
+            parent = keys[-1] if keys else repr((self.block_length, self.round_down(0))).encode()
             content = parent + self.ids[start:end].tobytes()
             keys.append(hashlib.blake2b(content, digest_size=16).digest())
         return keys[index]

@@ -28,6 +28,9 @@ def spans_of(slots: Fields, size: int) -> Spans:
     granted, steady = (slots.end > 0) & foreseen, (slots.end == 0) & (slots.steady != 0)
     start = xp.where(granted, slots.start, slots.cached)
     end = xp.where(granted, slots.end, slots.block_end - slots.causal)
+    narrow = slots.sub_block_end > 0
+    start = xp.where(narrow, slots.sub_block_start, start)
+    end = xp.where(narrow, slots.sub_block_end, end)
     draws = steady | (slots.draws != 0)
     # A causal model's side tokens are drafts, which the host writes along with `side_room`.
     optional = xp.where(slots.causal, slots.side_room, xp.minimum(slots.side, slots.side_room))

@@ -27,11 +27,15 @@ class Fields(NamedTuple):
     cached: Column = 0  # Positions whose keys and values are final, at least for this block.
     side: Column = 0  # Side tokens that are ready for the next pass. See `Slots`.
     verifying: Column = 0  # Whether those check a draft, so that the pass cannot do without them.
+    # Where the next step runs one sub-block alone: its end, and its masks. Otherwise 0.
+    sub_block_end: Column = 0
+    sub_block_masks: Column = 0
     done: Column = 0  # Whether it has met a stop id or its last block's end.
 
     # Settings, which never change.
     prompt_length: Column = 0
     block_length: Column = 0
+    sub_block_length: Column = 0
     canvas_end: Column = 0  # Where its last block ends.
     template_end: Column = 0  # 0 if it has no template.
     num_steps: Column = 0
@@ -40,9 +44,11 @@ class Fields(NamedTuple):
     guided: Column = 0  # Whether it has an unconditional twin. See `step/layout.py`.
     mask_id: Column = 0
     causal: Column = 0
-    on_grid: Column = 0  # These three are the `Policy`'s.
+    on_grid: Column = 0  # These five are the `Policy`'s.
     time_schedule: Column = 0
     first_alone: Column = 0
+    in_order: Column = 0
+    sub_block: Column = 0
     constrained: Column = 0  # It fills from the left, with a mask of its own for the next token.
     restricted: Column = 0  # By `allowed_token_ids`.
     needed_side: Column = 0  # The most side tokens that it cannot do without.
@@ -85,6 +91,12 @@ class Fields(NamedTuple):
         return self.stream_high.view(np.uint32), self.stream_low.view(np.uint32)
 
     @property
+    def sub_block_start(self) -> Column:
+        """Of the one that ends at `sub_block_end`. A block's last may be cut short."""
+        last = self.sub_block_end - 1
+        return last - (last - self.block_start) % self.sub_block_length.clip(1)
+
+    @property
     def first_drawn(self) -> Column:
         """Under `draws_all`, the block has a row of logits for each position from here on."""
         xp = self.step.__array_namespace__()
@@ -94,7 +106,8 @@ class Fields(NamedTuple):
     def block_rows(self) -> Column:
         """The open block's rows of logits."""
         xp = self.step.__array_namespace__()
-        return xp.where(self.draws_all, self.block_end - self.first_drawn, self.masks)
+        masks = xp.where(self.sub_block_end, self.sub_block_masks, self.masks)
+        return xp.where(self.draws_all, self.block_end - self.first_drawn, masks)
 
     @property
     def on_last_step(self) -> Column:

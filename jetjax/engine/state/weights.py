@@ -5,9 +5,9 @@ import numpy as np
 
 from jetjax.model.float8 import is_float8, round_to_float8
 from jetjax.model.params import Params, is_deleted
-from jetjax.model.sharding import Placement, bytes_on_a_device, is_placed, place, weight_names
-from jetjax.model.transformer import Weights
+from jetjax.model.sharding import Placement, bytes_on_a_device, is_placed, place
 from jetjax.model.vectors import join_vectors
+from jetjax.model.weights import Weights, dtype_of, weight_names
 
 
 class EngineWeights:
@@ -19,9 +19,9 @@ class EngineWeights:
     def __init__(self, params: Params, placement: Placement) -> None:
         weights, self._config = params.weights, params.config
         self._leaves, self._structure = jax.tree.flatten(weights)
-        shardings = map(placement.sharding, jax.tree.leaves(weight_names(weights)))
+        named = zip(jax.tree.leaves(weight_names(weights)), self._leaves, strict=True)
         # What the programs are compiled for.
-        self._targets = list(zip((leaf.dtype for leaf in self._leaves), shardings, strict=True))
+        self._targets = [(dtype_of(name, a.dtype), placement.sharding(name)) for name, a in named]
         self._placed: Weights | None = None
         self.dtype, self._placement = params.dtype, placement
         self._float8 = is_float8(weights)

@@ -4,14 +4,14 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Int32
+from jaxtyping import Array, Bool, Int32
 
 from jetjax.decoding.outcome import MASKED, Outcome
 from jetjax.decoding.reveal import BlockState
 from jetjax.engine.programs.program import program
-from jetjax.engine.state.fields import PROGRESS, STOPS
+from jetjax.engine.state.fields import PROGRESS, STOPS, Fields
 from jetjax.engine.state.slots import Draws, RowTable, SlotRows, Slots
-from jetjax.engine.step.draw import ENTROPY
+from jetjax.engine.step.draw import ENTROPY, TOP_PROBABILITY, TOP_TOKEN
 from jetjax.engine.step.sample import (
     Leaves,
     Members,
@@ -42,8 +42,7 @@ def advance(
 ) -> tuple[Slots, PackedReport, Memory]:
     """One step for each member. It is too little work to share out among replicas."""
     state, leaves = _open(slots, slot_rows, table, leaves, memory, sampling)
-    writes = run_sampler(draws, state, leaves, sampling)
-    return _close(slots, table, memory, outcome_of(draws, state, writes), writes.decision.state)
+    return _close(slots, draws, table, memory, state, run_sampler(draws, state, leaves, sampling))
 
 
 @program("", "", "", "", "", "", "logits", "allowed", "rows", donate=(0, 5), runs_sampler=True)
@@ -64,7 +63,7 @@ def advance_with_logits(
     state, leaves = _open(slots, slot_rows, shards.own(table, "data"), leaves, memory, sampling)
     writes = run_sampler_on_logits(shards, draws, state, leaves, (logits, allowed, rows), sampling)
     state, writes = shards.gather((state._replace(memory=None), writes), "data")
-    return _close(slots, table, memory, outcome_of(draws, state, writes), writes.decision.state)
+    return _close(slots, draws, table, memory, state, writes)
 
 
 def outcome_of(draws: Draws, state: BlockState, writes: Writes) -> Outcome:
@@ -108,10 +107,13 @@ def commit(
     index = jnp.arange(width)[None]
     filled = jnp.where(tokens == MASKED, index, width).min(axis=1)
     moved = jnp.where(outcome.holds, 0, filled - filled % length)
+    # Under `in_order`, a stop with no mask before it ends its block as it is.
+    final = jnp.where((own.in_order != 0) & (own.draws_all == 0), filled, moved)
+    generated = (index < final[:, None]) & (index >= (own.prompt_length - own.block_start)[:, None])
+    stopped = (generated[None] & (tokens[None] == jnp.stack(own[STOPS])[..., None])).any((0, 2))
+    moved = jnp.where(stopped, jnp.maximum(moved, length), moved)
     position = own.block_start[:, None] + jnp.arange(width + length)[None]
     following = slots.given(members.slot[:, None], position[:, width:])
-    generated = (index < moved[:, None]) & (index >= (own.prompt_length - own.block_start)[:, None])
-    stopped = (generated[None] & (tokens[None] == jnp.stack(own[STOPS])[..., None])).any((0, 2))
     after = own._replace(
         block_start=own.block_start + moved,
         step=jnp.where(moved > 0, 0, own.step + outcome.num_steps),
@@ -128,7 +130,7 @@ def commit(
     def stack(columns: tuple[Any, ...]) -> Int32[Array, "members columns"]:
         return jnp.stack([jnp.broadcast_to(each, count) for each in columns], 1, dtype=jnp.int32)
 
-    progress = stack(after[PROGRESS])
+    progress = stack(_narrowed(own, after, tokens == MASKED)[PROGRESS])
     slot = jnp.where(members.real != 0, members.slot, len(slots.tokens))
     with_next_block = jnp.concatenate([tokens, following], axis=1)
     slots = slots._replace(
@@ -158,9 +160,37 @@ def _open(
 
 
 def _close(
-    slots: Slots, table: MemberTable, memory: Memory, outcome: Outcome, states: Any
+    slots: Slots,
+    draws: Draws,
+    table: MemberTable,
+    memory: Memory,
+    state: BlockState,
+    writes: Writes,
 ) -> tuple[Slots, PackedReport, Memory]:
-    members = Members(*table.T)
+    members, length = Members(*table.T), state.row.shape[1]
+    own = slots.of(members.slot)
+    greedy = ((own.in_order != 0) & (own.step == 0))[:, None] & (jnp.arange(length) == 0)[None]
+    writes = writes._replace(
+        tokens=jnp.where(greedy, draws[TOP_TOKEN, state.row].astype(jnp.int32), writes.tokens),
+        logprobs=jnp.where(greedy, jnp.log(draws[TOP_PROBABILITY, state.row]), writes.logprobs),
+    )
     slot = jnp.where(members.real != 0, members.slot, len(slots.tokens))
+    states = writes.decision.state
     memory = jax.tree.map(lambda old, new: old.at[slot].set(new, mode="drop"), memory, states)
-    return *commit(slots, members, outcome, outcome.tokens.shape[1]), memory
+    return *commit(slots, members, outcome_of(draws, state, writes), length), memory
+
+
+def _narrowed(own: Fields, after: Fields, masked: Bool[Array, "members width"]) -> Fields:
+    """Fast-dLLM v2's cache: once a sub-block's first token is there, its steps run it alone.
+
+    They see the rest of the block as the last whole step left it, so one of those must come first.
+    """
+    size, index = own.sub_block_length, jnp.arange(masked.shape[1])[None]
+    first_mask = masked.argmax(axis=1)
+    end = jnp.minimum(first_mask - first_mask % size + size, own.block_length)
+    gave_first_token = (own.step == 0) & (own.block_start >= own.prompt_length)
+    narrow = own.sub_block * (first_mask % size > 0) * (after.step > 0) * ~gave_first_token
+    return after._replace(
+        sub_block_end=narrow * ~after.on_last_step * (own.block_start + end),
+        sub_block_masks=(masked & (index < end[:, None])).sum(axis=1),
+    )

@@ -21,6 +21,7 @@ from pallas_kernels.remask.merge import look_up
 type Threshold = Float[Array, "rows"]  # The lowest logit that top-k and top-p keep.
 
 TOKEN, LOGPROB, ENTROPY = map(Draw._fields.index, ("token", "logprob", "entropy"))
+TOP_TOKEN, TOP_PROBABILITY = map(Draw._fields.index, ("top_token", "top_probability"))
 CURRENT = len(Draw._fields)
 
 

@@ -18,6 +18,7 @@ from jetjax.model.attention import PagedAttention
 from jetjax.model.config import ModelConfig
 from jetjax.model.shards import Shards
 from jetjax.model.vectors import part_vectors
+from jetjax.model.weights import Weights
 from pallas_kernels.attention import Layout, Pages, cut_tiles
 from pallas_kernels.backends import Backend
 
@@ -27,7 +28,7 @@ _BUFFERS = ("cache", "hidden", "rows", "")
 @program("weights", *_BUFFERS, "", "", gives=(*_BUFFERS, ""), donate=(1, 2, 3, 4), options={})
 def forward(
     shards: Shards,
-    weights: transformer.Weights,
+    weights: Weights,
     cache: list[Pages],
     hidden: Hidden,
     rows: RowTable,

@@ -70,7 +70,8 @@ def visible_keys(tokens: Tokens) -> tuple[ByToken, ByToken, ByToken, ByToken]:
     own, branch, position = tokens.own, tokens.branch, tokens.position
     # Most tokens see to the end of their block, or to the horizon.
     grid = jnp.maximum(own.block_length * own.on_grid, 1)
-    prefix_end = jnp.maximum((position // grid + 1) * grid, own.horizon) * tokens.real
+    block_end = position + grid - (position - own.block_start) % grid
+    prefix_end = jnp.maximum(block_end, own.horizon) * tokens.real
 
     # A draft takes the block's place in the cache, so that a prefix can end inside it.
     verifying = tokens.real & (own.verifying != 0) & (position >= own.block_start)
@@ -100,7 +101,8 @@ def logit_rows(
     """A row for each token that predicts a drawn position, and for each side token."""
     own, side_index, branch = tokens.own, tokens.side_index, tokens.branch
     position, is_side = tokens.position + shift, side_index >= 0
-    in_block = (position >= own.block_start) & (position < own.block_end)
+    end = jnp.where(own.sub_block_end, own.sub_block_end, own.block_end)
+    in_block = (position >= own.block_start) & (position < end)
     masked = slots.tokens[tokens.slot, position] == MASKED
     opens = in_block & ~tokens.twin & jnp.where(own.draws_all, position >= own.first_drawn, masked)
     has_row = tokens.real & (tokens.span.rows > 0) & (opens | is_side)

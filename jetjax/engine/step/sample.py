@@ -66,6 +66,8 @@ def read_blocks(
     index = jnp.arange(length)[None]
     tokens = slots.tokens[slot[:, None], position := own.block_start[:, None] + index]
     row = first_row[:, None] + (tokens == MASKED).cumsum(axis=1) - 1
+    # Masks past a sub-block that ran alone have no rows. The sampler is not shown them.
+    row = jnp.minimum(row, (first_row + own.block_rows - 1)[:, None])
     editable = jnp.zeros(tokens.shape, bool)
     if code and code.draws_all:
         row = (first_row - own.first_drawn)[:, None] + position
@@ -90,6 +92,7 @@ def read_blocks(
         step=step,
         num_steps=own.num_steps,
         extra_steps=own.extra_steps,
+        sub_block_length=own.sub_block_length,
         first_index=start - own.prompt_length,
         confidence=own.confidence,
         key=noise.sampler_keys(own.stream, start, step),

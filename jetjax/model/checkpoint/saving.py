@@ -1,6 +1,6 @@
 """jetjax's own checkpoint format, which Orbax writes and reads.
 
-    jetjax.json                The format's version, the config, and the name of the snapshot.
+    jetjax.json                The format's version, the config, the snapshot's name and checksums.
     snapshot-1a2b3c4d/weights  An Orbax checkpoint of `params.weights`.
     snapshot-1a2b3c4d/*        The tokenizer's files.
 
@@ -10,19 +10,22 @@ whole checkpoint at every moment after its first save.
 
 import contextlib
 import dataclasses
+import hashlib
+import json
 import os
 import re
 import secrets
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
 
 from jetjax import checks, devices, hosts
+from jetjax.model.checkpoint.files import destination, read_json, write_json
 from jetjax.model.config import ModelConfig, with_overrides
-from jetjax.model.files import destination, read_json, write_json
 from jetjax.model.params import (
     Params,
     check_weights,
@@ -31,10 +34,11 @@ from jetjax.model.params import (
     spans_hosts,
 )
 from jetjax.model.tokenizer import Tokenizer, load_tokenizer, save_tokenizer, with_token_range
-from jetjax.model.transformer import Weights
+from jetjax.model.weights import Weights
 
 MANIFEST = "jetjax.json"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+_VERSIONS = (1, 2)  # The first has no checksums and no generation config.
 _SNAPSHOT = re.compile(r"snapshot-[0-9a-f]{8}")
 
 
@@ -68,6 +72,7 @@ def save(params: Params, path: str | os.PathLike[str], *, overwrite: bool = Fals
         "has_tokenizer": params.tokenizer is not None,
         "tokenizer_length": params.config.tokenizer_length,
         "config": params.config.to_dict(),
+        "generation_config": json.loads(params.config.generation_config),
     }
     snapshot.mkdir(parents=True, exist_ok=together)
     try:
@@ -76,7 +81,12 @@ def save(params: Params, path: str | os.PathLike[str], *, overwrite: bool = Fals
         # From one line in every process: under jax 0.12, Orbax hangs if their call stacks differ.
         orbax.save(snapshot / "weights", params.weights)
         if leads:
-            write_json(snapshot / MANIFEST, manifest)
+            files = sorted(
+                p.relative_to(snapshot).as_posix() for p in snapshot.rglob("*") if p.is_file()
+            )
+            write_json(
+                snapshot / MANIFEST, manifest | {"sha256": _checksums(snapshot, files, manifest)}
+            )
     except BaseException:
         if leads:
             shutil.rmtree(snapshot, ignore_errors=True)
@@ -106,9 +116,9 @@ class Saved(NamedTuple):
         if not (path := folder / MANIFEST).exists():
             raise FileNotFoundError(f"{folder} has no {MANIFEST}: its save did not finish")
         manifest = read_json(path)
-        if (version := manifest.get("format_version")) != FORMAT_VERSION:
+        if (version := manifest.get("format_version")) not in _VERSIONS:
             raise ValueError(
-                f"{path} has format_version {version!r}, and this version of jetjax reads "
+                f"{path} has format_version {version!r}, and this version of jetjax reads up to "
                 f"{FORMAT_VERSION}: a later format needs a later jetjax"
             )
         name = manifest.get("snapshot")
@@ -120,6 +130,8 @@ class Saved(NamedTuple):
         if not (self.snapshot / "weights").is_dir():
             raise FileNotFoundError(f"{self.snapshot / 'weights'} is missing")
         config = ModelConfig.from_dict(with_overrides(self.manifest["config"], overrides))
+        settings = json.dumps(self.manifest.get("generation_config", {}), sort_keys=True)
+        config = dataclasses.replace(config, generation_config=settings)
         if (length := self.manifest.get("tokenizer_length")) is not None:
             length = checks.whole_number("tokenizer_length", length, 1)
         tokenizer = load_tokenizer(self.snapshot)
@@ -148,7 +160,38 @@ class Saved(NamedTuple):
                     f"{stored.get(name, 'absent')}, and should be {expected.get(name, 'absent')}"
                 )
         with _reading(folder):
-            return orbax.load(folder, wanted)
+            weights = orbax.load(folder, wanted)
+        self._require_intact()
+        return weights
+
+    def _require_intact(self) -> None:
+        if "sha256" not in self.manifest and self.manifest["format_version"] == 1:
+            return
+        manifest = dict(self.manifest)
+        if not isinstance(stored := manifest.pop("sha256", None), dict) or MANIFEST not in stored:
+            raise ValueError(f"{self.snapshot.parent / MANIFEST} is damaged: it has no checksums")
+        found = _checksums(self.snapshot, [name for name in stored if name != MANIFEST], manifest)
+        for name in (name for name in stored if stored[name] != found[name]):
+            raise ValueError(
+                f"{name} in {self.snapshot.parent} is damaged or was edited: its checksum differs. "
+                "To change a value of the config, pass it to load"
+            )
+
+
+def _checksums(snapshot: Path, files: Sequence[str], manifest: dict[str, Any]) -> dict[str, str]:
+    """Of a snapshot's files, and of the manifest's other values."""
+
+    def checksum(name: str) -> str:
+        if not (snapshot / name).is_file():
+            return "missing"
+        with (snapshot / name).open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+
+    with ThreadPoolExecutor() as pool:
+        found = dict(zip(files, pool.map(checksum, files), strict=True))
+    return found | {
+        MANIFEST: hashlib.sha256(json.dumps(manifest, sort_keys=True).encode()).hexdigest()
+    }
 
 
 def _shapes_by_name(tree: Any) -> dict[str, tuple[int, ...]]:

@@ -4,14 +4,15 @@ import json
 import os
 import re
 from pathlib import Path, PureWindowsPath
-from typing import Any
+from typing import Any, NamedTuple
 
 from tqdm import tqdm
 
 INDEX_FILE = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
+ADAPTER_CONFIG, _ADAPTER_FILE = "adapter_config.json", "adapter_model.safetensors"
 _SMALL_FILES = [
-    *("config.json", "generation_config.json", INDEX_FILE, "chat_template.jinja"),
+    *("config.json", "generation_config.json", INDEX_FILE, "chat_template.jinja", ADAPTER_CONFIG),
     *("tokenizer*", "vocab.json", "merges.txt", "added_tokens.json", "special_tokens_map.json"),
 ]
 _PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
@@ -24,32 +25,75 @@ class _NoBar(tqdm):
         super().__init__(*args, **{**options, "disable": True})
 
 
+class HubAccess(NamedTuple):
+    """Arguments of `huggingface_hub.snapshot_download`."""
+
+    token: str | bool | None = None
+    cache_dir: str | os.PathLike[str] | None = None
+
+
 class Checkpoint:
     """A Hugging Face folder. From the hub, weights are fetched only once they are asked for."""
 
-    def __init__(self, source: str | os.PathLike[str], revision: str | None = None) -> None:
+    def __init__(
+        self,
+        source: str | os.PathLike[str],
+        revision: str | None = None,
+        subfolder: str | None = None,
+        access: HubAccess | None = None,
+    ) -> None:
         if not isinstance(source, str | os.PathLike):
             raise ValueError(f"source must be a hub id or a folder, not {source!r:.80}")
         path = Path(source).expanduser()
         self._hub_id: str | None = None
-        self._revision = revision
+        self._revision, self._access = revision, access or HubAccess()
+        if subfolder is not None and (not isinstance(subfolder, str) or _leaves_folder(subfolder)):
+            raise ValueError(f"subfolder must be a path within the source, not {subfolder!r:.80}")
+        self._subfolder = Path(subfolder or "")
         if path.is_dir():
             if revision is not None:
                 raise ValueError(f"revision applies to a hub id, and {source} is a folder")
-            self.folder = path
+            root = path
         elif path.exists():
             raise ValueError(f"{source} is a file: pass the checkpoint's folder")
         elif isinstance(source, str) and _HUB_ID.fullmatch(source):
             self._hub_id = source
-            self.folder = self._download(_SMALL_FILES, progress=False)
-            self._revision = self.folder.name  # The commit, so that the weights match the config.
+            root = self._download(_SMALL_FILES, progress=False)
+            self._revision = root.name  # The commit, so that the weights match the config.
         else:
             raise FileNotFoundError(f"{source} is neither a folder nor a hub id like 'owner/name'")
+        self.folder = root / self._subfolder
+        if not self.folder.is_dir():
+            raise FileNotFoundError(f"{source} has no checkpoint in a subfolder {subfolder}")
+        # The hub's cache has a folder for each commit, within one that has the model's name.
+        root = root.absolute()
+        own = root.parents[1].name if root.parent.name == "snapshots" else root.name
+        self.name = (Path(self._hub_id or own) / self._subfolder).as_posix()
+
+    @property
+    def is_adapter(self) -> bool:
+        return (self.folder / ADAPTER_CONFIG).exists()
+
+    def has_weights(self) -> bool:
+        """Of a whole model."""
+        if not (self.folder / "config.json").exists():
+            return False
+        return (self.folder / INDEX_FILE).exists() or self._has(SINGLE_FILE, progress=None)
+
+    def adapter_file(self) -> Path:
+        if not self._has(_ADAPTER_FILE, progress=False):
+            if (self.folder / "adapter_model.bin").exists():
+                raise ValueError(f"{self.folder} holds only {_PICKLED}")
+            raise FileNotFoundError(f"{self._hub_id or self.folder} has no {_ADAPTER_FILE}")
+        return self.folder / _ADAPTER_FILE
 
     def weight_files(self, progress: bool | None) -> list[Path]:
-        names = self._shard_names() if (self.folder / INDEX_FILE).exists() else [SINGLE_FILE]
+        """As in transformers, a single file comes before an index, which may be an older save's."""
+        shards = self._shard_names() if (self.folder / INDEX_FILE).exists() else []
+        sharded = not self._has(SINGLE_FILE, progress) and shards
+        names = shards if sharded else [SINGLE_FILE]
         missing = [name for name in names if not (self.folder / name).is_file()]
-        if missing and self._hub_id:
+        if missing and sharded and self._hub_id:
             self._download(missing, progress=progress is not False)
         for name in missing:
             if (self.folder / name).is_file():
@@ -66,6 +110,12 @@ class Checkpoint:
             self._download(["*.py"], progress=False)
         return sorted(self.folder.glob("*.py"))
 
+    def _has(self, name: str, progress: bool | None) -> bool:
+        """Fetches the file, if the hub has it."""
+        if self._hub_id and not (self.folder / name).is_file():
+            self._download([name], progress=progress is not False)
+        return (self.folder / name).is_file()
+
     def _has_pickles(self) -> bool:
         """A trainer leaves other pickles beside the weights, such as its optimiser's state."""
         files = (path for path in self.folder.iterdir() if path.suffix in _PICKLE_SUFFIXES)
@@ -79,10 +129,9 @@ class Checkpoint:
         names = sorted({str(name) for name in weight_map.values()})
         # Judged by name, since the hub's own cache links every file to another folder.
         for name in names:
-            path = PureWindowsPath(name)  # It takes both kinds of slash.
-            if path.anchor or ".." in path.parts:
+            if _leaves_folder(name):
                 raise ValueError(f"{index} points outside its folder, to {name}")
-            if path.suffix in _PICKLE_SUFFIXES:
+            if Path(name).suffix in _PICKLE_SUFFIXES:
                 raise ValueError(f"{index} points to {name}: {_PICKLED}")
         return names
 
@@ -90,18 +139,25 @@ class Checkpoint:
         from huggingface_hub import errors, snapshot_download
 
         assert self._hub_id is not None
+        given = {name: value for name, value in self._access._asdict().items() if value is not None}
         try:
             folder = snapshot_download(
                 self._hub_id,
                 revision=self._revision,
-                allow_patterns=patterns,
+                allow_patterns=[(self._subfolder / pattern).as_posix() for pattern in patterns],
                 tqdm_class=None if progress else _NoBar,
+                **given,
             )
         except (errors.HfHubHTTPError, errors.LocalEntryNotFoundError) as error:
             raise FileNotFoundError(
                 f"{self._hub_id} is not a folder, and the hub did not serve it: {error}"
             ) from error
         return Path(str(folder))
+
+
+def _leaves_folder(name: str) -> bool:
+    path = PureWindowsPath(name)  # It takes both kinds of slash.
+    return bool(path.anchor) or ".." in path.parts
 
 
 def read_json(path: Path) -> dict[str, Any]:

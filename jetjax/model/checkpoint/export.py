@@ -1,5 +1,6 @@
 """Writing a model as a Hugging Face folder."""
 
+import json
 import os
 import secrets
 import shutil
@@ -12,8 +13,7 @@ from jax.typing import DTypeLike
 from safetensors.numpy import save_file
 
 from jetjax import checks
-from jetjax.model.config import keys_read
-from jetjax.model.files import (
+from jetjax.model.checkpoint.files import (
     INDEX_FILE,
     SINGLE_FILE,
     Checkpoint,
@@ -21,6 +21,8 @@ from jetjax.model.files import (
     read_json,
     write_json,
 )
+from jetjax.model.checkpoint.tensors import Source, sources
+from jetjax.model.config import keys_read
 from jetjax.model.params import (
     Params,
     check_dtype,
@@ -29,8 +31,8 @@ from jetjax.model.params import (
     require_unquantized,
     spans_hosts,
 )
-from jetjax.model.tensors import Source, sources
 from jetjax.model.tokenizer import save_tokenizer
+from jetjax.model.weights import dtype_of
 
 
 def export(
@@ -61,7 +63,10 @@ def export(
     staging.mkdir(parents=True)
     try:
         write_json(staging / "config.json", config)
-        write_json(staging / "generation_config.json", {"eos_token_id": config["eos_token_id"]})
+        settings = json.loads(params.config.generation_config)
+        write_json(
+            staging / "generation_config.json", settings | {"eos_token_id": config["eos_token_id"]}
+        )
         if params.tokenizer is not None:
             save_tokenizer(params.tokenizer, staging)
         for file in original.code_files() if original else ():
@@ -80,7 +85,8 @@ def _config(params: Params, dtype: np.dtype, original: Checkpoint | None) -> dic
         values = read_json(original.folder / "config.json")
         if (kind := values.get("model_type")) != model_type:
             raise ValueError(f"base has model_type {kind!r}, and the model {model_type!r}")
-        config |= {key: value for key, value in values.items() if key not in keys_read(family)}
+        dropped = {*keys_read(family), "quantization_config"}
+        config |= {key: value for key, value in values.items() if key not in dropped}
         if "block_size" in values:
             config["block_size"] = model.block_length
     # Spelled out, since the defaults of its class may differ.
@@ -89,28 +95,32 @@ def _config(params: Params, dtype: np.dtype, original: Checkpoint | None) -> dic
     config |= {"model_type": model_type, "vocab_size": model.vocab_size}
     if family.tuned_from:  # `load` knows such a family by its name.
         config["_name_or_path"] = model.model_type
+    if model.model_type == "llada_moe":
+        config["moe_layer_freq"] = [1] * model.num_hidden_layers
     config["eos_token_id"] = config["eos_token_id"] or None
     # transformers 5 renamed the key.
     return config | {"torch_dtype": dtype.name, "dtype": dtype.name}
 
 
 def _write_weights(params: Params, folder: Path, dtype: np.dtype, max_shard_bytes: int) -> None:
-    shards: list[list[tuple[Source, Any]]] = []
+    shards: list[list[tuple[Source, Any, np.dtype]]] = []
     room = total = 0
-    for source, weight in zip(sources(params.config), jax.tree.leaves(params.weights), strict=True):
-        size = weight.size * dtype.itemsize
+    leaves = jax.tree.leaves_with_path(params.weights)
+    for source, (path, weight) in zip(sources(params.config), leaves, strict=True):
+        own_dtype = dtype_of(path[-1].key, dtype)
+        size = weight.size * own_dtype.itemsize
         if size > room:
             shards.append([])
             room = max_shard_bytes
-        shards[-1].append((source, weight))
+        shards[-1].append((source, weight, own_dtype))
         room, total = room - size, total + size
 
     weight_map: dict[str, str] = {}
     for number, shard in enumerate(shards, 1):
         name = f"model-{number:05}-of-{len(shards):05}.safetensors"
         tensors: dict[str, Any] = {}
-        for source, weight in shard:
-            tensors |= source.split(np.asarray(weight).astype(dtype, copy=False))
+        for source, weight, own_dtype in shard:
+            tensors |= source.split(np.asarray(weight).astype(own_dtype, copy=False))
         file = folder / (name if len(shards) > 1 else SINGLE_FILE)
         save_file(tensors, file, metadata={"format": "pt"})  # transformers 4 insists on this.
         shutil.copymode(folder / "config.json", file)  # safetensors makes it private to its owner.

@@ -1,0 +1,1 @@
+"""Reading and writing checkpoints: Hugging Face folders, adapters, and jetjax's own format."""

@@ -1,0 +1,134 @@
+"""PEFT adapters, merged into a checkpoint's tensors as those are read."""
+
+import functools
+import math
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from jetjax import checks
+from jetjax.model.checkpoint.files import ADAPTER_CONFIG, Checkpoint, read_json
+from jetjax.model.checkpoint.safetensors import list_tensors
+from jetjax.model.checkpoint.tensors import Tensor, Values, some_tensors, tensor_names
+from jetjax.model.config import ModelConfig
+
+# Any other key of an adapter's config that is set asks for something that a sum cannot give.
+_KNOWN_KEYS = {
+    *("peft_type", "r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern", "use_dora"),
+    *("init_lora_weights", "base_model_name_or_path", "revision", "modules_to_save", "bias"),
+    # These say which tensors there are, or matter only in training.
+    *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "task_type"),
+    *("lora_dropout", "inference_mode", "auto_mapping", "peft_version", "fan_in_fan_out"),
+    *("megatron_core", "qalora_group_size", "eva_config", "runtime_config", "ensure_weight_tying"),
+}
+_KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")  # Unlike PiSSA, OLoRA and others.
+_NAME = re.compile(
+    r"base_model\.model\.(?P<module>.+?)\.(?P<part>lora_(?:embedding_)?[AB]|lora_magnitude_vector"
+    r"|(?:base_layer\.)?(?:weight|bias))(?:\.weight)?"
+)
+
+
+class Adapter:
+    """LoRA and its variants. Each of its tensors is used, by its full path, or it is refused."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self.checkpoint, self.settings = checkpoint, read_json(checkpoint.folder / ADAPTER_CONFIG)
+        if (kind := self.settings.get("peft_type")) != "LORA":
+            raise ValueError(f"the adapter has peft_type {kind!r}, and only LORA is supported")
+        if (start := self.settings.get("init_lora_weights", True)) not in _KEEP_THE_BASE:
+            raise ValueError(
+                f"the adapter has init_lora_weights={start!r}, under which PEFT changes the base "
+                "weights too. Save it with PEFT's path_initial_model_for_weight_conversion"
+            )
+        for key in sorted(self.settings.keys() - _KNOWN_KEYS):
+            if value := self.settings[key]:
+                raise ValueError(f"the adapter has {key}={value!r:.80}, which is not supported")
+        self._modules: dict[str, dict[str, Tensor]] = defaultdict(dict)
+        for name, tensor in list_tensors([checkpoint.adapter_file()]).items():
+            if not (match := _NAME.fullmatch(name)):
+                raise ValueError(f"the adapter's tensor {name} is of no kind that LoRA has")
+            self._modules[match["module"]][match["part"]] = tensor._replace(origin=name)
+        if not self._modules:
+            raise ValueError(f"the adapter in {checkpoint.folder} holds no tensors")
+
+    def adapt(self, values: dict[str, Any], config: ModelConfig) -> dict[str, Any]:
+        """A config's `values`, with the rows that it adds. A tied head that it trains is untied."""
+        if not (ends := list(filter(self._modules.__contains__, _ends(config)))):
+            return values
+        if config.tie_word_embeddings and self.settings.get("ensure_weight_tying"):
+            raise ValueError("the adapter has ensure_weight_tying=True, which is not supported")
+        whole = [t for end in ends for part, t in self._modules[end].items() if "weight" in part]
+        rows = whole[0].shape[0] if whole else config.vocab_size
+        return values | {"tie_word_embeddings": False, "vocab_size": rows}
+
+    def merged(self, tensors: Mapping[str, Tensor], base: ModelConfig) -> dict[str, Tensor]:
+        """`tensors` are those of the model `base`."""
+        result, (embedding, head) = dict(tensors), _ends(base)
+        if base.tie_word_embeddings and self._modules.keys() & {embedding, head}:
+            # PEFT loads a `base_layer` into the one tensor that both share.
+            saved = (
+                self._modules.get(end, {}).get("base_layer.weight") for end in (embedding, head)
+            )
+            if shared := next(filter(None, saved), result.get(f"{embedding}.weight")):
+                result[f"{embedding}.weight"] = result[f"{head}.weight"] = shared
+        for module, parts in self._modules.items():
+            parts = dict(parts)
+            for part in ("weight", "bias", "base_layer.weight", "base_layer.bias"):
+                if part in parts and (name := f"{module}.{part.rpartition('.')[2]}") in result:
+                    result[name] = parts.pop(part)
+            if parts and (name := f"{module}.weight") in result:
+                result[name] = self._with_lora(module, result[name], parts, module == embedding)
+            if parts:
+                names = some_tensors([tensor.origin for tensor in parts.values()])
+                raise ValueError(f"the model has no place for the adapter's {names}")
+        return result
+
+    def _with_lora(
+        self, module: str, base: Tensor, parts: dict[str, Tensor], is_embedding: bool
+    ) -> Tensor:
+        """Takes what it uses out of `parts`."""
+        rank = checks.whole_number("r", self._setting("r", "rank_pattern", module), 1)
+        alpha = checks.real_number(
+            "lora_alpha", self._setting("lora_alpha", "alpha_pattern", module), 0
+        )
+        scale = alpha / (math.sqrt(rank) if self.settings.get("use_rslora") else rank)
+        kind = "lora_embedding" if is_embedding else "lora"
+        shape = base.shape[::-1] if is_embedding else base.shape
+        wanted = {f"{kind}_A": (rank, *shape[1:]), f"{kind}_B": (shape[0], rank)}
+        if self.settings.get("use_dora"):
+            if is_embedding:
+                raise ValueError(
+                    "the adapter has use_dora on the embedding, which is not supported"
+                )
+            wanted["lora_magnitude_vector"] = shape[:1]
+        for part, expected in wanted.items():
+            if (found := parts[part].shape if part in parts else "missing") != expected:
+                raise ValueError(
+                    f"the adapter's {part} for {module} is {found}, and should be {expected}"
+                )
+        factors = [parts.pop(part) for part in wanted]
+        return base._replace(read=functools.partial(_merge, base, factors, scale, is_embedding))
+
+    def _setting(self, name: str, patterns: str, module: str) -> Any:
+        """As PEFT finds it: by the first pattern that matches the end of the module's path."""
+        for pattern, value in (self.settings.get(patterns) or {}).items():
+            if re.fullmatch(rf"(.*\.)?({pattern})", module):
+                return value
+        return self.settings.get(name, 8)
+
+
+def _ends(config: ModelConfig) -> list[str]:
+    """The modules of the embedding and the head."""
+    return [tensor_names(config, end)[0].removesuffix(".weight") for end in ("embedding", "head")]
+
+
+def _merge(base: Tensor, factors: list[Tensor], scale: float, transposed: bool) -> Values:
+    down, up, *magnitude = (factor.read().astype(np.float32) for factor in factors)
+    change = (scale * up) @ down
+    weight = base.read().astype(np.float32) + (change.T if transposed else change)
+    if magnitude:  # DoRA sets each row's length.
+        weight *= magnitude[0][:, None] / np.linalg.norm(weight, axis=1, keepdims=True)
+    return weight

@@ -1,0 +1,51 @@
+"""Lists the tensors of safetensors files, without reading their values."""
+
+import functools
+import json
+import math
+from collections.abc import Iterable
+from pathlib import Path
+
+import jax.numpy as jnp
+import numpy as np
+from safetensors import SafetensorError, safe_open
+
+from jetjax.model.checkpoint.tensors import Tensor, Values
+
+# The library gives NumPy no float8, so values are read at the offsets in the header.
+_DTYPES = {
+    "F32": np.float32,
+    "F16": np.float16,
+    "BF16": jnp.bfloat16,
+    "F8_E4M3": jnp.float8_e4m3fn,
+    "F8_E5M2": jnp.float8_e5m2,
+    "F8_E8M0": jnp.float8_e8m0fnu,
+}
+
+
+def list_tensors(files: Iterable[Path]) -> dict[str, Tensor]:
+    """As in transformers, the last file that holds a name counts."""
+    tensors = {}
+    for path in files:
+        try:
+            with safe_open(path, framework="numpy"):  # It checks the header against the file.
+                pass
+        except SafetensorError as error:
+            raise ValueError(f"{path} is truncated or not a safetensors file: {error}") from error
+        with path.open("rb") as file:
+            header, start = (
+                json.loads(file.read(int.from_bytes(file.read(8), "little"))),
+                file.tell(),
+            )
+        header.pop("__metadata__", None)
+        for name, entry in header.items():
+            shape, dtype = tuple(entry["shape"]), entry["dtype"]
+            read = functools.partial(_read, path, start + entry["data_offsets"][0], shape, dtype)
+            tensors[name] = Tensor(shape, dtype, str(path), read)
+    return tensors
+
+
+def _read(path: Path, offset: int, shape: tuple[int, ...], dtype: str) -> Values:
+    if dtype not in _DTYPES:
+        raise ValueError(f"{path} has a tensor of dtype {dtype}, where a float is needed")
+    return np.fromfile(path, _DTYPES[dtype], math.prod(shape), offset=offset).reshape(shape)

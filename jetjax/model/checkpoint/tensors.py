@@ -1,0 +1,163 @@
+"""Between a Hugging Face checkpoint's tensors and the transformer's weights."""
+
+import math
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from jaxtyping import Float
+
+from jetjax.model.config import ModelConfig
+from jetjax.model.sharding import put
+from jetjax.model.weights import WEIGHTS, Weights, weight_shapes
+from jetjax.progress import progress_bar
+
+type Values = Float[np.ndarray, "..."]
+
+_FLOATS = ("F32", "F16", "BF16")
+# transformers 5 can store all of a layer's experts in one tensor.
+_FUSED = {"experts_gate_up": "mlp.experts.gate_up_proj", "experts_down": "mlp.experts.down_proj"}
+
+
+class Tensor(NamedTuple):
+    """One of a checkpoint's, which is read only when it is needed."""
+
+    shape: tuple[int, ...]
+    dtype: str  # As safetensors names it.
+    origin: str  # For messages.
+    read: Callable[[], Values]
+
+
+class Source(NamedTuple):
+    """Where one weight comes from: pieces that are cut into `groups` and interleaved by group."""
+
+    tensors: dict[str, tuple[int, ...]]
+    groups: int
+    shape: tuple[int, ...]
+    sections: tuple[int, ...] = ()  # The rows of each piece, where one tensor holds them all.
+
+    def join(self, tensors: Iterable[Values], dtype: np.dtype) -> Values:
+        if self.sections:
+            tensors = np.split(next(iter(tensors)), np.cumsum(self.sections)[:-1])
+        joined = np.empty(self.shape, dtype)
+        flat, start = joined.reshape(self.groups, -1), 0
+        for tensor in tensors:
+            part = tensor.reshape(self.groups, -1)
+            flat[:, start : start + part.shape[1]] = part
+            start += part.shape[1]
+        return joined
+
+    def split(self, weight: Values) -> dict[str, Values]:
+        """The tensors that `weight` was made from."""
+        shapes = [(rows, self.shape[-1]) for rows in self.sections] or list(self.tensors.values())
+        ends = np.cumsum([math.prod(shape) // self.groups for shape in shapes])
+        parts = np.split(weight.reshape(self.groups, -1), ends[:-1], axis=1)
+        pieces = [
+            np.ascontiguousarray(p).reshape(shape) for p, shape in zip(parts, shapes, strict=True)
+        ]
+        return dict(
+            zip(self.tensors, [np.concatenate(pieces)] if self.sections else pieces, strict=True)
+        )
+
+
+def tensor_names(config: ModelConfig, weight: str) -> tuple[str, ...]:
+    return config.family.names.tensors.get(weight, WEIGHTS[weight].tensors)
+
+
+def sources(config: ModelConfig, present: Collection[str] = ()) -> Iterator[Source]:
+    """One for each leaf of `weight_shapes(config)`, in order. Fused experts count if `present`."""
+    for path, leaf in jax.tree.leaves_with_path(weight_shapes(config)):
+        *layer, name = (entry.key for entry in path)
+        prefix = "".join(
+            config.family.names.layer.format(layer=n.removeprefix("layer_")) for n in layer
+        )
+        if name in _FUSED and (fused := prefix + _FUSED[name]) in present:
+            rows = math.prod(leaf.shape[1:-1])
+            yield Source({fused: (leaf.shape[0], rows, leaf.shape[-1])}, 1, leaf.shape)
+            continue
+        names = [
+            prefix + part.format(expert=expert)
+            for expert in range(leaf.shape[0] if name in _FUSED else 1)
+            for part in tensor_names(config, name)
+        ]
+        if not name.startswith("qkv"):
+            yield Source(dict.fromkeys(names, leaf.shape[-2:]), 1, leaf.shape)
+            continue
+        groups, rest = config.num_key_value_heads, leaf.shape[3:]
+        sizes = tuple(n * config.head_dim for n in (config.num_attention_heads, groups, groups))
+        if len(names) == 1:
+            yield Source({names[0]: (sum(sizes), *rest)}, groups, leaf.shape, sizes)
+        else:
+            yield Source(
+                {n: (size, *rest) for n, size in zip(names, sizes, strict=True)}, groups, leaf.shape
+            )
+
+
+def with_tied_embedding(tensors: Mapping[str, Tensor], config: ModelConfig) -> dict[str, Tensor]:
+    """Of two tied tensors, a checkpoint may hold either."""
+    [embedding], [head] = (tensor_names(config, name) for name in ("embedding", "head"))
+    if config.tie_word_embeddings and embedding not in tensors and head in tensors:
+        return {embedding if name == head else name: tensor for name, tensor in tensors.items()}
+    return dict(tensors)
+
+
+def read_weights(
+    tensors: Mapping[str, Tensor], config: ModelConfig, targets: Weights, progress: bool | None
+) -> Weights:
+    """Checks every tensor's header, then moves one weight at a time to where `targets` says."""
+    places, structure = jax.tree.flatten(targets)
+    wanted = list(sources(config, tensors))
+    shapes = {name: shape for source in wanted for name, shape in source.tensors.items()}
+    for name in filter(tensors.__contains__, shapes):
+        shape, dtype, origin, _ = tensors[name]
+        if shape != shapes[name]:
+            raise ValueError(
+                f"tensor {name} in {origin} has shape {list(shape)}, "
+                f"but the config calls for {list(shapes[name])}"
+            )
+        if dtype not in _FLOATS:
+            raise ValueError(
+                f"tensor {name} in {origin} has dtype {dtype}, and only {', '.join(_FLOATS)} are "
+                "supported, or float8 with a quantization_config"
+            )
+    check_names("checkpoint", tensors, shapes, config, lambda name: tensors[name].read())
+
+    leaves, total = [], sum(place.size * place.dtype.itemsize for place in places)
+    with progress_bar(progress, desc="Loading", total=total, unit="B", unit_scale=True) as bar:
+        for source, place in zip(wanted, places, strict=True):
+            joined = source.join((tensors[name].read() for name in source.tensors), place.dtype)
+            leaves.append(put(joined, place.sharding).block_until_ready())
+            bar.update(joined.nbytes)
+    return jax.tree.unflatten(structure, leaves)
+
+
+def check_names(
+    holder: str,
+    names: Collection[str],
+    wanted: Collection[str],
+    config: ModelConfig,
+    read: Callable[[str], Values],
+) -> None:
+    """`holder` is what has the tensors, for the messages."""
+    [embedding], [head] = (tensor_names(config, name) for name in ("embedding", "head"))
+    where = "in config.json or jetjax.load"
+    if missing := sorted({*wanted} - {*names}):
+        hint = f". If it is tied, set tie_word_embeddings=True {where}" if missing == [head] else ""
+        raise ValueError(f"the {holder} is missing {some_tensors(missing)}{hint}")
+    # Older checkpoints store the rotary frequencies, and some tied ones store the head too.
+    unused = {name for name in {*names} - {*wanted} if not name.endswith(".inv_freq")}
+    if config.tie_word_embeddings and head in unused:
+        unused.remove(head)
+        if not np.array_equal(read(head), read(embedding)):
+            raise ValueError(
+                f"the config ties {head} to the embedding, but the {holder} holds a different "
+                f"one. To use it, set tie_word_embeddings=False {where}"
+            )
+    if unused:
+        raise ValueError(f"the config has no use for the {holder}'s {some_tensors(sorted(unused))}")
+
+
+def some_tensors(names: Sequence[str]) -> str:
+    more = f" and {len(names) - 3} more" if len(names) > 3 else ""
+    return f"tensor {', '.join(names[:3])}{more}"

@@ -1,0 +1,110 @@
+"""Each weight, declared once. Shapes, sharding, loading and float8 all follow from this table."""
+
+import dataclasses
+import functools
+import math
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+
+from jetjax.model.config import ModelConfig
+
+type Weights = dict[str, Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class Weight:
+    axes: str  # Names from `axis_sizes`. `sharding.py` spreads some of them over a mesh.
+    # The tensors of a transformers checkpoint that it joins, unless a family has other `Names`.
+    tensors: tuple[str, ...]
+    starts_as: Literal["noise", "ones", "zeros"] = "noise"
+    float32: bool = False  # Whatever the model's dtype.
+    float8: bool = False  # Whether `quantize="fp8"` rounds it, and adds a weight NAME_scale.
+
+
+def _mlp(name: str, size: str, module: str, each: str = "", **rules: Any) -> dict[str, Weight]:
+    gate, up, down = (f"{module}.{part}_proj.weight" for part in ("gate", "up", "down"))
+    return {
+        f"{name}gate_up": Weight(f"{each} pair {size} hidden_size", (gate, up), **rules),
+        f"{name}down": Weight(f"{each} hidden_size {size}", (down,), **rules),
+    }
+
+
+_HEADS = "num_key_value_heads group head_dim"  # Each KV head's query heads, its key and its value.
+_QKV = [f"self_attn.{part}_proj" for part in "qkv"]
+
+WEIGHTS = {
+    "embedding": Weight("vocab_size hidden_size", ("model.embed_tokens.weight",)),
+    "head": Weight("vocab_size hidden_size", ("lm_head.weight",)),
+    "final_norm": Weight("hidden_size", ("model.norm.weight",), "ones"),
+    # A layer's. Their tensors' names follow `Names.layer`.
+    "attention_norm": Weight("hidden_size", ("input_layernorm.weight",), "ones"),
+    "qkv": Weight(f"{_HEADS} hidden_size", tuple(f"{p}.weight" for p in _QKV), float8=True),
+    "qkv_bias": Weight(_HEADS, tuple(f"{part}.bias" for part in _QKV), "zeros"),
+    "query_norm": Weight("head_dim", ("self_attn.q_norm.weight",), "ones"),
+    "key_norm": Weight("head_dim", ("self_attn.k_norm.weight",), "ones"),
+    "out": Weight("hidden_size attention_size", ("self_attn.o_proj.weight",), float8=True),
+    "mlp_norm": Weight("hidden_size", ("post_attention_layernorm.weight",), "ones"),
+    **_mlp("", "intermediate_size", "mlp", float8=True),
+    "router": Weight("choices hidden_size", ("mlp.gate.weight",)),
+    # In bfloat16 it would send tokens to other experts.
+    "expert_bias": Weight("choices", ("mlp.gate.expert_bias",), "zeros", float32=True),
+    **_mlp("experts_", "moe_intermediate_size", "mlp.experts.{expert}", each="num_experts"),
+    **_mlp("shared_", "shared_intermediate_size", "mlp.shared_experts"),
+}
+
+
+def axes_of(name: str) -> list[str]:
+    """A weight's scales have all of its axes but the last."""
+    if name.endswith("_scale"):
+        return axes_of(name.removesuffix("_scale"))[:-1]
+    return WEIGHTS[name].axes.split()
+
+
+def dtype_of(name: str, model_dtype: Any) -> Any:
+    return jnp.dtype("float32") if name in WEIGHTS and WEIGHTS[name].float32 else model_dtype
+
+
+def axis_sizes(config: ModelConfig) -> dict[str, int]:
+    sizes = vars(config) | {"pair": 2, "group": config.group_size + 2}
+    sizes["attention_size"] = config.num_attention_heads * config.head_dim
+    if experts := config.experts:
+        sizes |= vars(experts) | {"choices": experts.num_experts}
+        sizes["shared_intermediate_size"] = (
+            experts.num_shared_experts * sizes["moe_intermediate_size"]
+        )
+    return sizes
+
+
+def layer_weights(config: ModelConfig, *, sparse: bool) -> list[str]:
+    family, experts = config.family, config.experts
+    names = ["attention_norm", "qkv", "out", "mlp_norm"]
+    names += ["qkv_bias"] * family.qkv_bias + ["query_norm", "key_norm"] * family.qk_norm
+    if not sparse or experts is None:
+        return [*names, "gate_up", "down"]
+    names += ["router", "experts_gate_up", "experts_down"] + ["expert_bias"] * experts.sigmoid
+    return names + ["shared_gate_up", "shared_down"] * bool(experts.num_shared_experts)
+
+
+@functools.lru_cache(maxsize=32)
+def weight_shapes(config: ModelConfig) -> Weights:
+    """The tree of weights, with a `jax.ShapeDtypeStruct` for each. Do not change the result."""
+    sizes, sparse = axis_sizes(config), set(config.sparse_layers)
+
+    def shapes(names: list[str]) -> Weights:
+        return {n: jax.ShapeDtypeStruct([sizes[a] for a in axes_of(n)], "float32") for n in names}
+
+    tree = shapes(["embedding", "final_norm"] + ["head"] * (not config.tie_word_embeddings))
+    for index in range(config.num_hidden_layers):
+        tree[f"layer_{index}"] = shapes(layer_weights(config, sparse=index in sparse))
+    return jax.tree.map(lambda shape: shape, tree)  # In sorted order.
+
+
+def count_weights(config: ModelConfig) -> int:
+    return sum(math.prod(leaf.shape) for leaf in jax.tree.leaves(weight_shapes(config)))
+
+
+def weight_names(weights: Weights) -> Any:
+    """The same tree, with each weight's name in the table."""
+    return jax.tree.map_with_path(lambda path, _: path[-1].key, weights)
