@@ -4,6 +4,7 @@ from jetjax import compat, demo, samplers, speculation
 from jetjax.api import generate, release, stream
 from jetjax.config import EngineConfig, GenerationConfig
 from jetjax.decoding.grammar.grammar import Grammar
+from jetjax.engine.async_engine import AsyncEngine, EngineUnavailableError
 from jetjax.engine.engine import Engine
 from jetjax.memory import OutOfMemoryError
 from jetjax.model.checkpoint.export import export
@@ -23,12 +24,14 @@ from jetjax.workbench.report import Comparison
 
 __version__ = "0.1.0"
 __all__ = [
+    "AsyncEngine",
     "Comparison",
     "Completion",
     "Edit",
     "Engine",
     "EngineConfig",
     "EngineStats",
+    "EngineUnavailableError",
     "GenerationConfig",
     "Grammar",
     "Hole",

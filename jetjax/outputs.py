@@ -82,6 +82,12 @@ class Update:
     completion: Completion | None = None
     # With `every_step`: the unfinished block past the prompt, with None where it is masked.
     block: Sequence[int | None] = ()
+    # For each of `token_ids`, as in the completion.
+    steps: Sequence[int] = dataclasses.field(default=(), repr=False, compare=False)
+    logprobs: Sequence[float] = dataclasses.field(default=(), repr=False, compare=False)
+    top_logprobs: Sequence[list[tuple[int, float]]] = dataclasses.field(
+        default=(), repr=False, compare=False
+    )
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

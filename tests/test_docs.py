@@ -14,6 +14,7 @@ import pytest
 
 import jetjax
 from tests.helpers import GOLDEN, config, cpu_mesh, golden_model, ids, small_engine
+from tests.server.harness import running
 
 ROOT = Path(__file__).parents[1]
 PAGES = {path.name: path for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
@@ -66,8 +67,18 @@ def test_the_readme(run):
 
 
 def test_the_interface_page(run, sdar, capsys):
-    run("interface.md", params=sdar, cfg=config(grammar=["abc"]))
+    names = run("interface.md", params=sdar, cfg=config(grammar=["abc"]))
+    assert [answer.text for [answer] in names["answers"]] == ["abc"] * 2
     assert capsys.readouterr().out.split() == ["0", "abc", "1", "abc"]
+
+
+@pytest.mark.slow
+def test_the_server_page(run, monkeypatch):
+    with running(jetjax.load("demo"), name="demo", api_key=None) as server:
+        monkeypatch.setattr("openai.OpenAI", lambda **_: server.client)
+        [choice] = run("server.md")["reply"].choices
+    assert choice.message.content == "7, 19, 42"
+    assert len(choice.steps) == len(choice.token_ids)
 
 
 @pytest.mark.slow

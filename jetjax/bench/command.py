@@ -11,14 +11,14 @@ from jax.sharding import Mesh
 
 import jetjax
 from jetjax import checks, devices
-from jetjax.bench import grammar, rejection, scoring, start
+from jetjax.bench import grammar, rejection, scoring, serve, start
 from jetjax.bench.measure import HEADER, cached_tokens, measure
 from jetjax.bench.roofline import ceilings_of
 from jetjax.bench.workloads import DEFAULT_WORKLOADS, WORKLOADS
 from jetjax.model.weights import count_weights
 from pallas_kernels.backends import BACKENDS
 
-_EXTRAS = ("start", "rejection", "grammar", "score")
+_EXTRAS = ("start", "rejection", "grammar", "score", "serve")
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -27,7 +27,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         nargs="*",
         metavar="WORKLOAD",
         help=f"{', '.join(WORKLOADS)}, start for a new process's first call, rejection for that "
-        "kernel, grammar for what one costs, or score (default: those of SDAR-4B)",
+        "kernel, grammar for what one costs, score, or serve (default: those of SDAR-4B)",
     )
     parser.add_argument("--model", help="a config.json or its folder (default: the workload's)")
     parser.add_argument(
@@ -55,6 +55,7 @@ def run(arguments: argparse.Namespace, mesh: Mesh | None) -> None:
         _workloads(arguments, mesh, [name for name in wanted if name in WORKLOADS]),
         _grammars(arguments, mesh) if "grammar" in wanted else (),
         _scoring(arguments, mesh) if "score" in wanted else (),
+        _server(arguments, mesh) if "serve" in wanted else (),
         _rejection(arguments) if "rejection" in wanted else (),
     ):
         if not isinstance(item, str):
@@ -110,6 +111,13 @@ def _scoring(arguments: argparse.Namespace, mesh: Mesh | None) -> Iterator[Any]:
     yield _heading(scoring.HEADER, params)
     sizes = (arguments.runs, arguments.shrink)
     yield from scoring.measure_scoring(params, arguments.backend, *sizes, ceilings)
+
+
+def _server(arguments: argparse.Namespace, mesh: Mesh | None) -> Iterator[Any]:
+    batch = WORKLOADS["batch"].shrunk(arguments.shrink)
+    params = jetjax.init(arguments.model or batch.model, mesh=mesh)
+    yield _heading(serve.HEADER, params)
+    yield serve.measure_server(params, batch, arguments.backend, arguments.runs)
 
 
 def _rejection(arguments: argparse.Namespace) -> Iterator[Any]:

@@ -7,12 +7,13 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 import jetjax
-from jetjax.cli import bench, chat, evaluate, generate, info
+from jetjax.cli import bench, chat, evaluate, generate, info, serve
 from jetjax.workbench.watch import CONTROLS
 
 _COMMANDS = {
     "generate": (generate, "complete prompts, or a file of them"),
     "chat": (chat, "hold a conversation"),
+    "serve": (serve, "run an OpenAI-compatible server"),
     "eval": (evaluate, "run tasks of lm-evaluation-harness"),
     "info": (info, "show versions, devices, and the backend that would run"),
     "bench": (bench, "measure speed with random weights"),

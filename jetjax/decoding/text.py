@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
+from jetjax.decoding.thought import Thought, ThoughtSplitter
 from jetjax.model.tokenizer import Tokenizer
 from jetjax.text.codec import utf8_decoder
 
@@ -10,11 +11,16 @@ class TextStream:
     """The work for each token does not depend on how many came before."""
 
     def __init__(
-        self, tokenizer: Tokenizer, stop_strings: Sequence[str], *, special_tokens: bool = False
+        self,
+        tokenizer: Tokenizer,
+        stop_strings: Sequence[str],
+        *,
+        special_tokens: bool = False,
+        thought: Thought = "none",
     ) -> None:
         self._codec = codec = tokenizer.codec
         self._skipped = {} if special_tokens else codec.special_names
-        self._decoder = utf8_decoder()
+        self._decoder, self._splitter = utf8_decoder(), ThoughtSplitter(thought)
         self._pieces: list[str] = []
         self._length = 0
         # The text may lack special tokens, so a stop string that names one needs its own search.
@@ -29,9 +35,11 @@ class TextStream:
             starts = self._with_special_tokens.feed(name, [self._length] * len(name))
         else:
             fresh = self._decoder.decode(self._codec.piece(token))
-            places = range(self._length, self._length + len(fresh))
             self._pieces.append(fresh)
             self._length += len(fresh)
+            # Stop strings are looked for in the answer alone, which is the end of the text.
+            _, fresh = self._splitter.feed(fresh)
+            places = range(self._length - len(fresh), self._length)
             starts = self._in_text.feed(fresh, places)
             starts += self._with_special_tokens.feed(fresh, places)
         if may_stop and starts:
@@ -43,6 +51,8 @@ class TextStream:
         """The text so far, less an ending that may yet grow into a stop string."""
         self._pieces = ["".join(self._pieces)]
         starts = self._in_text.unfinished() + self._with_special_tokens.unfinished()
+        if self._splitter.undecided:
+            return ""
         return self._pieces[0][: min(starts, default=None)]
 
 

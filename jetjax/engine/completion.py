@@ -4,7 +4,7 @@ import dataclasses
 from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Int
+from jaxtyping import Int, Shaped
 
 from jetjax.decoding.outcome import MASKED
 from jetjax.decoding.policies import first_block_start
@@ -30,6 +30,13 @@ class History:
     top_logprobs: dict[int, list[tuple[int, float]]] = dataclasses.field(default_factory=dict)
     # With the step within its block: the top token, its probability, and the entropy.
     trace: dict[tuple[int, int], list[float]] = dataclasses.field(default_factory=dict)
+
+    def top_of(self, first: int, tokens: Shaped[np.ndarray, "n"]) -> list[list[tuple[int, float]]]:
+        """The alternatives to the `TOKEN`s from position `first` on. A forced one has none."""
+        return [
+            [(token, 0.0)] if forced else self.top_logprobs[position]
+            for position, (token, *_, forced) in enumerate(tokens.tolist(), first)
+        ]
 
     def forget_from(self, position: int) -> None:
         """`position` is where the open block starts."""
@@ -62,11 +69,6 @@ def make_completion(
         for (at, removed_at), (token, logprob, _, step, _) in history.removed.items()
         if at < sequence.block_start
     ]
-    top_logprobs = [
-        [(token, 0.0)] if given else history.top_logprobs[position]
-        for position, (token, given) in enumerate(zip(ids, forced, strict=True), start)
-        if config.top_logprobs
-    ]
     return Completion(
         prompt_index=task.prompt_index,
         sample_index=sample_index,
@@ -86,7 +88,7 @@ def make_completion(
         edits=edits,
         block_steps=np.diff(ends).tolist(),
         holes=[_text(task, ids[hole]) for hole in task.holes],
-        top_logprobs=top_logprobs,
+        top_logprobs=history.top_of(start, tokens) if config.top_logprobs else [],
         trace=_trace(sequence, history, origin, ends) if config.trace else None,
         metrics=metrics,
     )

@@ -107,9 +107,9 @@ class EngineCore:
         return bool(requests)
 
     @_exclusive
-    def step(self, inbox: Inbox) -> bool:
-        """Takes a step if `inbox` still waits for something, and says whether it did."""
-        if not self._outputs.has_pending(inbox):
+    def step(self, inbox: Inbox | None) -> bool:
+        """Takes a step if `inbox`, or with None anyone, still waits. Says whether it did."""
+        if not (self._outputs.has_pending(inbox) if inbox else self._outputs.live):
             return False
         self._require_awake()
         self._changing = True

@@ -66,18 +66,18 @@ class Engine:
         """As `jetjax.generate`. At most `max_active` of the prompts are under way at once."""
         if max_active is not None:
             max_active = checks.whole_number("max_active", max_active, 1, sys.maxsize)
-        return calls.generate(self.core, self._tasks(prompts, cfg), progress, max_active)
+        return calls.generate(self.core, self.make_tasks(prompts, cfg), progress, max_active)
 
     def stream(
         self, prompts: Prompts, cfg: Configs = None, *, every_step: bool = False
     ) -> Iterator[Update]:
         """As `jetjax.stream`."""
         every_step = checks.flag("every_step", every_step)
-        return calls.stream(self.core, self._tasks(prompts, cfg), every_step)
+        return calls.stream(self.core, self.make_tasks(prompts, cfg), every_step)
 
     def submit(self, prompt: Prompt, cfg: GenerationConfig | None = None) -> int:
         """Queues one prompt for `step`. Returns its id, the `prompt_index` of its updates."""
-        [task] = self._tasks([prompt], cfg if cfg is None else [cfg], next(self._ids))
+        [task] = self.make_tasks([prompt], cfg if cfg is None else [cfg], next(self._ids))
         self.core.add([task], self._submitted)
         return task.prompt_index
 
@@ -151,7 +151,8 @@ class Engine:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _tasks(self, prompts: Prompts, cfg: Configs, first_index: int = 0) -> list[Task]:
+    def make_tasks(self, prompts: Prompts, cfg: Configs, first_index: int = 0) -> list[Task]:
+        """Checks and tokenises a call. It touches no state."""
         config = self.core.config
         arguments = (self._require_open(), prompts, cfg, config.max_length, first_index)
         hosts = config.placement.spans_hosts

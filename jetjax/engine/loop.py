@@ -73,11 +73,10 @@ class Loop:
 
     def _start_pass(self, unread: SlotMask | None) -> None:
         planner, runner, self.in_flight = self.parts.planner, self.parts.runner, None
-        plan = planner.plan(unread)
         for request in planner.take_interrupted():
             request.rewind(exactly=True)
             self.attach(request)
-        if plan is None:
+        if (plan := planner.plan(unread)) is None:
             return
         for feature in self._in_use():
             feature.before_pass(plan)

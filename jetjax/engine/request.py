@@ -157,12 +157,17 @@ class Request(Sequence):
             return
         completion = self._completion() if self.ending else None
         text = completion.text if completion else self._text.safe_text() if self._text else ""
+        first = self.prompt_length + tokens
+        new = self.storage.tokens[first : self.prompt_length + self.num_generated]
         updates[self, tokens] = Update(
             prompt_index=self.task.prompt_index,
             sample_index=self.sample_index,
             text=text[characters:],
-            token_ids=self.ids[self.prompt_length :][tokens : self.num_generated].tolist(),
+            token_ids=new["id"].tolist(),
             completion=completion,
+            steps=new["step"].tolist(),
+            logprobs=new["logprob"].tolist(),
+            top_logprobs=self.history.top_of(first, new) if self.task.config.top_logprobs else (),
         )
         self._reported = (self.num_generated, len(text), completion is not None)
 
@@ -188,7 +193,9 @@ class Request(Sequence):
         self._text: TextStream | None = None
         if task.tokenizer is not None and (self.streaming or self._stop_strings):
             special = not task.config.skip_special_tokens
-            self._text = TextStream(task.tokenizer, self._stop_strings, special_tokens=special)
+            self._text = TextStream(
+                task.tokenizer, self._stop_strings, special_tokens=special, thought=task.thought
+            )
 
     def _completion(self) -> Completion:
         assert self.ending

@@ -124,6 +124,10 @@ class SamplingRunner:
             if group.code.needs_logits:
                 program = advance_with_logits
                 parts = self._block_logits(step, members, np.zeros_like(members), group)
+            try:
+                _ = group.memory
+            except jax.errors.JaxRuntimeError as error:  # There is no room for their states.
+                raise SamplerError(step.mirror.requests[members]) from error
             for places, logits in parts:
                 more = (group.leaves, group.memory, *logits, self.sampling(group))
                 [group.memory] = self.report(step, program, group, members, *more, places=places)

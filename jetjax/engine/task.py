@@ -7,6 +7,7 @@ from jaxtyping import Float, Int32
 
 from jetjax.config import GenerationConfig
 from jetjax.decoding.policies import Policy, first_block_start
+from jetjax.decoding.thought import Thought
 from jetjax.decoding.tracing import SplitSampler
 from jetjax.model.tokenizer import Tokenizer
 
@@ -35,6 +36,7 @@ class Task(NamedTuple):
     # What follows the prompt in a `Template`, with MASKED in its holes, and where those are.
     template: Int32[np.ndarray, "given"] = np.zeros(0, np.int32)
     holes: tuple[slice, ...] = ()
+    thought: Thought = "none"  # Stop strings do not apply within one.
 
     @property
     def guided(self) -> bool:

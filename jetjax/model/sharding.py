@@ -23,6 +23,7 @@ _ENGINE_AXES = {  # Of what an engine holds, and what its programs hand to one a
     "logits": ("rows", "vocab_size"),
     "allowed": ("masks", "vocab_size"),
     "rows": ("rows",),
+    "vectors": ("values",),
 }
 _TENSOR = ("tensor", "kv_copy")  # See `Placement.on`.
 _MESH_AXES = {  # Any other axis is whole on every device.

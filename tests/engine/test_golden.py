@@ -60,10 +60,8 @@ def test_batched(family, cramped):
         limits = {"num_pages": longest // 6 + 4, "max_step_tokens": 40, "max_sequences": 9}
         with Engine(params, EngineConfig(page_size=6, **limits)) as engine:
             completions = engine.generate(*arguments)
-            assert engine.stats.preemptions > 0 or family in (
-                "dream",
-                "llada_moe",
-            )  # No canvas grows.
+            # No canvas of the first two grows, and a pass has room for one block of the third.
+            assert engine.stats.preemptions or family in ("dream", "llada_moe", "fast_dllm_v2")
     else:
         completions = jetjax.generate(params, *arguments)
     for completion, case in zip(completions, cases, strict=True):

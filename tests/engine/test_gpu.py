@@ -22,12 +22,16 @@ from tests.helpers import GPU_MODEL, output_of_python, require_backend
 pytestmark = pytest.mark.gpu
 
 EXPERTS = {"num_experts": 16, "num_experts_per_tok": 4, "moe_intermediate_size": 96}
+GROUPS = {"n_group": 4, "topk_group": 2, "num_shared_experts": 1, "first_k_dense_replace": 1}
 # Each has as many query heads to a KV head as the real model.
 MODELS = {
     "sdar": GPU_MODEL | {"num_attention_heads": 16, "num_key_value_heads": 4},
     "sdar_moe": GPU_MODEL | EXPERTS | {"model_type": "sdar_moe", "num_key_value_heads": 1},
     "llada": GPU_MODEL | {"model_type": "llada", "num_key_value_heads": 8},
     "dream": GPU_MODEL | {"model_type": "Dream", "num_attention_heads": 14},
+    "llada2": GPU_MODEL | EXPERTS | GROUPS | {"model_type": "llada2_moe"},
+    "llada_moe": GPU_MODEL | EXPERTS | {"model_type": "llada_moe", "num_key_value_heads": 8},
+    "fast_dllm": GPU_MODEL | {"model_type": "Fast_dLLM_Qwen", "num_attention_heads": 14},
 }
 # In nats. Rounding to bfloat16 alone moves these by a few hundredths.
 LOGPROB_TOLERANCE = 0.1
@@ -148,6 +152,30 @@ def test_a_grammar_holds_and_replay_agrees(sdar, backend):
     with Engine(params, limits) as engine:
         completions = engine.generate([[1] * (3 + i) for i in range(16)], configs)
     assert [bool(re.fullmatch(pattern, c.text)) for c in completions] == [1, 1, 1, 0] * 4
+    batch = jetjax.ReplayBatch.from_completions(completions)
+    np.testing.assert_allclose(jetjax.replay(params, batch), batch.logprobs, atol=LOGPROB_TOLERANCE)
+
+
+@pytest.mark.parametrize("backend", ["mosaic", "triton"])
+def test_revisions_guidance_holes_and_options_agree_with_replay(backend):
+    require_backend(backend)
+    params = jetjax.init(GPU_MODEL, dtype="bfloat16")
+    settings = [
+        {"sampler": jetjax.samplers.TokenEditing(editing_threshold=1e-3, max_post_steps=2)},
+        {"cfg_scale": 0.5},
+        {"min_p": 0.2, "top_logprobs": 3},
+        {"logit_bias": {7: 8}, "frequency_penalty": 1},
+        {},
+    ]
+    prompts = [*([1] * (3 + i) for i in range(4)), jetjax.Template([1, 2], jetjax.Hole(9), [3])]
+    configs = [GenerationConfig(max_tokens=16, seed=0, **each) for each in settings]
+    limits = EngineConfig(backend=backend, num_pages=32, max_step_tokens=128, max_sequences=8)
+    with Engine(params, limits) as engine:
+        edited, _, filtered, biased, filled = completions = engine.generate(prompts, configs)
+    assert edited.edits
+    assert (7 in biased.token_ids, filled.token_ids[-1]) == (True, 3)
+    for logprob, [(_, best), *_] in zip(filtered.logprobs, filtered.top_logprobs, strict=True):
+        assert np.log(0.2) - 1e-3 <= logprob - best <= 1e-3
     batch = jetjax.ReplayBatch.from_completions(completions)
     np.testing.assert_allclose(jetjax.replay(params, batch), batch.logprobs, atol=LOGPROB_TOLERANCE)
 

@@ -119,7 +119,7 @@ def test_fast_dllm_takes_every_feature_under_preemption_and_in_replay():
         Template(ids(8), Hole(3), ids(13), Hole(9)),
     ]
     got = small_engine(params).generate(prompts, configs)
-    tight = small_engine(params, page_size=4, num_pages=28, max_step_tokens=12)
+    tight = small_engine(params, page_size=4, num_pages=26, max_step_tokens=40)
     assert_same(tight.generate(prompts, configs), got)
     assert tight.stats.preemptions
     assert re.fullmatch(pattern, got[0].text)

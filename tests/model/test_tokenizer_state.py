@@ -141,5 +141,7 @@ def test_ids_after_a_gap_are_drawn_and_those_in_it_are_not(folder):
     assert set(completion.token_ids) == {END_OF_TURN}
     assert params.tokenizer.chat_ids(CHAT).count(END_OF_TURN) == 1
     jetjax.save(params, folder.parent / "saved")
-    edit_json(folder.parent / "saved" / "jetjax.json", tokenizer_length=len(params.tokenizer))
+    assert jetjax.load(folder.parent / "saved").config == params.config
+    format_1 = {"format_version": 1, "sha256": None, "tokenizer_length": len(params.tokenizer)}
+    edit_json(folder.parent / "saved" / "jetjax.json", **format_1)
     assert jetjax.load(folder.parent / "saved").config == params.config

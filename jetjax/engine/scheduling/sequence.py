@@ -89,7 +89,7 @@ class Sequence:
             template_end=len(self.template) and self.prompt_length + len(self.template),
             guided=self.guided,
             needed_side=self.needed_side,
-            on_grid=self.policy.from_zero,
+            on_grid=self.policy.on_grid,
             time_schedule=self.policy.time_schedule,
             first_alone=self.policy.first_alone,
             in_order=self.policy.in_order,

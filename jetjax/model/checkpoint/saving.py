@@ -146,6 +146,8 @@ class Saved(NamedTuple):
         """Each device reads its own shard, however the weights were spread when they were saved."""
         from orbax.checkpoint import v1 as orbax
 
+        changed = self._changed_files()
+        self._refuse(changed - {MANIFEST})
         one_device = jax.sharding.SingleDeviceSharding(devices.default_device())
         wanted = jax.tree.map(
             lambda leaf: leaf.update(sharding=leaf.sharding or one_device), shapes
@@ -159,19 +161,21 @@ class Saved(NamedTuple):
                     f"the weights in {folder} do not fit the config: {name} is "
                     f"{stored.get(name, 'absent')}, and should be {expected.get(name, 'absent')}"
                 )
+        self._refuse(changed)  # After the shapes, which say more about an edited config.
         with _reading(folder):
-            weights = orbax.load(folder, wanted)
-        self._require_intact()
-        return weights
+            return orbax.load(folder, wanted)
 
-    def _require_intact(self) -> None:
-        if "sha256" not in self.manifest and self.manifest["format_version"] == 1:
-            return
+    def _changed_files(self) -> set[str]:
+        if self.manifest["format_version"] == 1 and not self.manifest.get("sha256"):
+            return set()
         manifest = dict(self.manifest)
         if not isinstance(stored := manifest.pop("sha256", None), dict) or MANIFEST not in stored:
             raise ValueError(f"{self.snapshot.parent / MANIFEST} is damaged: it has no checksums")
         found = _checksums(self.snapshot, [name for name in stored if name != MANIFEST], manifest)
-        for name in (name for name in stored if stored[name] != found[name]):
+        return {name for name in stored if stored[name] != found[name]}
+
+    def _refuse(self, changed: set[str]) -> None:
+        for name in sorted(changed):
             raise ValueError(
                 f"{name} in {self.snapshot.parent} is damaged or was edited: its checksum differs. "
                 "To change a value of the config, pass it to load"

@@ -50,7 +50,8 @@ class Source(NamedTuple):
 
     def split(self, weight: Values) -> dict[str, Values]:
         """The tensors that `weight` was made from."""
-        shapes = [(rows, self.shape[-1]) for rows in self.sections] or list(self.tensors.values())
+        sections: list[tuple[int, ...]] = [(rows, self.shape[-1]) for rows in self.sections]
+        shapes = sections or list(self.tensors.values())
         ends = np.cumsum([math.prod(shape) // self.groups for shape in shapes])
         parts = np.split(weight.reshape(self.groups, -1), ends[:-1], axis=1)
         pieces = [

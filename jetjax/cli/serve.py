@@ -1,0 +1,70 @@
+"""Serves a model through OpenAI's API, with a page at / that shows the denoising."""
+
+import argparse
+import asyncio
+import os
+import signal
+import socket
+import sys
+
+from jetjax import checks, demo
+from jetjax.cli import options
+from jetjax.extras import require_extra
+
+_KEY_VARIABLE = "JETJAX_API_KEY"
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--host", default="127.0.0.1", help="default: 127.0.0.1")
+    add("--port", type=int, default=8000, help="default: 8000; 0 takes a free one")
+    add("--api-key", help=f"what clients must send (default: {_KEY_VARIABLE}, if it is set)")
+    add("--no-api-key", action="store_true", help="let anyone in, also on a public address")
+    add("--allow-origin", action="append", default=[], metavar="URL", help="a site that may call")
+    add("--served-model-name", metavar="NAME", help="default: the value of --model")
+    add("--admin", action="store_true", help="add routes to sleep, wake and take new weights")
+    add("--max-queue", type=int, default=1024, metavar="N", help="samples that may wait")
+    add("--stuck-seconds", type=float, default=600, help="a longer step fails /health and requests")
+    options.add_model(parser)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    for module in ("fastapi", "uvicorn", "prometheus_client"):
+        require_extra("serve", module, "jetjax serve")
+    from jetjax.server.guards import is_loopback
+    from jetjax.server.running import ServerConfig, open_server, serve, share_the_interpreter
+
+    key = os.environ.get(_KEY_VARIABLE) if arguments.api_key is None else arguments.api_key
+    if key is not None and (not key.strip() or arguments.no_api_key):
+        raise ValueError(f"--api-key or {_KEY_VARIABLE} is empty, or is set beside --no-api-key")
+    if key is None and not arguments.no_api_key and not is_loopback(arguments.host):
+        raise ValueError(f"on {arguments.host!r} others can call: pass --api-key, or --no-api-key")
+    is_demo = arguments.model in (None, "demo")
+    config = ServerConfig(
+        name=arguments.served_model_name or arguments.model or "demo",
+        api_key=key and key.strip(),
+        origins=arguments.allow_origin,
+        admin=arguments.admin,
+        max_queue=checks.whole_number("--max-queue", arguments.max_queue, 0),
+        stuck_seconds=arguments.stuck_seconds,
+        examples=[problem.question for problem in demo.quiz(4).problems] if is_demo else (),
+    )
+    limits = options.engine_config(arguments)
+
+    async def main(listener: socket.socket) -> None:
+        host, port = listener.getsockname()[:2]
+        notice = f"jetjax: ready at http://{f'[{host}]' if ':' in host else host}:{port}"
+        async with open_server(lambda: options.load(arguments), limits, config, listener) as parts:
+            # Once it has shut down in good order, uvicorn raises the signal again.
+            signal.signal(signal.SIGTERM, lambda *_: setattr(parts[0], "should_exit", True))
+            await serve(*parts, listener, lambda: print(notice, file=sys.stderr, flush=True))
+
+    port = checks.whole_number("--port", arguments.port, 0, 65535)
+    with _bind(arguments.host, port) as listener, share_the_interpreter():
+        asyncio.run(main(listener))
+
+
+def _bind(host: str, port: int) -> socket.socket:
+    """Before the model loads, so that a port that is taken shows at once."""
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    return socket.create_server((host, port), family=family, backlog=2048)

@@ -1,0 +1,1 @@
+"""`jetjax serve`: OpenAI's API over an `AsyncEngine`, and a page that shows the denoising."""

@@ -1,0 +1,76 @@
+"""Errors in OpenAI's shape."""
+
+import contextlib
+import json
+import logging
+import re
+import traceback
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from fastapi import Response
+
+from jetjax.engine.async_engine import EngineUnavailableError
+from jetjax.memory import OutOfMemoryError
+from jetjax.outputs import NonFiniteLogitsError
+
+logger = logging.getLogger("jetjax")
+
+_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+
+
+class ApiError(Exception):
+    def __init__(
+        self, status: int, message: str, param: str | None = None, code: str | None = None
+    ) -> None:
+        super().__init__(message)
+        self.status, self.param, self.code = status, param, code
+
+    @classmethod
+    def of(cls, error: Exception) -> "ApiError":
+        """For whatever went wrong once a request had been accepted."""
+        if isinstance(error, ApiError):
+            return error
+        if isinstance(error, EngineUnavailableError | OutOfMemoryError):
+            return cls(503, str(error))
+        if isinstance(error, ValueError):
+            return cls(500 if isinstance(error, NonFiniteLogitsError) else 400, str(error))
+        # Without the error's own message, which may quote a prompt.
+        frames = "".join(traceback.format_tb(error.__traceback__))
+        logger.error("a request failed with a %s:\n%s", type(error).__name__, frames)
+        return cls(500, f"the server failed with a {type(error).__name__}")
+
+    def body(self) -> dict[str, Any]:
+        kind = _TYPES.get(
+            self.status, "server_error" if self.status >= 500 else "invalid_request_error"
+        )
+        return {
+            "error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}
+        }
+
+    def response(self) -> Response:
+        # OpenAI's clients retry a 500, and it would only fail again.
+        headers = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}
+        headers[500] = {"x-should-retry": "false"}
+        return json_response(self.body(), self.status, headers.get(self.status))
+
+
+def json_response(content: Any, status: int = 200, headers: Any = None) -> Response:
+    return Response(json.dumps(content), status, headers, "application/json")
+
+
+def refuse(param: str, problem: str) -> ApiError:
+    return ApiError(400, f"{param} {problem}", param)
+
+
+@contextlib.contextmanager
+def blaming(default: str | None, fields: Mapping[str, str] | None = None) -> Iterator[None]:
+    """Makes a 400 of a `ValueError`. `fields` maps jetjax's names for settings to the request's."""
+    try:
+        yield
+    except ValueError as error:
+        words = re.findall(r"\w+", message := str(error))
+        param = next((fields[word] for word in words if fields and word in fields), default)
+        code = "context_length_exceeded" if re.search("is too long|never fit", message) else None
+        message = message if param is None or param in words else f"{param}: {message}"
+        raise ApiError(400, message, param, code) from error

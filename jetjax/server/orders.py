@@ -1,0 +1,192 @@
+"""Reads a chat or a completions request into an `Order`. That can take long: use a thread."""
+
+import contextlib
+import dataclasses
+import json
+from collections.abc import Callable
+from typing import Any
+
+from jetjax import checks
+from jetjax.config import MOST_TOP_LOGPROBS, GenerationConfig
+from jetjax.decoding.thought import thought_after
+from jetjax.engine.task import Task
+from jetjax.model.params import Params
+from jetjax.server import tools
+from jetjax.server.errors import blaming, refuse
+from jetjax.server.settings import Fields, make_config
+
+type MakeTasks = Callable[[list[Any], GenerationConfig], list[Task]]
+
+_TAIL = 16  # Tokens at the end of a prompt, which hold any tag and the whitespace after it.
+
+
+@dataclasses.dataclass(kw_only=True)
+class Order:
+    """What to generate, and how to reply."""
+
+    chat: bool
+    stream: bool
+    include_usage: bool
+    every_step: bool
+    token_ids: bool  # With each one's step.
+    ids_as_tokens: bool
+    logprobs: bool = False
+    echoes: list[str] | None = None  # Each prompt's text.
+    tool_names: tuple[str, ...] = ()  # That calls are read for.
+    parallel_calls: bool = True
+    tasks: list[Task] = dataclasses.field(default_factory=list)
+
+    @property
+    def samples(self) -> int:
+        return sum(task.config.n for task in self.tasks)
+
+
+def read_completions(fields: Fields, params: Params, make_tasks: MakeTasks) -> Order:
+    order, prompts, settings = _start(fields, chat=False), fields.take("prompt"), fields.settings()
+    if isinstance(prompts, str) or (
+        isinstance(prompts, list) and prompts and type(prompts[0]) is int
+    ):
+        prompts = [prompts]
+    if not prompts or not isinstance(prompts, list) or not all(map(_is_text_or_ids, prompts)):
+        raise refuse("prompt", "must be a string, token ids, or a list of either")
+    if (count := fields.take("logprobs", False)) is not False:
+        with blaming("logprobs"):
+            settings["top_logprobs"] = checks.whole_number("logprobs", count, 0, MOST_TOP_LOGPROBS)
+        order.logprobs = True
+    echo = fields.flag("echo")
+    order.tasks = _tasks(fields, params, make_tasks, prompts, settings, "prompt")
+    if echo:
+        tokenizer = params.tokenizer
+        order.echoes = [
+            prompt
+            if isinstance(prompt, str)
+            else tokenizer.text(prompt, special_tokens=True)
+            if tokenizer
+            else ""
+            for prompt in prompts
+        ]
+    return order
+
+
+def read_chat(fields: Fields, params: Params, make_tasks: MakeTasks) -> Order:
+    order, settings = _start(fields, chat=True), fields.settings()
+    messages, variables = read_messages(fields)
+    order.logprobs, settings["top_logprobs"] = (
+        fields.flag("logprobs"),
+        fields.take("top_logprobs", 0),
+    )
+    if settings["top_logprobs"] and not order.logprobs:
+        raise refuse("top_logprobs", "needs logprobs to be true")
+    # Output that a grammar holds from its first token on has no room for a thought.
+    free = _read_tools(fields, order, variables.get("tools"), settings)
+    settings["chat_template_kwargs"] = variables
+    fields.origins |= {name: name for name in ("top_logprobs", "chat_template_kwargs", "tools")}
+    [task] = _tasks(fields, params, make_tasks, [messages], settings, "messages")
+    if free and params.tokenizer is not None:
+        end = params.tokenizer.text(task.prompt[-_TAIL:], special_tokens=True)
+        task = task._replace(thought=thought_after(end))
+    order.tasks = [task]
+    return order
+
+
+def read_messages(fields: Fields) -> tuple[list[dict[str, Any]], dict[str, Any]]:
+    """The messages as a chat template expects them, and its variables."""
+    messages, variables = fields.take("messages"), fields.take("chat_template_kwargs", {})
+    if (
+        not messages
+        or not isinstance(messages, list)
+        or not all(isinstance(m, dict) for m in messages)
+    ):
+        raise refuse("messages", "must be a list of objects, each with a role and content")
+    if not isinstance(variables, dict):
+        raise refuse("chat_template_kwargs", "must be an object")
+    if given := fields.take("tools"):
+        variables["tools"] = given
+    if continues := fields.flag("continue_final_message"):
+        variables["continue_final_message"] = True
+    if fields.flag("add_generation_prompt", not continues) == continues:
+        variables["add_generation_prompt"] = continues
+    return list(map(_native, messages)), variables
+
+
+def _start(fields: Fields, *, chat: bool) -> Order:
+    stream, options = fields.flag("stream"), fields.take("stream_options", {})
+    if not isinstance(options, dict) or (options and not stream):
+        raise refuse("stream_options", "must be an object, and needs stream to be true")
+    own = Fields({name: value for name, value in options.items() if value is not None})
+    usage, every_step = own.flag("include_usage"), own.flag("every_step")
+    own.require_all_taken()
+    return Order(
+        chat=chat,
+        stream=stream,
+        include_usage=usage,
+        every_step=every_step,
+        token_ids=fields.flag("return_token_ids"),
+        ids_as_tokens=fields.flag("return_tokens_as_token_ids"),
+    )
+
+
+def _tasks(
+    fields: Fields,
+    params: Params,
+    make_tasks: MakeTasks,
+    prompts: list[Any],
+    settings: dict[str, Any],
+    prompt_field: str,
+) -> list[Task]:
+    fields.require_all_taken()
+    with blaming(None, fields.origins | {"prompts": prompt_field}):
+        config = make_config(params, settings, len(prompts))
+    with blaming(prompt_field, fields.origins):
+        return make_tasks(prompts, config)
+
+
+def _is_text_or_ids(prompt: Any) -> bool:
+    return isinstance(prompt, str) or (isinstance(prompt, list) and {*map(type, prompt)} == {int})
+
+
+def _native(message: dict[str, Any]) -> dict[str, Any]:
+    """OpenAI's clients send a call's arguments as JSON text, which a template may quote again."""
+    if message.get("reasoning") and not message.get("reasoning_content"):
+        message["reasoning_content"] = message["reasoning"]
+    calls = message.get("tool_calls")
+    for call in calls if isinstance(calls, list) else ():
+        with contextlib.suppress(TypeError, LookupError, ValueError, RecursionError):
+            if isinstance(arguments := json.loads(call["function"]["arguments"]), dict):
+                call["function"]["arguments"] = arguments
+    if message.get("role") == "assistant" and message.get("content") is None:
+        message["content"] = ""  # A reply that was cut within its thought has none.
+    return message
+
+
+def _read_tools(fields: Fields, order: Order, given: Any, settings: dict[str, Any]) -> bool:
+    """Adds the grammar that the choice of tool needs. Says whether the output's start is free."""
+    with blaming("tools"):
+        functions = tools.functions_of([] if given is None else given)
+    choice = fields.take("tool_choice", "auto")
+    order.parallel_calls, named = fields.flag("parallel_tool_calls", True), isinstance(choice, dict)
+    with blaming("tool_choice"):
+        if named:
+            name: Any = isinstance(choice.get("function"), dict) and choice["function"].get("name")
+            functions = {name: functions[checks.one_of("function", name, functions)]}
+        elif checks.one_of("tool_choice", choice, ("auto", "none", "required")) == "none":
+            functions = {}
+    required, has_grammar = named or choice == "required", "grammar" in settings
+    if required and (has_grammar or not functions):
+        problem = (
+            f"cannot be combined with {fields.origins['grammar']}" if has_grammar else "needs tools"
+        )
+        raise refuse("tool_choice", problem)
+    if has_grammar:
+        return False
+    order.tool_names = tuple(functions)
+    if required or any(function.get("strict") for function in functions.values()):
+        several, fields.origins["grammar"] = order.parallel_calls and not named, "tools"
+        with blaming("tools"):
+            if not all(isinstance(f.get("parameters") or {}, dict) for f in functions.values()):
+                raise ValueError("a function's parameters must be a JSON schema")
+            grammar = tools.calls_grammar(
+                [*functions.values()], several=several, optional=not required
+            )
+        settings["grammar"] = grammar
+    return not required

@@ -1,0 +1,80 @@
+"""Puts the engine, the routes and the guards together, and runs them on a socket."""
+
+import asyncio
+import contextlib
+import dataclasses
+import socket
+import sys
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+
+import uvicorn
+from starlette.middleware.cors import CORSMiddleware
+from starlette.types import ASGIApp
+
+from jetjax.config import EngineConfig
+from jetjax.engine.async_engine import AsyncEngine
+from jetjax.model.params import Params
+from jetjax.server.app import make_app
+from jetjax.server.guards import Guard, is_loopback
+from jetjax.server.service import Service
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ServerConfig:
+    name: str
+    api_key: str | None = None
+    origins: Sequence[str] = ()
+    admin: bool = False
+    max_queue: int = 1024  # Samples that wait, beyond those that run.
+    stuck_seconds: float = 600
+    examples: Sequence[str] = ()
+    access_log: bool = True
+
+
+@contextlib.contextmanager
+def share_the_interpreter() -> Iterator[None]:
+    """A step takes the interpreter's lock several times, and would wait 5 ms for each."""
+    usual = sys.getswitchinterval()
+    sys.setswitchinterval(0.0005)
+    try:
+        yield
+    finally:
+        sys.setswitchinterval(usual)
+
+
+@contextlib.asynccontextmanager
+async def open_server(
+    load: Callable[[], Params], limits: EngineConfig, config: ServerConfig, listener: socket.socket
+) -> AsyncIterator[tuple[uvicorn.Server, Service]]:
+    """Nothing but the engine holds on to what `load` returns."""
+    params = load()
+    async with AsyncEngine(params, limits, stuck_seconds=config.stuck_seconds) as engine:
+        service = Service(engine, params, config.name, config.max_queue)
+        del params
+        app: ASGIApp = make_app(service, list(config.examples), admin=config.admin)
+        app = Guard(app, config.api_key, config.origins, is_loopback(listener.getsockname()[0]))
+        if config.origins:
+            app = CORSMiddleware(app, config.origins, ("GET", "POST"), allow_headers=("*",))
+        level = "info" if config.access_log else "warning"
+        yield (
+            uvicorn.Server(uvicorn.Config(app, lifespan="off", ws="none", log_level=level)),
+            service,
+        )
+
+
+async def serve(
+    server: uvicorn.Server, service: Service, listener: socket.socket, on_warm: Callable[[], None]
+) -> None:
+    """Until a signal or `server.should_exit`. Requests that are under way then finish."""
+    running = asyncio.create_task(server.serve([listener]))
+    warming = asyncio.create_task(service.warm_up())
+    try:
+        await asyncio.wait([running, warming], return_when=asyncio.FIRST_COMPLETED)
+        if warming.done():
+            warming.result()
+            on_warm()
+        await asyncio.shield(running)
+    finally:
+        server.should_exit = True
+        warming.cancel()
+        await asyncio.wait([running])

@@ -1,0 +1,168 @@
+"""Reasoning and tool calls: the parsers at every split, and a scripted model behind a server."""
+
+import dataclasses
+import itertools
+import json
+
+import jax
+import numpy as np
+import pytest
+
+import jetjax
+from jetjax.decoding.thought import ThoughtSplitter
+from jetjax.model.tokenizer import with_token_range
+from jetjax.server.tools import CallSplitter
+from tests.helpers import END_OF_TURN, GOLDEN
+from tests.server.harness import ask, running
+
+
+def call(name="f", arguments='{"a": 1}'):
+    return f'<tool_call>\n{{"name": "{name}", "arguments": {arguments}}}\n</tool_call>'
+
+
+TRICKY = '{"a": "</tool_call> \\" <think>"}'
+CASES = [
+    ("possible", "  plain <think> text\n", "", "  plain <think> text\n", []),
+    ("possible", "<thin", "", "<thin", []),
+    ("possible", "\n<think>\na </th b\n</think>\n\nHi ", "a </th b", "Hi ", []),
+    ("possible", "<think>never closed </t", "never closed </t", "", []),
+    ("open", "\nso</think>yes", "so", "yes", []),
+    ("none", "<think>a</think>", "", "<think>a</think>", []),
+    ("open", f"a</think>\nb\n{call()}\n{call('g', '{}')}\n", "a", "b", ['{"a": 1}', "{}"]),
+    ("none", f"{call(arguments=TRICKY)} c", "", "c", [TRICKY]),
+    ("none", f"a {call('unknown')} {call()}", "", f"a {call('unknown')}", ['{"a": 1}']),
+    ("none", f"a\n{call(arguments='{oops')}", "", f"a\n{call(arguments='{oops')}", []),
+    ("none", call().removesuffix("</tool_call>"), "", "", ['{"a": 1}']),
+    ("none", "a <tool_call>\n{", "", "a <tool_call>\n{", []),
+]
+
+
+@pytest.mark.parametrize(("start", "text", "thought", "content", "arguments"), CASES)
+def test_where_the_text_is_cut_changes_nothing(start, text, thought, content, arguments):
+    pairs = ([text[:at], text[at:]] for at in range(len(text) + 1))
+    for pieces in ([text], list(text), *pairs):
+        thoughts, calls, got = ThoughtSplitter(start), CallSplitter(("f", "g")), ["", "", []]
+        for count, piece in enumerate(pieces, 1):
+            own, answer = thoughts.feed(piece, final=count == len(pieces))
+            said, made = calls.feed(answer, finish_reason="stop" if count == len(pieces) else None)
+            got = [got[0] + own, got[1] + said, got[2] + [each.arguments for each in made]]
+        assert got == [thought, content, arguments], pieces
+
+
+# The model writes each of these after the one before it, and then ends its turn.
+SCRIPT = ["Answer:", "<think>", "\nQuestion: why?\n", "</think>", "\n\nSure.", " Question: next"]
+SCRIPT += ["<tool_call>", '\n{"name": "f", "arguments": {"a"', ": 1}}\n", "</tool_call>"]
+TEMPLATE = (
+    "{{ tools | tojson if tools }}{% for m in messages if m.role != 'developer' %}"
+    "[{{ m.role }}:{{ m.reasoning_content or '' }}:{{ m.content + '' }}"
+    "{% for c in m.tool_calls or [] %}{{ c.function | tojson }}{% endfor %}]"
+    "{% endfor %}{{ start or 'Answer:' }}"
+)
+PARAMETERS = {
+    "properties": {"a": {"enum": [1, 2]}},
+    "required": ["a"],
+    "additionalProperties": False,
+}
+TOOLS = [{"type": "function", "function": {"name": n, "parameters": PARAMETERS}} for n in "fg"]
+CHAT = [{"role": "user", "content": "Hi"}]
+
+
+@pytest.fixture(scope="module")
+def scripted():
+    params = jetjax.load(GOLDEN / "sdar", dtype="float32", attention="causal")
+    params.tokenizer.add_tokens(SCRIPT)
+    params.tokenizer.chat_template = TEMPLATE
+    weights = jax.tree.map(lambda weight: np.zeros(weight.shape, np.float32), params.weights)
+    weights["final_norm"][:] = weights["embedding"][:, -1] = 1
+    tokens = [*params.tokenizer.convert_tokens_to_ids(SCRIPT), END_OF_TURN]
+    for feature, (token, following) in enumerate(itertools.pairwise(tokens)):
+        weights["embedding"][token, feature], weights["head"][following, feature] = 9, 9
+    model = with_token_range(params.config, params.tokenizer)
+    with running(
+        dataclasses.replace(params, weights=weights, config=model), {"num_pages": 64}
+    ) as own:
+        yield own
+
+
+def reply(server, start=None, **fields):
+    """The thought, the content, the calls and the reason, which a stream must add up to as well."""
+    request = {"model": "tiny", "messages": CHAT, "seed": 0, **fields}
+    request["extra_body"] = {"chat_template_kwargs": {"start": start}}
+    [whole] = server.client.chat.completions.create(**request).choices
+    chunks = [
+        each.choices[0] for each in server.client.chat.completions.create(**request, stream=True)
+    ]
+    results = []
+    for parts, reason in (([whole.message], whole), ([each.delta for each in chunks], chunks[-1])):
+        texts = [
+            "".join(getattr(p, name, None) or "" for p in parts)
+            for name in ("reasoning_content", "content")
+        ]
+        calls = [
+            (c.function.name, json.loads(c.function.arguments))
+            for p in parts
+            for c in p.tool_calls or ()
+        ]
+        results.append((*texts, calls, reason.finish_reason))
+    assert results[0] == results[1]
+    return results[0]
+
+
+THOUGHT, ANSWER = "Question: why?", "Sure. Question: next"
+
+
+@pytest.mark.parametrize(
+    ("fields", "expected"),
+    [
+        ({"tools": TOOLS}, (THOUGHT, ANSWER, [("f", {"a": 1})], "tool_calls")),
+        (
+            {"tools": TOOLS, "tool_choice": "none"},
+            (THOUGHT, ANSWER + "".join(SCRIPT[6:]), [], "stop"),
+        ),
+        ({"tools": TOOLS, "max_tokens": 7}, (THOUGHT, ANSWER + "".join(SCRIPT[6:8]), [], "length")),
+        ({"max_tokens": 2}, (THOUGHT + "\n", "", [], "length")),
+        ({"stop": ["Question:", "\n\n"]}, (THOUGHT, "Sure. ", [], "stop")),
+        ({"stop": "Question:", "start": "<think>"}, (THOUGHT, "Sure. ", [], "stop")),
+        ({"stop": "Question:", "start": "</think>"}, ("", "\n\nSure. ", [], "stop")),
+    ],
+)
+def test_a_thought_an_answer_and_a_call_come_apart(scripted, fields, expected):
+    assert reply(scripted, **fields) == expected
+
+
+def test_a_schemas_output_is_content_even_where_the_prompt_opens_a_thought(scripted):
+    schema = {"name": "own", "schema": {"type": "object", **PARAMETERS}}
+    got = reply(scripted, "<think>", response_format={"type": "json_schema", "json_schema": schema})
+    assert got in [("", f'{{"a": {value}}}', [], "stop") for value in (1, 2)]
+
+
+def test_a_grammar_enforces_the_choice_of_tool(scripted):
+    named = {"type": "function", "function": {"name": "g"}}
+    thought, content, [(name, arguments)], reason = reply(scripted, tools=TOOLS, tool_choice=named)
+    assert (thought, content, name, reason) == ("", "", "g", "tool_calls")
+    assert arguments in ({"a": 1}, {"a": 2})
+    *_, calls, reason = reply(
+        scripted, tools=TOOLS, tool_choice="required", parallel_tool_calls=False
+    )
+    assert (len(calls), reason) == (1, "tool_calls")
+    # The script would call f.
+    strict = [{"type": "function", "function": TOOLS[1]["function"] | {"strict": True}}]
+    thought, content, [(name, _)], _ = reply(scripted, tools=strict, parallel_tool_calls=False)
+    assert (thought, content, name) == (THOUGHT, ANSWER, "g")
+
+
+def test_a_reply_goes_back_as_history_in_the_templates_own_form(scripted):
+    [choice] = scripted.client.chat.completions.create(
+        model="tiny", messages=CHAT, tools=TOOLS
+    ).choices
+    result = {"role": "tool", "tool_call_id": choice.message.tool_calls[0].id, "content": "42"}
+    messages = [
+        {"role": "developer", "content": "Be kind"},
+        choice.message.model_dump() | {"content": None},
+        result,
+    ]
+    tokens = ask(scripted.port, "/tokenize", {"messages": messages})[1]["tokens"]
+    assert ask(scripted.port, "/detokenize", {"tokens": tokens})[1]["prompt"] == (
+        f'[system::Be kind][assistant:{THOUGHT}:{{"arguments": {{"a": 1}}, "name": "f"}}]'
+        "[tool::42]Answer:"
+    )
