@@ -1,6 +1,6 @@
 """jetjax: a JAX and Pallas inference engine for block-diffusion language models."""
 
-from jetjax import compat, demo, samplers, speculation
+from jetjax import compat, demo, lora, samplers, speculation
 from jetjax.api import generate, release, stream
 from jetjax.config import EngineConfig, GenerationConfig
 from jetjax.decoding.grammar.grammar import Grammar
@@ -10,8 +10,10 @@ from jetjax.memory import OutOfMemoryError
 from jetjax.model.checkpoint.export import export
 from jetjax.model.checkpoint.saving import save
 from jetjax.model.config import ModelConfig
+from jetjax.model.forward import Forward, forward, logits, unembed
 from jetjax.model.loading import init, load
-from jetjax.model.params import Params, logits
+from jetjax.model.loss import diffusion_loss
+from jetjax.model.params import Params
 from jetjax.model.sharding import make_mesh
 from jetjax.outputs import Completion, Edit, EngineStats, Metrics, NonFiniteLogitsError, Update
 from jetjax.rollouts.batch import ReplayBatch
@@ -32,6 +34,7 @@ __all__ = [
     "EngineConfig",
     "EngineStats",
     "EngineUnavailableError",
+    "Forward",
     "GenerationConfig",
     "Grammar",
     "Hole",
@@ -47,11 +50,14 @@ __all__ = [
     "compare_samplers",
     "compat",
     "demo",
+    "diffusion_loss",
     "export",
+    "forward",
     "generate",
     "init",
     "load",
     "logits",
+    "lora",
     "make_mesh",
     "release",
     "replay",
@@ -61,4 +67,5 @@ __all__ = [
     "show",
     "speculation",
     "stream",
+    "unembed",
 ]

@@ -48,7 +48,7 @@ def test_a_step_names_the_limits_and_the_engine_recovers(sdar, monkeypatch):
             lambda _: jetjax.load(GOLDEN / "sdar"),
             "16-bit dtype",
         ),
-        ("jetjax.model.transformer.dense_logits", lambda p: jetjax.logits(p, [[1]]), "fewer"),
+        ("jetjax.model.forward._logits", lambda p: jetjax.logits(p, [[1]]), "fewer"),
         (
             "jetjax.rollouts.replay._replay",
             lambda params: jetjax.replay(params, jetjax.generate(params, [ids(9)], config())),

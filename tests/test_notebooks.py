@@ -28,8 +28,15 @@ assert min(figures, key=lambda name: figures[name]["forward_passes,none"]) == "c
 assert (order.count, order.city) == (12, "Lisbon")
 assert all(own[0] >= free[0] and own[1] > free[1] for free, own in figures)
 assert 2 * passes[True] <= passes[False]""",
+    "inside": """
+assert completion.text == "3, 7, 19, 25, 42, 61, 88"
+assert sure[-1][masked].mean() > 0.9 > sure[0][masked].mean()
+assert patched[0].endswith("77") and patched[1].endswith("88"), patched""",
     "rl": """
 assert after > before + 0.12, (before, after)
+assert len(history) == 16 and kls[0] < 1e-4 < kls[-1]
+merged = jetjax.lora.merge(params, adapter)
+assert jax.tree.all(jax.tree.map(lambda a, b: np.allclose(a, b, atol=1e-5), tuned, merged))
 import tempfile
 with tempfile.TemporaryDirectory() as folder:  # Orbax must cope with the kernel's event loop.
     jetjax.save(params, folder)

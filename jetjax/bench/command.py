@@ -11,14 +11,14 @@ from jax.sharding import Mesh
 
 import jetjax
 from jetjax import checks, devices
-from jetjax.bench import grammar, rejection, scoring, serve, start
+from jetjax.bench import grammar, rejection, scoring, serve, start, training
 from jetjax.bench.measure import HEADER, cached_tokens, measure
 from jetjax.bench.roofline import ceilings_of
 from jetjax.bench.workloads import DEFAULT_WORKLOADS, WORKLOADS
 from jetjax.model.weights import count_weights
 from pallas_kernels.backends import BACKENDS
 
-_EXTRAS = ("start", "rejection", "grammar", "score", "serve")
+_EXTRAS = ("start", "rejection", "grammar", "score", "serve", "replay")
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -27,7 +27,8 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         nargs="*",
         metavar="WORKLOAD",
         help=f"{', '.join(WORKLOADS)}, start for a new process's first call, rejection for that "
-        "kernel, grammar for what one costs, score, or serve (default: those of SDAR-4B)",
+        "kernel, grammar for what one costs, score, serve, or replay for its gradient "
+        "(default: those of SDAR-4B)",
     )
     parser.add_argument("--model", help="a config.json or its folder (default: the workload's)")
     parser.add_argument(
@@ -56,6 +57,7 @@ def run(arguments: argparse.Namespace, mesh: Mesh | None) -> None:
         _grammars(arguments, mesh) if "grammar" in wanted else (),
         _scoring(arguments, mesh) if "score" in wanted else (),
         _server(arguments, mesh) if "serve" in wanted else (),
+        _training(arguments, mesh) if "replay" in wanted else (),
         _rejection(arguments) if "rejection" in wanted else (),
     ):
         if not isinstance(item, str):
@@ -118,6 +120,12 @@ def _server(arguments: argparse.Namespace, mesh: Mesh | None) -> Iterator[Any]:
     params = jetjax.init(arguments.model or batch.model, mesh=mesh)
     yield _heading(serve.HEADER, params)
     yield serve.measure_server(params, batch, arguments.backend, arguments.runs)
+
+
+def _training(arguments: argparse.Namespace, mesh: Mesh | None) -> Iterator[Any]:
+    params = jetjax.init(arguments.model or WORKLOADS["batch"].model, mesh=mesh)
+    yield _heading(training.HEADER, params)
+    yield from training.measure_gradients(params, arguments.runs, arguments.shrink)
 
 
 def _rejection(arguments: argparse.Namespace) -> Iterator[Any]:

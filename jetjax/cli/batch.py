@@ -35,6 +35,9 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         "--prompt-template", metavar="TEXT", help='a prompt made of fields, as "Q: {question}"'
     )
     group.add_argument("--shard", metavar="I/N", help="run only part I of N, counted from 0")
+    group.add_argument(
+        "--for-replay", action="store_true", help="add what ReplayBatch.from_records needs"
+    )
 
 
 def is_asked_for(arguments: argparse.Namespace) -> bool:
@@ -43,7 +46,7 @@ def is_asked_for(arguments: argparse.Namespace) -> bool:
     for name in ("input_format", "prompt_field", "prompt_template", "shard"):
         if getattr(arguments, name) is not None and arguments.output is None:
             raise ValueError(f"--{name.replace('_', '-')} needs --input FILE")
-    return arguments.output is not None
+    return arguments.output is not None or arguments.for_replay
 
 
 def run(
@@ -107,7 +110,7 @@ def _settings(arguments: argparse.Namespace, config: jetjax.GenerationConfig) ->
     if isinstance(grammar := config.grammar, jetjax.Grammar):
         digest = hashlib.sha256(grammar.text.encode()).hexdigest()[:16]
         settings["grammar"] = f"{grammar.kind} {digest}"
-    flags = ("raw", "quantize", "prompt_field", "prompt_template")
+    flags = ("raw", "quantize", "prompt_field", "prompt_template", "for_replay")
     others = {name: getattr(arguments, name) for name in flags}
     others["max_length"] = options.engine_config(arguments).max_length
     return json.loads(json.dumps(settings | {name: v for name, v in others.items() if v}))

@@ -37,12 +37,11 @@ def run(arguments: argparse.Namespace) -> None:
         raise ValueError(f"give a prompt or --input FILE{', not both' if texts else ''}")
     if "" in texts:
         raise ValueError(f"prompt {texts.index('')} is empty")
-    if batch.is_asked_for(arguments) or any(
-        figures.values()
-    ):  # Only JSON Lines has room for those.
+    if batch.is_asked_for(arguments) or any(figures.values()):  # Only JSON Lines can hold those.
         if arguments.watch:
             raise ValueError(
-                "--watch cannot be combined with --input or --output, --trace or --top-logprobs"
+                "--watch cannot be combined with --input or --output, --trace, --top-logprobs or "
+                "--for-replay"
             )
         batch.run(arguments, config, limits)
         return

@@ -43,8 +43,21 @@ def token_logprobs(
     tokens: Int[Array, "*rows"],
     temperature: Float[Array, "*#rows"],
 ) -> Float[Array, "*rows"]:
-    # Shifted first, so that a temperature near 0 cannot overflow.
-    logits -= jax.lax.stop_gradient(logits.max(axis=-1, keepdims=True))
-    logits *= invert_temperature(temperature)[..., None]
+    logits = _tempered(logits, temperature)
     own = jnp.take_along_axis(logits, tokens[..., None], axis=-1)[..., 0]
     return own - jnp.log(jnp.exp(logits).sum(axis=-1))
+
+
+def all_logprobs(
+    logits: Float[Array, "*rows vocab"], temperature: Float[Array, "*#rows"]
+) -> Float[Array, "*rows vocab"]:
+    """They are finite, so that each can be multiplied by its probability."""
+    return jax.nn.log_softmax(jnp.maximum(_tempered(logits, temperature), -1e30))
+
+
+def _tempered(
+    logits: Float[Array, "*rows vocab"], temperature: Float[Array, "*#rows"]
+) -> Float[Array, "*rows vocab"]:
+    # Shifted first, so that a temperature near 0 cannot overflow.
+    logits -= jax.lax.stop_gradient(logits.max(axis=-1, keepdims=True))
+    return logits * invert_temperature(temperature)[..., None]

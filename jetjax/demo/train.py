@@ -15,8 +15,6 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 import jetjax
 from jetjax import checks
 from jetjax.demo import data
-from jetjax.model import transformer
-from jetjax.model.attention import DenseAttention
 from jetjax.model.checkpoint.files import empty_destination
 
 CONFIG = {
@@ -34,49 +32,24 @@ CONFIG = {
 }
 # Each example takes one of these. With blocks of 1 it also learns to read left to right.
 _BLOCK_LENGTHS = (*range(1, 17), 4, 4, 8, 8, 8, 16, 16, 16)
-_WINDOW = 80  # The most positions in the blocks that an answer touches.
 _STEPS_PER_LOT = 500
 
 
-def block_diffusion_loss(
+def answer_loss(
     params: jetjax.Params,
-    tokens: Int[Array, "length"],
-    start: Int[Array, ""],
-    end: Int[Array, ""],
+    tokens: Int[Array, "batch length"],
+    start: Int[Array, "batch"],
+    end: Int[Array, "batch"],
     key: PRNGKeyArray,
 ) -> Float[Array, ""]:
-    """The bound of BD3-LM (arXiv 2503.09573) on the answer's negative log-likelihood.
-
-    One pass runs the clean text and a noised copy of the answer's blocks, each of which sees itself
-    and the clean blocks before it. In place of a masking rate, a block draws its number of masks,
-    which gives the same bound with less variance (LLaDA, arXiv 2502.09992).
-    """
-    length_key, count_key, order_key = jax.random.split(key, 3)
-    block_length = jax.random.choice(length_key, jnp.array(_BLOCK_LENGTHS))
-    clean = jnp.arange(len(tokens))
-    noised = start - start % block_length + jnp.arange(_WINDOW)
-    targets, block = tokens.take(noised, mode="clip"), noised // block_length
-
-    open_ = (noised >= start) & (block * block_length < end)
-    peers = (block[:, None] == block[None]) & open_[None]
-    size = peers.sum(axis=1)
-    share = jax.random.uniform(count_key, (_WINDOW,))[block - block[0]]
-    count = 1 + (share * size).astype(jnp.int32)
-    order = jax.random.uniform(order_key, (_WINDOW,))
-    masked = open_ & ((peers & (order[None] < order[:, None])).sum(axis=1) < count)
-
-    inputs = jnp.concatenate([tokens, jnp.where(masked, params.config.mask_token_id or 0, targets)])
-    positions = jnp.concatenate([clean, noised])
-    is_noised, blocks = jnp.arange(len(inputs)) >= len(tokens), positions // block_length
-    earlier = (blocks[None] < blocks[:, None]) & ~is_noised[None]
-    own = (blocks[None] == blocks[:, None]) & (is_noised[None] == is_noised[:, None])
-    attention = DenseAttention((earlier | own)[None])
-    hidden = transformer.hidden_states(
-        params.config, params.weights, inputs[None], positions[None], attention
-    )
-    logits = transformer.head(transformer.head_weight(params.weights), hidden[0, len(tokens) :])
-    losses = optax.softmax_cross_entropy_with_integer_labels(logits, targets)
-    return jnp.sum(losses * masked * size / count)
+    """In nats an answer. Its last block is filled up with end-of-turn tokens, which count too."""
+    length_key, mask_key = jax.random.split(key)
+    block_length = jax.random.choice(length_key, jnp.array(_BLOCK_LENGTHS), start.shape)
+    tokens = jnp.pad(tokens, ((0, 0), (0, max(_BLOCK_LENGTHS) - 1)), mode="edge")
+    index = jnp.arange(tokens.shape[1])[None]
+    answer = (index >= start[:, None]) & (index < (end + -end % block_length)[:, None])
+    loss = jetjax.diffusion_loss(params, tokens, answer, mask_key, block_length=block_length)
+    return loss * answer.sum() / len(tokens)
 
 
 def train(steps: int, batch_size: int, seed: int) -> jetjax.Params:
@@ -131,12 +104,10 @@ def _step(
     index: Int[Array, ""],
 ) -> tuple[Any, Any, Float[Array, ""]]:
     tokens, start, end = (column.astype(jnp.int32) for column in batch)
-    keys = jax.random.split(jax.random.fold_in(key, index), len(tokens))
 
     def mean_loss(params: jetjax.Params) -> Float[Array, ""]:
         rounded = jax.tree.map(lambda weight: weight.astype(jnp.bfloat16), params)
-        each = jax.vmap(functools.partial(block_diffusion_loss, rounded))
-        return each(tokens, start, end, keys).mean()
+        return answer_loss(rounded, tokens, start, end, jax.random.fold_in(key, index))
 
     loss, gradient = jax.value_and_grad(mean_loss)(params)
     updates, state = optimiser.update(gradient, state, params)

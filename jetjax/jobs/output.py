@@ -16,6 +16,7 @@ from typing import Any, BinaryIO, NamedTuple
 from jetjax.jobs.prompts import Entry
 from jetjax.jobs.strict_json import strict_json
 from jetjax.outputs import Completion
+from jetjax.rollouts.records import for_replay
 
 FORMAT_VERSION = 2
 _VERSIONS = (1, 2)  # They differ only in how the model's digest is made.
@@ -183,6 +184,7 @@ def _record(entry: Entry, completion: Completion, stamp: Stamp) -> dict[str, Any
         "steps": completion.steps,
         "forward_passes": completion.forward_passes,
         **optional_results(completion),
+        **(for_replay(completion) if stamp.settings.get("for_replay") else {}),
         "jetjax": stamp._asdict(),
     }
     names = beside_results(entry.fields, place.keys() | result.keys())

@@ -15,7 +15,7 @@ ATTENTIONS = ("causal", "block_causal", "full")
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Decoding:
-    """How a model reads its input, and how its authors decode."""
+    """How a model reads its input, and how its authors train and decode."""
 
     attention: Literal["causal", "block_causal", "full"]
     shifted: bool = False  # A position's logits are those of the token before it.
@@ -27,6 +27,7 @@ class Decoding:
     caches: tuple[str, ...] = ("block",)  # The default comes first.
     time_schedule: bool = False  # The quota is a growing share of the masks that are left.
     top_p_first: bool = False
+    loss: str = "bound"  # Its `weighting` in `diffusion_loss`.
     # Its sampling settings. With `own_settings` they hold whatever generation_config.json says.
     recommended: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     own_settings: bool = False
@@ -61,6 +62,7 @@ _FAST_DLLM = Family(
     sampler="confidence_threshold",
     confidence="filtered",
     caches=("block", "sub_block"),
+    loss="complementary",
     recommended=_GREEDY | {"top_p": 0.95},
     own_settings=True,
 )
@@ -70,6 +72,7 @@ _LLADA = Family(
     sampler="low_confidence_static",
     confidence="untempered",
     caches=("none", "prefix", "dual", "var", "block"),
+    loss="bound_by_row",
     recommended=_GREEDY,
 )
 _DREAM = Family(
@@ -100,7 +103,9 @@ _LLADA2 = replace(
 def _a2d(kind: str, architecture: str, network: dict[str, Any]) -> dict[str, Family]:
     """ZHZisZZ/dllm's causal models that were trained on as an MDLM or as a BD3LM."""
     variables = {"enable_thinking": False}
-    mdlm = replace(_LLADA, architecture=architecture, chat_variables=variables, **network)
+    mdlm = replace(
+        _LLADA, architecture=architecture, chat_variables=variables, loss="bound", **network
+    )
     bd3lm = replace(mdlm, attention="block_causal", caches=("anchored", "block"))
     return {kind: mdlm, f"{kind}-bd3lm": replace(bd3lm, tuned_from=kind, called="bd3lm")}
 

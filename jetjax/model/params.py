@@ -1,4 +1,4 @@
-"""`Params`, and the two things that need no checkpoint: random weights and plain logits."""
+"""`Params`: a model, with the checks of its weights, and random ones."""
 
 import dataclasses
 import logging
@@ -9,13 +9,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import serialization
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
-from jaxtyping import Array, ArrayLike, Bool, Float, Int, UInt32
+from jaxtyping import Array, Float, Int, UInt32
 
-from jetjax import checks, memory
-from jetjax.jax_settings import own_settings
-from jetjax.model import transformer
+from jetjax import memory
 from jetjax.model.config import ModelConfig
 from jetjax.model.float8 import float8_shapes, is_float8
 from jetjax.model.sharding import Placement, bytes_on_a_device, placed_shapes
@@ -27,12 +26,30 @@ DTYPES = ("float32", "bfloat16", "float16")
 logger = logging.getLogger("jetjax")
 
 
-@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class Params:
-    """A pytree whose leaves are the weights. `config` and `tokenizer` are static."""
+class WeightTree:
+    """A pytree of `weights` beside static fields, which Flax can train and serialise."""
 
     weights: Weights
+
+    def __init_subclass__(cls) -> None:
+        serialization.register_serialization_state(
+            cls,
+            lambda own: serialization.to_state_dict(own.weights),
+            lambda own, state: dataclasses.replace(
+                own, weights=serialization.from_state_dict(own.weights, state)
+            ),
+        )
+
+    def __contains__(self, name: object) -> bool:  # `TrainState` asks.
+        return name in self.weights
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Params(WeightTree):
+    """A pytree whose leaves are the weights. `config` and `tokenizer` are static."""
+
     config: ModelConfig = dataclasses.field(metadata={"static": True})
     tokenizer: Tokenizer | None = dataclasses.field(default=None, metadata={"static": True})
 
@@ -160,52 +177,6 @@ def _random_weight(
     # Drawn in float32, so that a seed gives one model in every dtype.
     draw = jax.nn.initializers.normal(config.initializer_range)
     return draw(jax.random.wrap_key_data(key), shape, jnp.float32).astype(dtype)
-
-
-@own_settings()
-def logits(
-    params: Params,
-    token_ids: Int[ArrayLike, "batch length"],
-    *,
-    block_length: int | None = None,
-    lengths: Int[ArrayLike, "batch"] | None = None,
-) -> Float[Array, "batch length vocab"]:
-    """Float32 logits under the family's attention mask, before any shift. Pure and cache-free.
-
-    With `lengths`, rows are padded on the right with any ids. Each gives what it gives alone, and
-    its padding gives 0.
-    """
-    check_weights(params)
-    config = params.config
-    # Under jit the ids cannot be checked, and one out of range gives NaN.
-    tokens = token_ids if isinstance(token_ids, jax.core.Tracer) else np.asarray(token_ids)
-    if tokens.ndim != 2 or not tokens.size or not jnp.issubdtype(tokens.dtype, jnp.integer):
-        raise ValueError(
-            f"token_ids must be integers of shape [batch, length], "
-            f"not {tokens.dtype} of shape {list(tokens.shape)}"
-        )
-    real = None if lengths is None else _within_lengths(lengths, *tokens.shape)
-    if isinstance(tokens, np.ndarray) and not isinstance(real, jax.core.Tracer):
-        check_token_ids("token_ids", tokens if real is None else tokens[real], config)
-    block_length = config.resolve_block_length(block_length)
-    if config.full_attention:
-        block_length = tokens.shape[1]
-    ids = tokens.astype(np.int32)
-    with memory.advising("Pass fewer or shorter rows of token_ids at a time"):
-        return transformer.dense_logits(config, params.weights, ids, block_length, real)
-
-
-def _within_lengths(lengths: Any, rows: int, length: int) -> Bool[Any, "rows length"]:
-    traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(lengths))
-    given = jnp.asarray(lengths) if traced else np.asarray(lengths)
-    if given.shape != (rows,) or not jnp.issubdtype(given.dtype, jnp.integer):
-        raise ValueError(
-            f"lengths must be an integer for each of the {rows} rows, "
-            f"not {given.dtype} of shape {list(given.shape)}"
-        )
-    for each in () if traced else given:
-        checks.whole_number("each of lengths", each, 0, length)
-    return given[:, None] > np.arange(length, dtype=np.int32)[None]
 
 
 def check_token_ids(name: str, ids: Int[np.ndarray, "..."], config: ModelConfig) -> None:

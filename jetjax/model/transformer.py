@@ -2,21 +2,24 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float, Int
 
-from jetjax.model.attention import Attention, DenseAttention, PagedAttention, Selection
+from jetjax.model.attention import Attention, PagedAttention, Selection
 from jetjax.model.config import ModelConfig
 from jetjax.model.layer import DecoderLayer, Module, Residual, scores
 from jetjax.model.shards import Shards
 from jetjax.model.weights import Weights
 from pallas_kernels.attention import Pages
 
+MOST_KEPT_VALUES = 2**29  # Activations that a gradient may keep.
+
 type Hidden = Float[Array, "*tokens hidden"]
+type Hook = Callable[[int, Hidden], Hidden]  # Of the number of layers so far, and the stream.
 
 
 class Output(NamedTuple):
@@ -37,16 +40,24 @@ class Transformer(Module):
         attention: Attention,
         cache: Sequence[Pages] | None = None,
         wanted: Selection | None = None,
+        hook: Hook | None = None,
     ) -> Output:
         """With `wanted`, the last layer ends at the cache write for all other tokens.
 
-        The hidden states are then those of the selection.
+        The hidden states are then those of the selection. `hook` replaces the residual stream after
+        the embedding and after each layer, in a pass without a cache.
         """
         config = self.config
         rows = self._embed(tokens.ravel())
         if isinstance(attention, PagedAttention):
             rows = jnp.where(attention.real[:, None], rows, 0)  # Zeros take a GPU less power.
-        x = Residual(rows)
+
+        def hooked(layers: int, x: Residual) -> Residual:
+            if hook is None:
+                return x
+            return Residual(hook(layers, x.rows.reshape(*tokens.shape, -1)).reshape(x.rows.shape))
+
+        x = hooked(0, Residual(rows))
         rotation = config.rope.rotation(jnp.broadcast_to(positions, tokens.shape), config.head_dim)
         new_cache, hits, sparse_layers = [], [], config.sparse_layers
         for index in range(config.num_hidden_layers):
@@ -57,6 +68,7 @@ class Transformer(Module):
             inputs = (x, rotation, attention, None if cache is None else cache[index])
             apply = _recomputed_layer if self.recompute else _apply_layer
             x, pages, hit = apply(kind, self.get_variable("params", name), *inputs)
+            x = hooked(index + 1, x)
             new_cache.append(pages)
             hits.append(hit)
         hidden: Any = self.norm("final_norm", x, self.backend_for(x, attention))[1]
@@ -105,21 +117,7 @@ def hidden_states(
     return result.hidden
 
 
-@functools.partial(jax.jit, static_argnums=(0, 3))
-def dense_logits(
-    config: ModelConfig,
-    weights: Weights,
-    tokens: Int[Array, "batch length"],
-    block_length: int,
-    real: Bool[Array, "batch length"] | None = None,
-) -> Float[Array, "batch length vocab"]:
-    positions = jnp.arange(tokens.shape[1], dtype=jnp.int32)
-    block = positions // block_length
-    visible = (block[None, :] <= block[:, None])[None]
-    if real is not None:  # Only padding sees padding, since a token that sees nothing gives NaN.
-        visible &= real[:, None, :] | ~real[:, :, None]
-        tokens = jnp.where(real, tokens, 0)
-    hidden = hidden_states(config, weights, tokens, positions[None], DenseAttention(visible))
-    if real is not None:
-        hidden = jnp.where(real[..., None], hidden, 0)
-    return head(head_weight(weights), hidden)
+def is_large(config: ModelConfig, tokens: int, keys: int) -> bool:
+    """Whether a gradient over these tokens should recompute each layer."""
+    per_token = config.activations_per_token + 2 * config.num_attention_heads * keys
+    return tokens * config.num_hidden_layers * per_token > MOST_KEPT_VALUES

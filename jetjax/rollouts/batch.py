@@ -1,6 +1,6 @@
 """Completions as padded arrays that describe every block state in which a token was written."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self
 
 import jax
@@ -8,16 +8,19 @@ import numpy as np
 from flax import struct
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from jetjax.decoding.policies import CACHES, WHOLE_CANVAS, first_block_start, from_zero, on_grid
-from jetjax.decoding.tracing import logit_temperatures
+from jetjax import checks
+from jetjax.decoding.policies import CACHES, on_grid
 from jetjax.engine.programs.buckets import next_power_of_two
 from jetjax.outputs import Completion, list_completions
+from jetjax.rollouts.records import completion_of
+from jetjax.rollouts.rows import NEVER, Row, row_of_completion, row_of_tokens
+from jetjax.rollouts.steps import merged
 
-NEVER = 2**31 - 1  # The step of what no step reveals.
-# Arrays that are left out where all are 0, each with the one that decides.
+# Arrays that are left out where they change nothing, each with the one that decides.
 _OPTIONAL = {name: name for name in ("given", "edits", "cfg_scale", "logit_temperature")}
 _OPTIONAL |= {"bias_ids": "bias_values", "bias_values": "bias_values"}
-_OPTIONAL |= {"count_penalties": "count_penalties", "narrowed": "narrowed"}
+_OPTIONAL |= {name: name for name in ("count_penalties", "narrowed", "repetition_penalty")}
+_MOST = 2**30  # Of a step's number or a token id.
 
 
 @struct.dataclass
@@ -34,7 +37,7 @@ class ReplayBatch:
     prompt_length: Int[ArrayLike, "batch"]
     block_length: Int[ArrayLike, "batch"]
     temperature: Float[ArrayLike, "batch"]
-    repetition_penalty: Float[ArrayLike, "batch"]
+    repetition_penalty: Float[ArrayLike, "batch"] | None
     longest_block: int = struct.field(pytree_node=False)
     canvas_end: Int[ArrayLike, "batch"] | None = None
     cache: Int[ArrayLike, "batch"] | None = None  # An index into CACHES.
@@ -52,31 +55,95 @@ class ReplayBatch:
     count_penalties: Float[ArrayLike, "batch 2"] | None = None  # For presence and frequency.
     # Under `sub_block`: the step whose keys each state saw, and the start and end of what it ran.
     narrowed: Int[ArrayLike, "batch states 3"] | None = None
+    # These two are always there.
+    positions: Int[ArrayLike, "batch new"] | None = None  # Of each result, in `tokens`.
+    first_block: Int[ArrayLike, "batch"] | None = None  # Where it starts.
 
     @classmethod
     def from_completions(
-        cls, completions: Iterable[Completion], *, at_least: Self | None = None
+        cls,
+        completions: Iterable[Completion],
+        *,
+        at_least: Self | None = None,
+        merge_steps: int = 1,
     ) -> Self:
-        """With an earlier batch as `at_least`, no padded axis is shorter than it was there."""
+        """With an earlier batch as `at_least`, no padded axis is shorter than it was there.
+
+        `merge_steps=k` treats each k steps of a block as one, in the state that the first found.
+        """
+        count = checks.whole_number("merge_steps", merge_steps, 1, _MOST)
+        listed = [merged(completion, count) for completion in list_completions(completions)]
+        caches = {completion.config.cache for completion in listed}
+        rows = list(map(row_of_completion, listed))
+        return cls._of(rows, at_least, caches != {"none"}, not all(map(on_grid, caches)))
+
+    @classmethod
+    def from_records(
+        cls,
+        records: Iterable[Mapping[str, Any]],
+        *,
+        at_least: Self | None = None,
+        merge_steps: int = 1,
+    ) -> Self:
+        """As `from_completions`, from the parsed lines of a job that ran with `--for-replay`."""
+        completions = map(completion_of, records)
+        return cls.from_completions(completions, at_least=at_least, merge_steps=merge_steps)
+
+    @classmethod
+    def from_tokens(
+        cls,
+        token_ids: Iterable[Any],
+        steps: Iterable[Any],
+        *,
+        block_length: int,
+        temperature: float = 1.0,
+        cache: str | None = None,
+        at_least: Self | None = None,
+    ) -> Self:
+        """From whole rows of any lengths, with the step that wrote each token, or 0 if it is given.
+
+        Each row's results are those of its generated tokens, from the left. Without `cache`, a step
+        sees what `logits` would on the row, with a mask for each token that was yet to come.
+        """
+        length = checks.whole_number("block_length", block_length, 1, _MOST)
+        temperature = checks.real_number("temperature", temperature, 0)
+        if cache is not None:
+            checks.one_of("cache", cache, [name for name in CACHES if name != "sub_block"])
+        ids, written = _whole_rows("token_ids", token_ids), _whole_rows("steps", steps)
+        if list(map(len, ids)) != list(map(len, written)):
+            raise ValueError("steps must have a number for each of token_ids")
+        if any(row[0] for row in written):
+            raise ValueError("each row must start with a given token, whose step is 0")
+        rows = [
+            row_of_tokens(f"row {index}", *row, length, temperature, cache)
+            for index, row in enumerate(zip(ids, written, strict=True))
+        ]
+        off_grid = any((row["state_start"] % length).any() for row in rows)
+        off_grid = off_grid if cache is None else not on_grid(cache)
+        return cls._of(rows, at_least, cache not in (None, "none"), off_grid)
+
+    @classmethod
+    def _of(cls, rows: list[Row], at_least: Self | None, any_cache: bool, off_grid: bool) -> Self:
         if at_least is not None and not isinstance(at_least, ReplayBatch):
             raise ValueError(f"at_least must be an earlier ReplayBatch, not {at_least!r:.80}")
-        listed = list_completions(completions)
-        rows, caches = [*map(_row, listed)], {completion.config.cache for completion in listed}
         if not rows:
             raise ValueError("a ReplayBatch needs at least one completion")
-        columns = {name: [row[name] for row in rows] for name in rows[0]}
-        arrays = {name: _stack(name, column, at_least) for name, column in columns.items()}
+        arrays = {name: _stack(name, [row[name] for row in rows], at_least) for name in rows[0]}
         unused = [
             name
             for name, deciding in _OPTIONAL.items()
-            if not arrays[deciding].any() and getattr(at_least, name, None) is None
+            if name not in arrays
+            or (
+                np.all(arrays[deciding] == int(name == "repetition_penalty"))
+                and getattr(at_least, name, None) is None
+            )
         ]
-        longest = max(*columns["block_length"], at_least.longest_block if at_least else 1)
+        longest = max(*arrays["block_length"], at_least.longest_block if at_least else 1)
         return cls(
-            **{name: array for name, array in arrays.items() if name not in unused},
+            **arrays | dict.fromkeys(unused),
             longest_block=int(longest),
-            any_cache=caches != {"none"} or bool(at_least and at_least.any_cache),
-            off_grid=not all(map(on_grid, caches)) or bool(at_least and at_least.off_grid),
+            any_cache=any_cache or bool(at_least and at_least.any_cache),
+            off_grid=off_grid or bool(at_least and at_least.off_grid),
         )
 
 
@@ -85,92 +152,14 @@ def pick(array: Array, index: Int[Array, "batch ..."]) -> Array:
     return jax.vmap(lambda row, own: row.take(own, axis=0, mode="clip"))(array, index)
 
 
-def _row(completion: Completion) -> dict[str, Any]:
-    config, start = completion.config, len(completion.prompt_token_ids)
-    block_length, kept = config.block_length or 1, len(completion.token_ids)
-    tokens = completion.prompt_token_ids + completion.token_ids + completion.cut_token_ids
-    revealed_at = [0] * start + completion.steps + completion.cut_steps
-    origin = first_block_start(start, block_length, grid=from_zero(config.cache))
-    forced = completion.forced or [False] * kept
-    # The last block's rest may stay masked. That shows among the cut tokens as step 0.
-    revealed_at[start + kept :] = [step or NEVER for step in completion.cut_steps]
-    stopped_early = config.sub_block_length and completion.finish_reason == "stop"
-    if config.grammar is not None or completion.holes or stopped_early:
-        rest = (origin - len(tokens)) % block_length
-        tokens, revealed_at = tokens + [0] * rest, revealed_at + [NEVER] * rest
-    if (
-        not kept == len(completion.steps) == len(completion.logprobs) == len(forced)
-        or len(revealed_at) != len(tokens)
-        or (kept and (len(tokens) - origin) % block_length)
-    ):
-        raise ValueError(
-            f"the completion of prompt {completion.prompt_index} is not as generate returned it: "
-            "its tokens, steps and log-probabilities must match in length, and end with a block"
-        )
-    canvas_end = len(tokens)
-    if config.cache in WHOLE_CANVAS and (new := config.max_tokens):
-        canvas_end = max(start + new + -new % block_length, canvas_end)
-    unreached = canvas_end - len(tokens)
-    # Steps are counted across blocks, so each names one state.
-    steps, first, state = np.unique(completion.steps, return_index=True, return_inverse=True)
-    starts = start + first - (start + first - origin) % block_length
-    given, bias = np.zeros(canvas_end, bool), config.logit_bias or {}
-    given[start : start + kept] = forced if completion.holes else False
-    edits = [(start + e.index, e.token_id, e.step, e.removed_at) for e in completion.edits]
-    return {
-        "mask": np.ones(kept, bool),
-        "forced": np.array(forced, bool),
-        "logprobs": np.array(completion.logprobs, np.float32),
-        "tokens": np.array(tokens + [0] * unreached, np.int32),
-        "revealed_at": np.array(revealed_at + [NEVER] * unreached, np.int32),
-        "state_start": starts.astype(np.int32),
-        "state_step": steps.astype(np.int32),
-        "state_of_token": state.astype(np.int32),
-        "prompt_length": np.int32(start),
-        "block_length": np.int32(block_length),
-        "temperature": np.float32(config.temperature),
-        "repetition_penalty": np.float32(config.repetition_penalty),
-        "canvas_end": np.int32(canvas_end),
-        "cache": np.int32(CACHES.index(config.cache or "block")),
-        "given": given,
-        "narrowed": _narrowed(completion, revealed_at, steps, starts),
-        "edits": np.array(edits, np.int32).reshape(-1, 4),
-        "cfg_scale": np.float32(config.cfg_scale),
-        "logit_temperature": _logit_temperatures(completion, start - origin),
-        "bias_ids": np.array(list(bias), np.int32),
-        "bias_values": np.array(list(bias.values()), np.float32),
-        "count_penalties": np.array([config.presence_penalty, config.frequency_penalty], "f4"),
-    }
-
-
-def _narrowed(
-    completion: Completion,
-    revealed_at: Sequence[int],
-    steps: Int[np.ndarray, "states"],
-    starts: Int[np.ndarray, "states"],
-) -> Int[np.ndarray, "states 3"]:
-    """All 0 for a state that ran its whole block. `step/advance.py` has the rule."""
-    config, table = completion.config, np.zeros((len(steps), 3), np.int32)
-    if config.cache != "sub_block":
-        return table
-    length, size = config.block_length or 1, config.sub_block_length or 1
-    for row, step, start in zip(table, steps.tolist(), starts.tolist(), strict=True):
-        before, block = max(revealed_at[:start], default=0), revealed_at[start : start + length]
-        first = next(place for place, at in enumerate(block) if at >= step) // size * size
-        kept = max(block[first], before + 1 + (start >= len(completion.prompt_token_ids)))
-        if kept < step < before + (config.denoising_steps or length):
-            row[:] = kept, start + first, start + min(first + size, length)
-    return table
-
-
-def _logit_temperatures(completion: Completion, offset: int) -> Float[np.ndarray, "new"]:
-    """The sampler's in the step that wrote each token, or 0 if it has none."""
-    config, count = completion.config, len(completion.token_ids)
-    if (table := logit_temperatures(config.sampler, config.denoising_steps or 1)) is None:
-        return np.zeros(count, np.float32)
-    block = (offset + np.arange(count)) // (config.block_length or 1)
-    before = np.cumsum([0, *completion.block_steps])[block]
-    return table[np.clip(np.array(completion.steps, int) - before - 1, 0, len(table) - 1)]
+def _whole_rows(name: str, given: Any) -> list[Int[np.ndarray, "length"]]:
+    rows = list(map(np.asarray, given if isinstance(given, Iterable) else [given]))
+    for row in rows:
+        if row.ndim != 1 or row.dtype.kind not in "iu" or not ((row >= 0) & (row <= _MOST)).all():
+            raise ValueError(f"{name} must be rows of whole numbers from 0 up, and has {row!r:.80}")
+        if not row.size:
+            raise ValueError(f"{name} has an empty row")
+    return [row.astype(int) for row in rows]
 
 
 def _stack(name: str, column: Sequence[Any], at_least: ReplayBatch | None) -> Any:

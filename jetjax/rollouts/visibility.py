@@ -15,8 +15,6 @@ from jetjax.model.config import ModelConfig
 from jetjax.model.weights import Weights
 from jetjax.rollouts.batch import pick
 
-MOST_KEPT_VALUES = 2**29  # A gradient that would keep more activations recomputes them instead.
-
 
 def hidden_at(
     config: ModelConfig, weights: Weights, batch: Any, position: Int[Array, "batch new"]
@@ -85,13 +83,15 @@ def _hidden(
 
     tokens = jnp.concatenate([batch.tokens, jax.lax.collapse(state_tokens, 1)], axis=1)
     positions = jnp.concatenate([text, jax.lax.collapse(states, 1)], axis=1)
+    block_ends = text + block_length - (text - batch.first_block[:, None]) % block_length
+    end = batch.canvas_end[:, None]  # A row of tokens may end within a block.
     attention = BranchAttention(
-        trunk_ends=text + block_length - (text - batch.canvas_end[:, None]) % block_length,
+        trunk_ends=jnp.minimum(block_ends, end),
         branch_starts=batch.state_start,
-        in_branch=within < block_length,
+        branch_lengths=jnp.minimum(block_length, end - batch.state_start),
+        width=batch.longest_block,
     )
-    per_token = config.activations_per_token + 2 * config.num_attention_heads * length
-    recompute = tokens.size * config.num_hidden_layers * per_token > MOST_KEPT_VALUES
+    recompute = transformer.is_large(config, tokens.size, length)
     return transformer.hidden_states(
         config, weights, tokens, positions, attention, recompute=recompute
     )
@@ -147,12 +147,14 @@ def _lay_out(
     first = row.prompt_length - uses("block") * (row.prompt_length % size)
     block_end = jnp.where(query < first, first, query + size - (query - first) % size)
     horizon = jnp.where(uses("var", "block"), block_end, row.canvas_end)
+    horizon = jnp.minimum(horizon, row.canvas_end)
 
     # Under `var`, a block was kept beside the masks of the next. The second copy has those too.
-    beside_masks = within(block_end, block_end + size) & uses("var") & (query < start)
+    beside_masks = within(block_end, block_end + size) & (key < row.canvas_end)
+    beside_masks &= uses("var") & (query < start)
     kept_sees = (within(0, horizon) | beside_masks & (key >= start), beside_masks & (key < start))
     run_start = jnp.select([uses("none"), uses("var")], [0 * query, block_end - size], start)
-    run_end = jnp.where(uses("dual"), start + size, horizon)
+    run_end = jnp.where(uses("dual"), jnp.minimum(start + size, horizon), horizon)
     run = within(run_start, run_end)
 
     earlier = (query[:, 0] < start) & ~uses("none")

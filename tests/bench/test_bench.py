@@ -131,3 +131,12 @@ def test_the_h200_rooflines(name, roofline):
     )
     seconds = floor_seconds(model, 2, [completion] * len(prompts), 128, Ceilings(790e12, 4.3e12))
     assert len(prompts) * len(steps) / seconds == pytest.approx(roofline, rel=0.01)
+
+
+@pytest.mark.slow
+def test_bench_times_the_gradient_with_and_without_lora(capsys):
+    flags = ["--model", str(GOLDEN / "sdar"), "--shrink", "32", "--runs", "1", "--json"]
+    assert main(["bench", "replay", *flags]) == 0
+    whole, adapted = json.loads(capsys.readouterr().out)
+    assert (whole["workload"], adapted["workload"]) == ("replay", "replay-lora")
+    assert 0 < adapted["gradient_bytes"] < whole["gradient_bytes"]

@@ -78,10 +78,9 @@ def test_the_loss_is_the_likelihood_that_no_model_can_beat(demo):
     prompt = demo.tokenizer.chat_ids([{"role": "user", "content": "Shuffle: A B C D E"}])
     answer = [*demo.tokenizer.prompt_ids("C E A D B"), demo.tokenizer.eos_token_id]
     tokens = np.array(prompt + answer + answer[-1:] * 4)
-    each = jax.vmap(train.block_diffusion_loss, (None, None, None, None, 0))
-    keys = jax.random.split(jax.random.key(0), 64)
-    losses = jax.jit(each)(demo, tokens, len(prompt), len(prompt + answer), keys)
-    assert losses.mean() == pytest.approx(np.log(120), rel=0.2)
+    rows = (np.array([each] * 64) for each in (tokens, len(prompt), len(prompt + answer)))
+    loss = jax.jit(train.answer_loss)(demo, *rows, jax.random.key(0))
+    assert loss == pytest.approx(np.log(120), rel=0.2)
 
 
 @pytest.mark.slow

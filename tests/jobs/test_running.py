@@ -94,6 +94,16 @@ def test_a_job_gives_what_generate_gives_and_keeps_every_key(job, sdar):
     assert (rows[0]["prompt"], rows[1]["messages"]) == ("hi", chat)
 
 
+def test_its_output_can_be_replayed(job, sdar):
+    settings = [{"grammar": ["yes", "no"]}, {"logit_bias": {"7": 3}, "frequency_penalty": 1}, {}]
+    job.write([{"prompt": ids(5), "temperature": 0.7, **each} for each in settings])
+    assert job.run("--for-replay") == 0
+    batch = jetjax.ReplayBatch.from_records(job.rows())
+    assert batch.logprobs.any(axis=1).all()
+    np.testing.assert_allclose(jetjax.replay(sdar, batch), batch.logprobs, atol=1e-3)
+    assert job.run() != 0  # Its lines would differ.
+
+
 def user(text):
     return [{"role": "user", "content": text}]
 

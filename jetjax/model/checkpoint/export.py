@@ -2,7 +2,6 @@
 
 import json
 import os
-import secrets
 import shutil
 from pathlib import Path
 from typing import Any
@@ -10,7 +9,6 @@ from typing import Any
 import jax
 import numpy as np
 from jax.typing import DTypeLike
-from safetensors.numpy import save_file
 
 from jetjax import checks
 from jetjax.model.checkpoint.files import (
@@ -19,8 +17,10 @@ from jetjax.model.checkpoint.files import (
     Checkpoint,
     empty_destination,
     read_json,
+    staged,
     write_json,
 )
+from jetjax.model.checkpoint.safetensors import write_tensors
 from jetjax.model.checkpoint.tensors import Source, sources
 from jetjax.model.config import keys_read
 from jetjax.model.params import (
@@ -59,9 +59,7 @@ def export(
     original = None if base is None else Checkpoint(base)
     config = _config(params, dtype, original)
 
-    staging = folder.with_name(f".{folder.name}.unfinished-{secrets.token_hex(4)}")
-    staging.mkdir(parents=True)
-    try:
+    with staged(folder) as staging:
         write_json(staging / "config.json", config)
         settings = json.loads(params.config.generation_config)
         write_json(
@@ -72,9 +70,6 @@ def export(
         for file in original.code_files() if original else ():
             shutil.copyfile(file, staging / file.name)
         _write_weights(params, staging, dtype, max_shard_bytes)
-        staging.replace(folder)
-    finally:
-        shutil.rmtree(staging, ignore_errors=True)
 
 
 def _config(params: Params, dtype: np.dtype, original: Checkpoint | None) -> dict[str, Any]:
@@ -122,8 +117,7 @@ def _write_weights(params: Params, folder: Path, dtype: np.dtype, max_shard_byte
         for source, weight, own_dtype in shard:
             tensors |= source.split(np.asarray(weight).astype(own_dtype, copy=False))
         file = folder / (name if len(shards) > 1 else SINGLE_FILE)
-        save_file(tensors, file, metadata={"format": "pt"})  # transformers 4 insists on this.
-        shutil.copymode(folder / "config.json", file)  # safetensors makes it private to its owner.
+        write_tensors(file, tensors, like=folder / "config.json")
         weight_map |= dict.fromkeys(tensors, name)
     if len(shards) > 1:
         index = {"metadata": {"total_size": total}, "weight_map": weight_map}

@@ -1,8 +1,12 @@
 """Finding a checkpoint's files, on disk or on the Hugging Face hub."""
 
+import contextlib
 import json
 import os
 import re
+import secrets
+import shutil
+from collections.abc import Iterator
 from pathlib import Path, PureWindowsPath
 from typing import Any, NamedTuple
 
@@ -193,3 +197,15 @@ def empty_destination(path: str | os.PathLike[str]) -> Path:
     if (folder := destination(path)).exists() and any(folder.iterdir()):
         raise ValueError(f"{path} is not empty: choose a new folder")
     return folder
+
+
+@contextlib.contextmanager
+def staged(folder: Path) -> Iterator[Path]:
+    """A folder to write in, which becomes `folder` in one step if all goes well."""
+    staging = folder.with_name(f".{folder.name}.unfinished-{secrets.token_hex(4)}")
+    staging.mkdir(parents=True)
+    try:
+        yield staging
+        staging.replace(folder)
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)

@@ -1,14 +1,16 @@
-"""Lists the tensors of safetensors files, without reading their values."""
+"""Lists the tensors of safetensors files without reading their values, and writes such files."""
 
 import functools
 import json
 import math
+import shutil
 from collections.abc import Iterable
 from pathlib import Path
 
 import jax.numpy as jnp
 import numpy as np
 from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save_file
 
 from jetjax.model.checkpoint.tensors import Tensor, Values
 
@@ -49,3 +51,9 @@ def _read(path: Path, offset: int, shape: tuple[int, ...], dtype: str) -> Values
     if dtype not in _DTYPES:
         raise ValueError(f"{path} has a tensor of dtype {dtype}, where a float is needed")
     return np.fromfile(path, _DTYPES[dtype], math.prod(shape), offset=offset).reshape(shape)
+
+
+def write_tensors(file: Path, tensors: dict[str, np.ndarray], *, like: Path) -> None:
+    """The file gets the permissions of `like`, since safetensors makes it private to its owner."""
+    save_file(tensors, file, metadata={"format": "pt"})  # transformers 4 insists on this.
+    shutil.copymode(like, file)

@@ -68,9 +68,11 @@ class LookingAhead(Speculation):
         by_order: dict[tuple[Guess, ...], Any] = defaultdict(lambda: np.zeros_like(drawing))
         for request in self.requests(drawing & ((share > 0) | (step.side > 0))):
             guesses, num_steps, slot = self.state(request), request.task.num_steps, request.slot
-            order = guess_order(guesses.method.branches, num_steps)
+            # Fewer steps share the program of one step a token, and leave its deeper guesses out.
+            order = guess_order(guesses.method.branches, max(num_steps, request.block_length))
+            useful = sum(guess.depth <= num_steps - 2 for guess in order)
             tries = share[slot] > 0 and request.step + 2 < num_steps and not guesses.backoff.rests()
-            guesses.ready = min(int(share[slot]), len(order)) if tries else 0
+            guesses.ready = min(int(share[slot]), useful) if tries else 0
             if guesses.ready or step.side[slot]:
                 by_order[order][slot] = True
         for order, chosen in by_order.items():
@@ -136,8 +138,13 @@ def look_ahead(
 
     leaves = tuple(leaf[slot] for leaf in leaves)
     guesses = jax.vmap(guess)(leaves, last, outcome.tokens, drawn, keys, shown)
-    guess_steps = steps[:, :1] + np.array([each.depth for each in order])[None]
-    outcome = outcome._replace(side=(outcome.tokens == MASKED).any(axis=1) * len(order) * length)
+    depths = jnp.array([each.depth for each in order])
+    too_deep = depths[None] > own.num_steps[:, None] - 2
+    useful_first = too_deep.argsort(axis=1, stable=True)
+    guesses = jnp.take_along_axis(guesses, useful_first[..., None], axis=1)
+    guess_steps = steps[:, :1] + depths[useful_first]
+    side = (outcome.tokens == MASKED).any(axis=1) * (~too_deep).sum(axis=1) * length
+    outcome = outcome._replace(side=side)
 
     outcome, guesses, guess_steps = shards.gather((outcome, guesses, guess_steps), "data")
     members = Members(*table.T)

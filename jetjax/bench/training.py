@@ -1,0 +1,62 @@
+"""What the gradient of `replay` costs, for all weights and for a LoRA."""
+
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jetjax import lora
+from jetjax.model.params import Params
+from jetjax.rollouts.batch import ReplayBatch
+from jetjax.rollouts.replay import replay
+
+HEADER = "gradient          seconds  compile  temporaries  gradient"
+
+_ROWS, _PROMPT_TOKENS, _NEW_TOKENS, _RANK = 8, 256, 512, 16
+
+
+class Result(NamedTuple):
+    workload: str
+    seconds: float  # The median of the runs.
+    compile_seconds: float
+    temporary_bytes: int  # As the compiler plans them.
+    gradient_bytes: int
+
+    def row(self) -> str:
+        return (
+            f"{self.workload:<16}{self.seconds:>9.2f}{self.compile_seconds:>7.1f} s"
+            f"{self.temporary_bytes / 1e9:>10.1f} GB{self.gradient_bytes / 1e9:>7.2f} GB"
+        )
+
+
+def measure_gradients(params: Params, runs: int, shrink: int) -> Iterator[Result]:
+    """On random rows, whose every token has a step of its own."""
+    rows, prompt, new = (max(size // shrink, 1) for size in (_ROWS, _PROMPT_TOKENS, _NEW_TOKENS))
+    tokens = np.random.default_rng(0).integers(params.config.vocab_size, size=(rows, prompt + new))
+    steps = [[0] * prompt + list(range(1, new + 1))] * rows
+    batch = ReplayBatch.from_tokens(tokens, steps, block_length=params.config.block_length or new)
+
+    def whole(params: Params, batch: ReplayBatch) -> jax.Array:
+        return replay(params, batch).sum()
+
+    def adapted(adapter: lora.Adapter, params: Params, batch: ReplayBatch) -> jax.Array:
+        return whole(lora.merge(params, adapter), batch)
+
+    yield _measure("replay", whole, runs, params, batch)
+    yield _measure("replay-lora", adapted, runs, lora.init(params, _RANK), params, batch)
+
+
+def _measure(name: str, loss: Callable[..., jax.Array], runs: int, *arguments: Any) -> Result:
+    start = time.perf_counter()
+    gradient = jax.jit(jax.grad(loss)).lower(*arguments).compile()
+    compile_seconds, times = time.perf_counter() - start, []
+    for _ in range(1 + runs):
+        start = time.perf_counter()
+        jax.block_until_ready(gradient(*arguments))
+        times.append(time.perf_counter() - start)
+    planned: Any = gradient.memory_analysis()
+    sizes = (planned.temp_size_in_bytes, planned.output_size_in_bytes)
+    return Result(name, statistics.median(times[1:]), compile_seconds, *sizes)

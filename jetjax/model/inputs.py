@@ -1,0 +1,51 @@
+"""Checks of the arrays that users give to `logits`, `forward` and `diffusion_loss`."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Bool, Int
+
+from jetjax import checks
+from jetjax.model.config import ModelConfig
+from jetjax.model.params import check_token_ids
+
+
+def as_array(name: str, value: Any, kind: type, *shapes: tuple[int | str, ...]) -> Any:
+    """Of `kind`, int or bool, and one of `shapes`, where a name stands for any size above 0.
+
+    It is a NumPy array unless it is being traced.
+    """
+    traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
+    array = jnp.asarray(value) if traced else np.asarray(value)
+
+    def fits(shape: tuple[int | str, ...]) -> bool:
+        pairs = zip(shape, array.shape, strict=False)
+        return len(shape) == array.ndim and all(isinstance(a, str) or a == b for a, b in pairs)
+
+    right_kind = jnp.issubdtype(array.dtype, jnp.integer if kind is int else jnp.bool)
+    if not right_kind or not array.size or not any(map(fits, shapes)):
+        wanted = " or ".join(f"[{', '.join(map(str, shape))}]" for shape in shapes)
+        raise ValueError(
+            f"{name} must be {'integers' if kind is int else 'booleans'} of shape {wanted}, "
+            f"not {array.dtype} of shape {list(array.shape)}"
+        )
+    return array
+
+
+def padded_rows(
+    config: ModelConfig, token_ids: Any, lengths: Any
+) -> tuple[Int[Any, "batch length"], Bool[Any, "batch length"] | None]:
+    """The ids, and which of them are not padding. Under jit, an id out of range gives NaN."""
+    tokens, real = as_array("token_ids", token_ids, int, ("batch", "length")), None
+    if lengths is not None:
+        given = as_array(
+            f"lengths, for each of the {len(tokens)} rows,", lengths, int, tokens.shape[:1]
+        )
+        for each in given if isinstance(given, np.ndarray) else ():
+            checks.whole_number("each of lengths", each, 0, tokens.shape[1])
+        real = given[:, None] > np.arange(tokens.shape[1], dtype=np.int32)[None]
+    if isinstance(tokens, np.ndarray) and not isinstance(real, jax.core.Tracer):
+        check_token_ids("token_ids", tokens if real is None else tokens[real], config)
+    return tokens.astype(np.int32), real

@@ -1,0 +1,107 @@
+"""`diffusion_loss`, against a sum over every way to mask a short answer."""
+
+import itertools
+import math
+
+import jax
+import numpy as np
+import optax
+import pytest
+from flax import serialization
+from flax.training.train_state import TrainState
+
+import jetjax
+from tests.helpers import GOLDEN, assert_same_model, golden_model, ids
+
+TOKENS = np.array([ids(8), ids(8, 1)]) % 200
+ANSWER, LENGTHS = np.arange(8)[None] >= np.array([[3], [5]]), [8, 7]
+
+
+def expected_sum(params, tokens, answer, weight):
+    """Over masking rates and masks, block by block. `weight` takes the masks and the block."""
+    model, total = params.config, 0
+    size = 8 if model.full_attention else 4
+    for start in range(0, len(tokens), size):
+        block = [place for place in np.flatnonzero(answer) if start <= place < start + size]
+        for count in range(1, len(block) + 1):
+            for masks in map(list, itertools.combinations(block, count)):
+                row = np.zeros((1, 8), int)
+                row[0, : len(tokens)], row[0, masks] = tokens, model.mask_token_id
+                logits = jetjax.logits(params, row, lengths=[len(tokens)], block_length=4)[0]
+                table = np.asarray(jax.nn.log_softmax(logits))
+                losses = -table[np.array(masks) - model.family.shifted, tokens[masks]]
+                total += np.sum(losses * weight(masks, block)) / math.comb(len(block), count)
+    return total
+
+
+def mean_loss(params, tokens=TOKENS, answer=ANSWER, lengths=LENGTHS, **options):
+    def loss(key):
+        return jetjax.diffusion_loss(params, tokens, answer, key, lengths=lengths, **options)
+
+    losses = jax.jit(jax.vmap(loss))(jax.random.split(jax.random.key(0), 600))
+    return pytest.approx(float(losses.mean()), abs=4 * float(losses.std()) / 600**0.5)
+
+
+@pytest.mark.parametrize("family", ["sdar", "llada", "dream"])
+def test_its_mean_is_the_bound(family):
+    params = golden_model(family)
+    first, second = (
+        expected_sum(params, tokens[:length], answer[:length], lambda masks, _: 1 / len(masks))
+        for tokens, answer, length in zip(TOKENS, ANSWER, LENGTHS, strict=True)
+    )
+    wanted = (first / 5 + second / 2) / 2 if family == "llada" else (first + second) / 7
+    assert wanted == mean_loss(params, block_length=4)
+
+
+def test_fast_dllm_trains_each_token_once():
+    params = golden_model("fast_dllm_v2")
+    total = expected_sum(params, TOKENS[1], ANSWER[1], lambda _, block: 2 / (len(block) + 1))
+    assert total / 3 == mean_loss(params, TOKENS[1:], ANSWER[1:], None, block_length=4)
+    blank = jax.tree.map(np.zeros_like, params)
+    loss = jetjax.diffusion_loss(blank, TOKENS, ANSWER, jax.random.key(1))
+    assert loss == pytest.approx(math.log(params.config.vocab_size))
+
+
+def test_cart_weighs_a_mask_by_the_known_tokens_near_it():
+    def weight(masks, block):
+        known = [place for place in range(8) if place not in masks]
+        near = [sum(0.05 * 0.9 ** (abs(mask - place) - 1) for place in known) for mask in masks]
+        return np.array(near) / len(masks) / len(block)
+
+    params = golden_model("dream")
+    wanted = expected_sum(params, TOKENS[1], ANSWER[1], weight)
+    assert wanted == mean_loss(params, TOKENS[1:], ANSWER[1:], None, weighting="cart")
+
+
+def test_a_causal_model_adapts_to_blocks_in_a_train_state():
+    base = GOLDEN / "checkpoints" / "base"
+    params = jetjax.load(base, attention="block_causal", block_length=4, mask_token_id=1)
+    tokens = TOKENS[:1] % 50 + 2
+    start = state = TrainState.create(apply_fn=None, params=params, tx=optax.adam(3e-3))
+
+    @jax.jit
+    def step(state):
+        key = jax.random.key(state.step)
+        gradient = jax.grad(jetjax.diffusion_loss)(state.params, tokens, ANSWER[:1], key)
+        return state.apply_gradients(grads=gradient)
+
+    for _ in range(400):
+        state = step(state)
+    cfg = jetjax.GenerationConfig(max_tokens=5, temperature=0, ignore_eos=True)
+    [completion] = jetjax.generate(state.params, tokens[:, :3].tolist(), cfg)
+    assert completion.token_ids == tokens[0, 3:].tolist()
+    restored = serialization.from_bytes(start, serialization.to_bytes(state))
+    assert_same_model(restored.params, state.params)
+
+
+def test_bad_input_is_refused(sdar, causal):
+    key = jax.random.key(0)
+    for arguments, options, message in [
+        ((causal, TOKENS, ANSWER, key), {}, "attention="),
+        ((sdar, TOKENS, ANSWER[:1], key), {}, "answer_mask"),
+        ((sdar, TOKENS, ANSWER, 0), {}, "jax.random.key"),
+        ((sdar, TOKENS, ANSWER, key), {"block_length": [4, 0]}, "block_length"),
+        ((sdar, TOKENS, ANSWER, key), {"weighting": "flat"}, "unknown weighting"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            jetjax.diffusion_loss(*arguments, **options)
