@@ -107,7 +107,7 @@ def merge(params: Params, adapter: Adapter) -> Params:
 def export(adapter: Adapter, path: str | os.PathLike[str], *, base: str | None = None) -> None:
     """Writes a PEFT folder, which must be new. `base` is the hub id or folder that it is for."""
     _check_adapter(adapter)
-    folder, tensors, targets = files.empty_destination(path), {}, []
+    folder, tensors, targets = files.empty_destination(path), dict[str, np.ndarray](), []
     for matrix, module in _modules(adapter.config):
         if (factors := adapter.weights.get(module[0])) is None:
             continue
@@ -137,9 +137,9 @@ def _merged(
     scale: float,
 ) -> Float[Array, "..."]:
     """`weight` interleaves pieces of so many `rows` by group, as `Source` says."""
-    pieces = [own and jnp.matmul(own["B"], own["A"], precision="highest") for own in factors]
+    pieces: Any = [own and jnp.matmul(own["B"], own["A"], precision="highest") for own in factors]
     if len(pieces) < len(rows):  # One module holds them all.
-        pieces = [*jnp.split(pieces[0], np.cumsum(rows)[:-1])]  # type: ignore[arg-type]
+        pieces = [*jnp.split(pieces[0], np.cumsum(rows)[:-1])]
     columns = weight.shape[-1]
     sizes = [weight.size // groups // columns * count // sum(rows) for count in rows]
     change = [

@@ -82,6 +82,14 @@ def test_the_server_page(run, monkeypatch):
 
 
 @pytest.mark.slow
+def test_the_training_page(run, sdar):
+    names = run("training.md", params=sdar, dataset=[(np.array([ids(8)]), np.ones((1, 8), bool))])
+    tuned = jetjax.load(GOLDEN / "sdar", adapter="my-adapter")
+    assert not np.allclose(jetjax.logits(tuned, [ids(8)]), names["inside"].logits, atol=1e-3)
+    np.testing.assert_allclose(names["lens"][-1], names["inside"].logits, atol=1e-3)
+
+
+@pytest.mark.slow
 def test_the_grammar_page(run):
     names = run("grammars.md")
     assert names["order"].count == 12

@@ -138,9 +138,10 @@ class ReplayBatch:
                 and getattr(at_least, name, None) is None
             )
         ]
+        arrays |= dict.fromkeys(unused)
         longest = max(*arrays["block_length"], at_least.longest_block if at_least else 1)
         return cls(
-            **arrays | dict.fromkeys(unused),
+            **arrays,
             longest_block=int(longest),
             any_cache=any_cache or bool(at_least and at_least.any_cache),
             off_grid=off_grid or bool(at_least and at_least.off_grid),

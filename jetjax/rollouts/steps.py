@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+from typing import Any
 
 import numpy as np
 from jaxtyping import Int
@@ -46,7 +47,9 @@ def on_a_grid(
     """
     opens_turn = np.diff(positions, prepend=-2) > 1
     turn_start = np.maximum.accumulate(positions * opens_turn)
-    origins = {True: [0], False: [positions[:1]], None: [0, positions[:1], turn_start]}[from_zero]
+    origins: Any = {True: [0], False: [positions[:1]], None: [0, positions[:1], turn_start]}[
+        from_zero
+    ]
     for restarts, origin in itertools.product((False, True), origins):
         blocks, own = positions - (positions - origin) % length, steps.copy()
         for first in np.flatnonzero(opens_turn) if restarts else ():

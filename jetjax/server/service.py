@@ -41,7 +41,7 @@ class Service:
         config = GenerationConfig.recommended(self.params, max_tokens=tokens, ignore_eos=True)
         config = dataclasses.replace(config, denoising_steps=2)
         for count in (1, engine.max_sequences):
-            await engine.generate([[0]] * count, config)
+            await engine.generate([[model.vocab_size // 2]] * count, config)  # No special token.
         self.warm = True
 
     def fields(self, body: bytes) -> Fields:

@@ -154,10 +154,12 @@ def test_it_halves_the_passes_of_the_demo_model(demo):
 def test_a_tiny_model_has_one_program_for_up_to_eight_requests(sdar):
     engine, cfg = small_engine(sdar), looking(config())
     engine.generate([ids(4)], cfg)
+    engine.generate([ids(4)], config())  # A request that backs off takes plain steps.
     with watch_compilations() as compiled:
-        for count in (2, 3, 8):
+        for count, steps in ((2, 4), (3, 3), (8, 4)):
             before = engine.stats.acceptance["Lookahead"].proposed
-            engine.generate([ids(4, seed) for seed in range(count)], cfg)
+            own = dataclasses.replace(cfg, denoising_steps=steps)
+            engine.generate([ids(4, seed) for seed in range(count)], own)
             assert engine.stats.acceptance["Lookahead"].proposed > before
     assert compiled.count == 0
 

@@ -96,7 +96,6 @@ def test_ngram_copies_fields_into_a_schema_in_fewer_passes():
     engine, chat = small_engine(smollm2()), [{"role": "user", "content": text}]
     expected = engine.generate([chat], cfg)
     got = engine.generate([chat], dataclasses.replace(cfg, speculation="ngram"))
-    print(expected[0].forward_passes, got[0].forward_passes, got[0].text)
     assert_same_forcing(got, expected)
     assert json.loads(got[0].text) == fields
     assert got[0].forward_passes < expected[0].forward_passes
