@@ -20,6 +20,9 @@ def as_array(name: str, value: Any, kind: type, *shapes: tuple[int | str, ...]) 
     traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
     array = jnp.asarray(value) if traced else np.asarray(value)
 
+    if kind is bool and jnp.issubdtype(array.dtype, jnp.integer):  # As tokenizers give masks.
+        array = array != 0 if traced or np.isin(array, (0, 1)).all() else array
+
     def fits(shape: tuple[int | str, ...]) -> bool:
         pairs = zip(shape, array.shape, strict=False)
         return len(shape) == array.ndim and all(isinstance(a, str) or a == b for a, b in pairs)

@@ -20,7 +20,7 @@ from jetjax.rollouts.steps import merged
 _OPTIONAL = {name: name for name in ("given", "edits", "cfg_scale", "logit_temperature")}
 _OPTIONAL |= {"bias_ids": "bias_values", "bias_values": "bias_values"}
 _OPTIONAL |= {name: name for name in ("count_penalties", "narrowed", "repetition_penalty")}
-_MOST = 2**30  # Of a step's number or a token id.
+_MOST = 2**24  # Of a step's number or a token id.
 
 
 @struct.dataclass

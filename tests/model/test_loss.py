@@ -58,7 +58,7 @@ def test_fast_dllm_trains_each_token_once():
     total = expected_sum(params, TOKENS[1], ANSWER[1], lambda _, block: 2 / (len(block) + 1))
     assert total / 3 == mean_loss(params, TOKENS[1:], ANSWER[1:], None, block_length=4)
     blank = jax.tree.map(np.zeros_like, params)
-    loss = jetjax.diffusion_loss(blank, TOKENS, ANSWER, jax.random.key(1))
+    loss = jetjax.diffusion_loss(blank, TOKENS, ANSWER.astype(int), jax.random.key(1))
     assert loss == pytest.approx(math.log(params.config.vocab_size))
 
 
@@ -99,6 +99,7 @@ def test_bad_input_is_refused(sdar, causal):
     for arguments, options, message in [
         ((causal, TOKENS, ANSWER, key), {}, "attention="),
         ((sdar, TOKENS, ANSWER[:1], key), {}, "answer_mask"),
+        ((sdar, TOKENS, np.where(ANSWER, TOKENS, -100), key), {}, "answer_mask must be booleans"),
         ((sdar, TOKENS, ANSWER, 0), {}, "jax.random.key"),
         ((sdar, TOKENS, ANSWER, key), {"block_length": [4, 0]}, "block_length"),
         ((sdar, TOKENS, ANSWER, key), {"weighting": "flat"}, "unknown weighting"),
