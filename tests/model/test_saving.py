@@ -207,7 +207,7 @@ def test_an_export_cut_short_leaves_nothing(sdar, tmp_path, monkeypatch):
     def fail(*_, **__):
         raise OSError("No space left on device")
 
-    monkeypatch.setattr("jetjax.model.checkpoint.export.save_file", fail)
+    monkeypatch.setattr("jetjax.model.checkpoint.safetensors.save_file", fail)
     with pytest.raises(OSError, match="No space"):
         jetjax.export(sdar, tmp_path / "out")
     assert not list(tmp_path.iterdir())
