@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 import jax
 
 from jetjax import checks
+from jetjax.compilations import release_programs
 from jetjax.config import EngineConfig
 from jetjax.engine import calls
 from jetjax.engine.core import EngineCore
-from jetjax.engine.engine import Engine
+from jetjax.engine.engine import Engine, require_config
 from jetjax.engine.intake import Configs, make_tasks, require_fit
 from jetjax.engine.programs.background import compiler_for
 from jetjax.engine.sizing import Demand, placement_of
@@ -22,7 +23,7 @@ from jetjax.text.prompts import Prompts
 
 
 class _Kept(NamedTuple):
-    model: Any  # The config, dtypes and placement.
+    model: Any  # The model's config, dtypes and placement, and the engine's config.
     demand: Demand
     engine: Engine  # With its cache, and without weights.
 
@@ -32,59 +33,74 @@ _lock = threading.RLock()
 
 
 def generate(
-    params: Params, prompts: Prompts, cfg: Configs = None, *, progress: bool | None = None
+    params: Params,
+    prompts: Prompts,
+    cfg: Configs = None,
+    *,
+    progress: bool | None = None,
+    engine_config: EngineConfig | None = None,
 ) -> list[Completion]:
     """Completes the prompts, and returns `cfg.n` completions for each, in order.
 
     A prompt is a string, token ids or a list of chat messages. `cfg` is one config, or one for each
-    prompt. `progress=None` shows a bar in a terminal or a notebook.
+    prompt. `progress=None` shows a bar in a terminal or a notebook. What `engine_config` leaves
+    open is sized to the work.
 
     Compiled programs and a cache sized to the work are kept for the next call, but the weights are
     not. `release` frees them.
     """
-    if not (tasks := _tasks(params, prompts, cfg)):
+    config = require_config(engine_config, "engine_config")
+    if not (tasks := _tasks(params, prompts, cfg, config)):
         return []
-    with _lock, _core_for(params, tasks) as core:
+    with _lock, _core_for(params, tasks, config) as core:
         return calls.generate(core, tasks, progress)
 
 
 def stream(
-    params: Params, prompts: Prompts, cfg: Configs = None, *, every_step: bool = False
+    params: Params,
+    prompts: Prompts,
+    cfg: Configs = None,
+    *,
+    every_step: bool = False,
+    engine_config: EngineConfig | None = None,
 ) -> Iterator[Update]:
     """Yields an update as each block ends. A sample's pieces join to what `generate` returns.
 
     With `every_step`, a step that leaves its block unfinished yields one too, with that `block`.
     """
     every_step = checks.flag("every_step", every_step)
-    tasks = _tasks(params, prompts, cfg)  # Out here, so that mistakes do not wait for `next`.
+    config = require_config(engine_config, "engine_config")
+    tasks = _tasks(params, prompts, cfg, config)  # Here, so that mistakes do not wait for `next`.
 
     def updates() -> Iterator[Update]:
         if tasks:
-            with _core_for(params, tasks) as core:
+            with _core_for(params, tasks, config) as core:
                 yield from calls.stream(core, tasks, every_step)
 
     return updates()
 
 
 def release() -> None:
-    """Frees the cache that `generate` keeps, and JAX's compiled programs."""
+    """Frees the cache that `generate` keeps, and jetjax's compiled programs."""
     with _lock:
         while _kept:
             _kept.pop().engine.close()
-        jax.clear_caches()
+        release_programs()
         compiler_for.cache_clear()
 
 
-def _tasks(params: Params, prompts: Prompts, cfg: Configs) -> list[Task]:
+def _tasks(params: Params, prompts: Prompts, cfg: Configs, config: EngineConfig) -> list[Task]:
     check_weights(params)
-    return make_tasks(params, prompts, cfg, across_hosts=placement_of(params).spans_hosts)
+    hosts, positions = placement_of(params).spans_hosts, (config.num_pages or 0) * config.page_size
+    arguments = (params, prompts, cfg, config.max_length)
+    return make_tasks(*arguments, across_hosts=hosts, cache_positions=positions)
 
 
 @contextmanager
-def _core_for(params: Params, tasks: Sequence[Task]) -> Iterator[EngineCore]:
+def _core_for(params: Params, tasks: Sequence[Task], config: EngineConfig) -> Iterator[EngineCore]:
     """Lends `params` to the kept engine, or to a new one if that is too small."""
     with _lock:
-        kept = _take_engine(params, tasks)
+        kept = _take_engine(params, tasks, config)
     core = kept.engine.core
     try:
         require_fit(tasks, core.config)
@@ -99,11 +115,11 @@ def _core_for(params: Params, tasks: Sequence[Task]) -> Iterator[EngineCore]:
         _kept[:] = [kept]
 
 
-def _take_engine(params: Params, tasks: Sequence[Task]) -> _Kept:
+def _take_engine(params: Params, tasks: Sequence[Task], config: EngineConfig) -> _Kept:
     dtypes = [weight.dtype for weight in jax.tree.leaves(params)]
-    model, config = (params.config, dtypes, placement_of(params)), EngineConfig()
+    model = (params.config, dtypes, placement_of(params), config)
     lengths = [task.cache_positions for task in tasks for _ in range(task.config.n)]
-    demand = Demand.of(params, config, lengths)
+    demand = Demand.of(params, config, lengths).coarse(params)
     if _kept:
         kept = _kept.pop()
         if kept.model == model:

@@ -1,10 +1,25 @@
-"""Counts what JAX compiles."""
+"""Counts what JAX compiles, and frees jetjax's share of it."""
 
 import contextlib
 import dataclasses
+import weakref
 from collections.abc import Iterator
+from typing import Any
 
 import jax
+
+_releasable: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+def releasable[F](jitted: F) -> F:
+    """Marks a jitted function as jetjax's own. The user's functions keep their programs."""
+    _releasable.add(jitted)
+    return jitted
+
+
+def release_programs() -> None:
+    for jitted in list(_releasable):
+        jitted.clear_cache()
 
 
 @dataclasses.dataclass

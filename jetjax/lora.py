@@ -13,6 +13,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jetjax import checks
+from jetjax.compilations import releasable
 from jetjax.jax_settings import own_settings
 from jetjax.model.checkpoint import files
 from jetjax.model.checkpoint.safetensors import write_tensors
@@ -128,6 +129,7 @@ def export(adapter: Adapter, path: str | os.PathLike[str], *, base: str | None =
         write_tensors(staging / "adapter_model.safetensors", tensors, like=config_file)
 
 
+@releasable
 @functools.partial(jax.jit, static_argnums=(2, 3))
 def _merged(
     weight: Float[Array, "..."],

@@ -116,7 +116,7 @@ def record_programs(monkeypatch):
         return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=leaf.sharding)
 
     def spy(runner, program, *arguments):
-        count, jitted = len(program.takes), program.on(runner.config.placement)
+        count, jitted = len(program.takes), program.jitted(runner.config.placement, arguments)
         shapes = (*jax.tree.map(shape_of, arguments[:count]), *arguments[count:])
         calls.append(SimpleNamespace(name=program.function.__name__, jitted=jitted, args=shapes))
         return run(runner, program, *arguments)

@@ -11,14 +11,14 @@ from jax.sharding import Mesh
 
 import jetjax
 from jetjax import checks, devices
-from jetjax.bench import grammar, rejection, scoring, serve, start, training
+from jetjax.bench import first_hour, grammar, rejection, scoring, serve, start, training
 from jetjax.bench.measure import HEADER, cached_tokens, measure
 from jetjax.bench.roofline import ceilings_of
 from jetjax.bench.workloads import DEFAULT_WORKLOADS, WORKLOADS
 from jetjax.model.weights import count_weights
 from pallas_kernels.backends import BACKENDS
 
-_EXTRAS = ("start", "rejection", "grammar", "score", "serve", "replay")
+_EXTRAS = ("start", "first-hour", "rejection", "grammar", "score", "serve", "replay")
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -26,7 +26,8 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         "workloads",
         nargs="*",
         metavar="WORKLOAD",
-        help=f"{', '.join(WORKLOADS)}, start for a new process's first call, rejection for that "
+        help=f"{', '.join(WORKLOADS)}, start for a new process's first call, first-hour for "
+        "calls of many kinds with no warm-up, rejection for that "
         "kernel, grammar for what one costs, score, serve, or replay for its gradient "
         "(default: those of SDAR-4B)",
     )
@@ -53,6 +54,7 @@ def run(arguments: argparse.Namespace, mesh: Mesh | None) -> None:
     results = []
     for item in itertools.chain(
         _starts(arguments) if "start" in wanted else (),  # While the card is still empty.
+        _first_hour(arguments, mesh) if "first-hour" in wanted else (),
         _workloads(arguments, mesh, [name for name in wanted if name in WORKLOADS]),
         _grammars(arguments, mesh) if "grammar" in wanted else (),
         _scoring(arguments, mesh) if "score" in wanted else (),
@@ -97,6 +99,13 @@ def _workloads(arguments: argparse.Namespace, mesh: Mesh | None, names: list[str
 def _starts(arguments: argparse.Namespace) -> Iterator[Any]:
     yield _heading(start.HEADER)
     yield from start.measure_starts(arguments.model or start.FIRST_CALL.model, arguments.shrink)
+
+
+def _first_hour(arguments: argparse.Namespace, mesh: Mesh | None) -> Iterator[Any]:
+    params = jetjax.init(arguments.model or WORKLOADS["batch"].model, mesh=mesh)
+    yield _heading(first_hour.HEADER, params)
+    yield from first_hour.measure_calls(params, arguments.shrink)
+    jetjax.release()
 
 
 def _grammars(arguments: argparse.Namespace, mesh: Mesh | None) -> Iterator[Any]:

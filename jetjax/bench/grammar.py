@@ -13,7 +13,7 @@ from flax import struct
 
 from jetjax.bench.workloads import Workload
 from jetjax.compilations import watch_compilations
-from jetjax.config import EngineConfig
+from jetjax.config import EngineConfig, GenerationConfig
 from jetjax.decoding.block import Block, Positions
 from jetjax.engine.core import EngineCore
 from jetjax.engine.engine import Engine
@@ -102,6 +102,7 @@ def measure_grammars(params: Params, workload: Workload, backend: Any, runs: int
 
     for name, schema in SCHEMAS.items():
         length = params.config.resolve_block_length(None)
+        engine.warm_up(GenerationConfig(grammar=schema, max_tokens=workload.new_tokens[1]))
         blocks = run(0, grammar=schema).tokens / workload.requests / length
         sampler = _EndsBlocksEarly(_chance_for(blocks - 1, length))
         run(0, sampler=sampler)

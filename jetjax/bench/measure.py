@@ -27,7 +27,7 @@ class Result(NamedTuple):
     runs: list[float]
     roofline_tokens_per_second: float
     roofline_share: float
-    compile_seconds: float  # How much longer the first call took than the median.
+    compile_seconds: float  # How much longer `warm_up` and the first call took than the median.
     compilations_while_timed: int
     peak_memory_bytes: int | None  # Since the process began. A CPU does not report it.
     backend: str
@@ -83,6 +83,7 @@ def measure(
     with Engine(params, config, demand=demand) as engine:
         held = (device.memory_stats() or {}).get("bytes_in_use", 0)
         first_call, start = workload.sample(0, model.vocab_size), time.perf_counter()
+        engine.warm_up(max(first_call[1], key=lambda cfg: cfg.max_tokens or 0))
         engine.generate(*first_call, progress=False)
         first_seconds = time.perf_counter() - start
         wait_until_quiet()

@@ -13,7 +13,7 @@ from jaxtyping import Array, Float
 
 from jetjax.decoding.policies import first_block_start, from_zero, policy_for
 from jetjax.model.config import ModelConfig
-from jetjax.model.weights import count_weights
+from jetjax.model.weights import count_weights, idle_weights
 from jetjax.outputs import Completion
 
 
@@ -58,7 +58,7 @@ def floor_seconds(
     body = count_weights(model) - head * (1 if model.tie_word_embeddings else 2)
     at_once = min(at_once, len(completions))
     step_tokens = at_once * (completions[0].config.block_length or 1)
-    used, read = (body - _idle_weights(model, tokens) for tokens in (1, step_tokens))
+    used, read = (body - idle_weights(model, tokens) for tokens in (1, step_tokens))
     if float8:  # The layers' products run at twice the rate, on half the bytes of 16 bits.
         used, read = used // 2, read // itemsize
     attention = 4 * model.num_hidden_layers * model.num_attention_heads * model.head_dim
@@ -109,14 +109,6 @@ def _work(model: ModelConfig, completion: Completion) -> _Work:
             tokens, pairs = tokens + run, pairs + run * run
             cached_tokens += max(window.end, window.horizon) - run
     return _Work(0, 0, tokens, pairs, cached_tokens, rows)
-
-
-def _idle_weights(model: ModelConfig, tokens: int) -> int:
-    """Those of the experts that so few tokens cannot reach."""
-    if (experts := model.experts) is None:
-        return 0
-    idle = max(experts.num_experts - tokens * experts.num_experts_per_tok, 0)
-    return len(model.sparse_layers) * idle * 3 * experts.moe_intermediate_size * model.hidden_size
 
 
 def _seconds(function: Callable[..., Array], argument: Float[Array, "rows columns"]) -> float:

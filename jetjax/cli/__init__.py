@@ -1,13 +1,16 @@
 """The `jetjax` command."""
 
 import argparse
+import contextlib
+import logging
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NoReturn
 
 import jetjax
 from jetjax.cli import bench, chat, evaluate, generate, info, serve
+from jetjax.engine.programs import notice
 from jetjax.workbench.watch import CONTROLS
 
 _COMMANDS = {
@@ -29,7 +32,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     _replace_closed_streams()
     arguments = _parser().parse_args(argv)
     try:
-        arguments.run(arguments)
+        with _showing_compilation():
+            arguments.run(arguments)
     except BrokenPipeError:  # The reader, such as `head`, has seen enough.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
@@ -41,6 +45,18 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(file=sys.stderr)
         return 130
     return 0
+
+
+@contextlib.contextmanager
+def _showing_compilation() -> Iterator[None]:
+    """On a terminal, says why nothing has happened for some seconds."""
+    with contextlib.ExitStack() as stack:
+        if sys.stderr.isatty():
+            stack.callback(notice.logger.setLevel, notice.logger.level)
+            notice.logger.setLevel(logging.INFO)
+            notice.logger.addHandler(handler := logging.StreamHandler())
+            stack.callback(notice.logger.removeHandler, handler)
+        yield
 
 
 def _replace_closed_streams() -> None:

@@ -48,10 +48,9 @@ def run(arguments: argparse.Namespace) -> None:
     delay = checks.real_number("--delay", arguments.delay, 0, 60)
     params = options.load(arguments)
     prompts = [as_prompt(params, text, raw=arguments.raw) for text in texts]
-    if arguments.engine:
-        updates = jetjax.Engine(params, limits).stream(prompts, config, every_step=arguments.watch)
-    else:
-        updates = jetjax.stream(params, prompts, config, every_step=arguments.watch)
+    updates = jetjax.stream(
+        params, prompts, config, every_step=arguments.watch, engine_config=limits
+    )
     updates = _in_order(updates, config.n)
     if arguments.watch:
         watch(updates, [text for text in texts for _ in range(config.n)], params.tokenizer, delay)

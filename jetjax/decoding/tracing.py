@@ -16,6 +16,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from jetjax import checks
+from jetjax.decoding import samplers
 from jetjax.decoding.block import Block, Decision, Opaque, Sampler, ask, initial_state
 from jetjax.decoding.jaxpr_key import jaxpr_key
 from jetjax.decoding.named import BY_NAME
@@ -39,6 +40,7 @@ class Code:
     jaxpr: Any = dataclasses.field(compare=False)
     constants: list[Any] = dataclasses.field(compare=False)
     decision: Decision = dataclasses.field(compare=False)  # The shapes of what it returns.
+    width: int  # Of the blocks that it takes. A shorter one is padded with filled positions.
     revises: bool
     reads_logits: bool
     reads_current_probability: bool
@@ -108,6 +110,12 @@ def split_sampler(
     trace = _trace_once if _is_built_in(structure) else _trace
     code = trace(structure, shapes, revises, block_length, vocab_size)
     return SplitSampler(code, tuple(arrays), _extra_steps(sampler))
+
+
+def ignores_padding(sampler: Sampler | str) -> bool:
+    """Whether it is known to choose alike when filled positions are added to a block's end."""
+    kind = type(BY_NAME[sampler] if isinstance(sampler, str) else sampler)
+    return kind.__module__ == samplers.__name__ and kind is not samplers.DynamicPmax
 
 
 def logit_temperatures(sampler: Any, num_steps: int) -> Float[np.ndarray, "steps"] | None:
@@ -187,7 +195,7 @@ def _trace(structure: Any, leaves: Any, revises: bool, block_length: int, vocab_
     read |= set(map(id, jaxpr.outvars))
     reads = (id(variables.logits) in read, id(variables.current_probability) in read)
     key = (jaxpr_key(traced), jax.tree.structure(decision))
-    return Code(key, structure, jaxpr, constants, decision, revises, *reads)
+    return Code(key, structure, jaxpr, constants, decision, block_length, revises, *reads)
 
 
 _trace_once = functools.lru_cache(maxsize=256)(_trace)

@@ -101,6 +101,10 @@ class AsyncEngine:
             async for update in run:
                 yield update
 
+    async def warm_up(self, cfg: Configs = None) -> None:
+        """As `Engine.warm_up`."""
+        await self._ask(lambda: self._engine.warm_up(cfg))
+
     async def update_params(self, params: Params) -> None:
         """As `Engine.update_params`."""
         await self._ask(lambda: self._engine.update_params(params))

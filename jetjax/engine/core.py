@@ -11,13 +11,14 @@ import jax
 
 from jetjax import memory
 from jetjax.decoding.tracing import unusable_sampler
+from jetjax.engine import warm_up
 from jetjax.engine.features.feature import Feature, Parts
 from jetjax.engine.loop import Loop
 from jetjax.engine.model_runner import ModelRunner
-from jetjax.engine.outputs import Failure, Inbox, OutputProcessor
+from jetjax.engine.outputs import Failure, Inbox
+from jetjax.engine.programs.sizes import EngineSizes
 from jetjax.engine.request import Request
-from jetjax.engine.sampling_runner import SamplerError, SamplingRunner
-from jetjax.engine.scheduling.planner import Planner
+from jetjax.engine.sampling_runner import SamplerError
 from jetjax.engine.sizing import ResolvedConfig
 from jetjax.engine.task import Task
 from jetjax.jax_settings import own_settings
@@ -69,10 +70,9 @@ class EngineCore:
         self.config = config
         with own_settings(config.placement.device):
             self._runner = ModelRunner(params, config)
-        self._planner, self._sampler = Planner(config), SamplingRunner(self._runner)
-        self._outputs = OutputProcessor(on_drop=self._planner.replicas.remove)
-        parts = Parts(self._planner, self._outputs, self._runner, self._sampler)
-        self._loop = Loop(parts, [feature(parts) for feature in features])
+        parts = Parts.around(self._runner, EngineSizes.of(config))
+        self._planner, self._sampler, self._outputs = parts.planner, parts.sampler, parts.outputs
+        self._loop = Loop(parts, features)
         # Only queued, since the garbage collector may close a stream in the middle of a step.
         self._abandoned: deque[Inbox] = deque()
         self._lock = threading.RLock()
@@ -87,7 +87,6 @@ class EngineCore:
         self._require_awake()
         self._changing = True
         if not self._outputs.live:
-            self._runner.compile_ahead(tasks)
             self._planner.reset_estimates()
             for feature in self._loop.features:
                 feature.reset_estimates()
@@ -95,7 +94,18 @@ class EngineCore:
             for sample in range(task.config.n):
                 request = Request(task, sample, inbox.streaming, inbox.every_step)
                 self._outputs.add(request, inbox)
-                self._enqueue(request)
+                self._loop.enqueue(request)
+        warm_up.expect(self._loop.parts, tasks)
+
+    @_exclusive
+    def warm_up(self, tasks: Sequence[Task]) -> None:
+        self._require_awake()
+        self._changing = True
+        self._restart()  # The rehearsal overwrites the slots and the cache.
+        try:
+            warm_up.compile_all(self._loop, tasks)
+        except SamplerError as error:
+            raise unusable_sampler(error.__cause__) from error.__cause__
 
     @_exclusive
     def abort(self, inbox: Inbox, prompt_index: int) -> bool:
@@ -120,7 +130,9 @@ class EngineCore:
                 failure = unusable_sampler(error.__cause__, f"prompt {request.task.prompt_index}: ")
                 self._outputs.fail(request, failure)
             self._rebuild()
-        if not self._outputs.live:
+        if self._outputs.live:
+            warm_up.compile_coming(self._loop.parts)
+        else:
             self._runner.compiler.cancel()
         return True
 
@@ -215,11 +227,6 @@ class EngineCore:
             raise ValueError(_ASLEEP)
         self._runner.weights.require_alive()
 
-    def _enqueue(self, request: Request) -> None:
-        self._loop.attach(request)
-        self._planner.replicas.add(request)
-        self._outputs.deliver(request)  # A feature may have written its start, or all of it.
-
     def _restart(self) -> None:
         """Forgets what the slots and the cache hold. Requests go on from their last whole block."""
         self._loop.in_flight = None
@@ -227,7 +234,7 @@ class EngineCore:
             request.rewind()
         self._planner.clear()
         for request in list(self._outputs.live):
-            self._enqueue(request)
+            self._loop.enqueue(request)
 
     def _rebuild(self) -> None:
         """Restarts with new buffers on the device, or with none if the engine is asleep."""

@@ -39,6 +39,12 @@ _FEATURES = (
 )
 
 
+def require_config(config: EngineConfig | None, name: str) -> EngineConfig:
+    if not isinstance(config, EngineConfig | None):
+        raise ValueError(f"{name} must be an EngineConfig, not {config!r:.80}")
+    return config or EngineConfig()
+
+
 class Engine:
     """Calls from several threads are batched together. It shares the buffers of `params`."""
 
@@ -46,9 +52,7 @@ class Engine:
         self, params: Params, config: EngineConfig | None = None, *, demand: Demand | None = None
     ) -> None:
         """With `demand`, what `config` leaves open is sized for known work, as `generate` does."""
-        self.config = EngineConfig() if config is None else config
-        if not isinstance(self.config, EngineConfig):
-            raise ValueError(f"config must be an EngineConfig, not {config!r:.80}")
+        self.config = require_config(config, "config")
         check_weights(params)
         self._model: Params | None = dataclasses.replace(params, weights={})  # `sleep` frees them.
         self.core = EngineCore(params, resolve(params, self.config, demand), _FEATURES)
@@ -99,6 +103,21 @@ class Engine:
         False if it has already ended.
         """
         return self.core.abort(self._submitted, checks.whole_number("request_id", request_id, 0))
+
+    def warm_up(self, cfg: Configs = None) -> None:
+        """Compiles all that requests with `cfg`, or with any of a list of configs, can meet.
+
+        Cached prefixes are dropped, and unfinished requests repeat their open block.
+        """
+        token = int(self._require_open().config.drawable_ids().argmax())
+        count = len(cfg) if isinstance(cfg, list | tuple) else 1
+        tasks = self.make_tasks([[token]] * count, cfg, warn=False)
+        for index, task in enumerate(tasks):
+            whole_block = task._replace(prompt=[token] * task.block_length)  # None of it is prompt.
+            if task.policy.from_zero and whole_block.cache_positions <= self.max_length:
+                tasks[index] = whole_block
+        if tasks:
+            self.core.warm_up(tasks)
 
     def update_params(self, params: Params) -> None:
         """Takes new weights for the same model, in any float dtype and with any sharding.
@@ -151,12 +170,16 @@ class Engine:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def make_tasks(self, prompts: Prompts, cfg: Configs, first_index: int = 0) -> list[Task]:
+    def make_tasks(
+        self, prompts: Prompts, cfg: Configs, first_index: int = 0, *, warn: bool = True
+    ) -> list[Task]:
         """Checks and tokenises a call. It touches no state."""
         config = self.core.config
         arguments = (self._require_open(), prompts, cfg, config.max_length, first_index)
         hosts = config.placement.spans_hosts
-        tasks = make_tasks(*arguments, across_hosts=hosts, cache_positions=config.cache_positions)
+        tasks = make_tasks(
+            *arguments, across_hosts=hosts, warn=warn, cache_positions=config.cache_positions
+        )
         require_fit(tasks, config)
         return tasks
 

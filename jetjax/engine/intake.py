@@ -14,12 +14,14 @@ from jetjax.decoding.outcome import MASKED
 from jetjax.decoding.policies import policy_for
 from jetjax.decoding.reveal import CONFIDENCES
 from jetjax.decoding.speculation import Drafter, SelfVerify
-from jetjax.decoding.tracing import SplitSampler, logit_temperatures, split_sampler
+from jetjax.decoding.tracing import SplitSampler, ignores_padding, logit_temperatures, split_sampler
 from jetjax.engine.combinations import require_compatible
+from jetjax.engine.programs.buckets import next_power_of_two
 from jetjax.engine.sizing import ResolvedConfig
 from jetjax.engine.task import Task
 from jetjax.engine.warnings import warn_of_masks, warn_of_padding, warn_past_trained_context
 from jetjax.jax_settings import own_settings
+from jetjax.model.config import ModelConfig
 from jetjax.model.params import Params
 from jetjax.text.prompts import Prompts, is_chat, list_prompts, prompt_token_ids, template_parts
 from jetjax.text.template import Hole, Template
@@ -141,7 +143,7 @@ class _Resolver:
                     "allowed_token_ids has no token that can be drawn: the mask never is, nor an "
                     "id that no token has, nor a stop id before min_tokens"
                 )
-        shape = (config.block_length, model.vocab_size, frozenset(stop_ids))
+        shape = (_width(config, model), model.vocab_size, frozenset(stop_ids))
         if (key := (id(config.sampler), *shape)) not in self._samplers:
             self._samplers[key] = split_sampler(config.sampler, *shape)
         # Without a filter the two are one, and banned ids stay in the softmax.
@@ -166,6 +168,19 @@ class _Resolver:
         )
         require_compatible(task)
         return task._replace(grammar=_compiled_grammar(self.params, config))
+
+
+def _width(config: Any, model: ModelConfig) -> int:
+    """The length of block that the sampler is compiled for.
+
+    Dream's block is its whole completion, so each `max_tokens` would take a program. That block is
+    padded to a power of two where nothing but a built-in sampler would see the padding.
+    """
+    whole = model.family.time_schedule and config.block_length == config.max_tokens
+    watched = config.grammar or config.speculation or config.trace or config.top_logprobs
+    if whole and config.cache == "none" and not watched and ignores_padding(config.sampler):
+        return next_power_of_two(config.block_length)
+    return config.block_length
 
 
 def _completing(

@@ -18,7 +18,7 @@ from pallas_kernels.remask import Logits, suits_shortlist
 
 
 class LogitsProcessor:
-    """With `warm`, the usual programs run even if no slot needs them, so that they get compiled."""
+    """Each program runs, and so is compiled, only in a step that needs it."""
 
     def __init__(self, runner: ModelRunner) -> None:
         self._runner, self._words = runner, -(-runner.model.vocab_size // 32)
@@ -42,9 +42,7 @@ class LogitsProcessor:
             bits = np.packbits(flags, axis=1, bitorder="little").view(np.uint32)
             self._runner.write_allowed([row for row, *_ in lot], bits)
 
-    def adjust(
-        self, mirror: Mirror, drawing: SlotMask, logits: Logits, rows: RowTable, *, warm: bool
-    ) -> Logits:
+    def adjust(self, mirror: Mirror, drawing: SlotMask, logits: Logits, rows: RowTable) -> Logits:
         runner, slots = self._runner, mirror.fields
         if (tempered := drawing & (slots.tempered != 0)).any():
             divisors = np.ones(len(drawing), np.float32)
@@ -52,33 +50,30 @@ class LogitsProcessor:
             logits = runner.run(process.temper, logits, rows, runner.upload(divisors))
         if slots.biased[drawing].any():
             logits = runner.run(process.add_bias, logits, rows, *self._bias_tables(mirror))
-        if warm or (as_float(slots.repetition_penalty)[drawing] != 1).any():
+        if (as_float(slots.repetition_penalty)[drawing] != 1).any():
             logits = runner.run(process.penalise, logits, rows, runner.state.slots)
         if (slots.presence_penalty | slots.frequency_penalty)[drawing].any():
             logits = runner.run(process.penalise_counts, logits, rows, runner.state.slots)
         return logits
 
     def threshold(
-        self, mirror: Mirror, drawing: SlotMask, logits: Logits, rows: RowTable, *, warm: bool
+        self, mirror: Mirror, drawing: SlotMask, logits: Logits, rows: RowTable
     ) -> draw.Threshold:
         """The lowest logit that each row keeps. As in vLLM, min-p comes before top-k and top-p."""
         runner, state, slots = self._runner, self._runner.state, mirror.fields
-        if warm:
-            runner.write_allowed([], np.zeros((FEWEST_MASKS, self._words), np.uint32))
         top_k, top_p = slots.top_k[drawing], as_float(slots.top_p)[drawing]
         threshold = runner.upload(np.full(len(logits), -np.inf, np.float32), "rows")
         min_p, for_min_p = slots.min_p[drawing] != 0, (logits, state.allowed, rows, state.slots)
         if (min_p & (top_p < 1)).any():
             floor = runner.run(process.raise_to_min_p, *for_min_p, threshold)
             logits = runner.run(process.drop_below, logits, floor)
-        if warm or top_k.any() or (top_p < 1).any():
-            inputs, short = (logits, state.allowed, rows), suits_shortlist(top_k, top_p)
+        if top_k.any() or (top_p < 1).any():
+            inputs = (logits, state.allowed, rows)
             backend, top_p_first = runner.config.backend, runner.model.family.top_p_first
-            if warm or not short:
+            if suits_shortlist(top_k, top_p):
+                threshold = runner.run(draw.shortlist_threshold, *inputs, top_p_first)
+            else:
                 threshold = runner.run(draw.search_threshold, *inputs, backend, top_p_first)
-            if warm or short:
-                listed = runner.run(draw.shortlist_threshold, *inputs, top_p_first)
-                threshold = listed if short else threshold
         if min_p.any():
             threshold = runner.run(process.raise_to_min_p, *for_min_p, threshold)
         return threshold

@@ -25,8 +25,8 @@ class Counts:
 class Loop:
     """The device stays one pass ahead, so it has work while the host reads, delivers and plans."""
 
-    def __init__(self, parts: Parts, features: Sequence[Feature]) -> None:
-        self.parts, self.features, self.counts = parts, features, Counts()
+    def __init__(self, parts: Parts, features: Sequence[type[Feature]]) -> None:
+        self.parts, self.features, self.counts = parts, [each(parts) for each in features], Counts()
         self.in_flight: tuple[Plan, Int32[Array, ""] | None] | None = None
 
     def step(self) -> None:
@@ -61,7 +61,12 @@ class Loop:
             self.counts.experts_hit += int(experts_hit)
             self.counts.replica_passes += int(batch.spans.length.any(axis=1).sum())
 
-    def attach(self, request: Request) -> None:
+    def enqueue(self, request: Request) -> None:
+        self._attach(request)
+        self.parts.planner.replicas.add(request)
+        self.parts.outputs.deliver(request)  # A feature may have written its start, or all of it.
+
+    def _attach(self, request: Request) -> None:
         """Gives a request that is new or has been rewound its state for each feature."""
         for feature in self.features:
             if (state := feature.attach(request)) is not None:
@@ -75,7 +80,7 @@ class Loop:
         planner, runner, self.in_flight = self.parts.planner, self.parts.runner, None
         for request in planner.take_interrupted():
             request.rewind(exactly=True)
-            self.attach(request)
+            self._attach(request)
         if (plan := planner.plan(unread)) is None:
             return
         for feature in self._in_use():

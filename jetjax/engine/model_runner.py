@@ -10,8 +10,7 @@ import numpy as np
 from jaxtyping import Array, Int32, UInt32
 
 from jetjax import memory
-from jetjax.engine.programs.background import Call, compiler_for
-from jetjax.engine.programs.buckets import DRAW_ROWS
+from jetjax.engine.programs.background import Call, Job, compiler_for
 from jetjax.engine.programs.program import Program
 from jetjax.engine.sizing import ResolvedConfig
 from jetjax.engine.state.cache import KVCache
@@ -19,7 +18,6 @@ from jetjax.engine.state.mirror import Edits
 from jetjax.engine.state.slots import DeviceState, Rows
 from jetjax.engine.state.weights import EngineWeights
 from jetjax.engine.step import draw, edit, forward
-from jetjax.engine.task import Task
 from jetjax.model.params import Params
 from jetjax.model.sharding import put
 from jetjax.model.transformer import head_weight
@@ -60,7 +58,7 @@ class ModelRunner:
         vars(self).pop("state", None)
 
     def run(self, program: Program, *arguments: Any) -> Any:
-        return program.on(self.config.placement)(*arguments)
+        return program.run(self.config.placement, *arguments)
 
     def upload(self, array: np.ndarray, sharding: str = "") -> Array:
         """A small array on the device. Most steps repeat a recent one, and then send nothing."""
@@ -86,7 +84,7 @@ class ModelRunner:
 
     def forward(self, size: int, last_rows: int | None) -> Int32[Array, ""] | None:
         """Starts a pass. Returns its count of experts hit, if the model has any."""
-        self.compiler.wait_for(("forward", size, last_rows))
+        self.compiler.wait_for(Job("forward", size, last_rows))
         state = self.state
         *buffers, experts_hit = self.run(*self._forward_call(size, last_rows))
         self.cache.layers, state.hidden, state.rows, state.slot_rows = buffers
@@ -94,27 +92,18 @@ class ModelRunner:
             experts_hit.copy_to_host_async()
         return experts_hit
 
-    def compile_ahead(self, tasks: Sequence[Task]) -> None:
-        """Starts on the sizes that the steps of `tasks` will take after their prompts."""
-        config, compiler = self.config, self.compiler
-        samples = (task for task in tasks for _ in range(task.config.n))
-        running = list(itertools.islice(samples, config.max_sequences))
-        if not config.compiles_ahead or not all(task.policy.on_grid for task in running):
+    def compile_ahead(self, passes: Sequence[tuple[int, int | None]], draws: Sequence[int]) -> None:
+        """Starts on these buckets in the background. A pass is a size and its `last_rows`."""
+        if not self.config.compiles_ahead:
             return
-        rows = sum(task.block_length for task in running)
-        # A pass also commits the blocks that have just ended: all of them, if they began together.
-        together = sum(len(task.prompt) for task in running) + rows <= config.max_step_tokens
-        tokens = rows if self.model.causal else 2 * rows if together else rows * 3 // 2
-        passes = config.buckets.up_to(min(tokens, config.max_step_tokens))
-        draws = config.buckets.up_to(min(rows, DRAW_ROWS))
-        for size, drawn in itertools.zip_longest(passes, draws):
-            if drawn and compiler.is_new(key := ("draw", drawn)):
-                compiler.compile(key, *map(self._jitted, self._draw_calls(drawn)))
-            if size and compiler.is_new(shape := ("forward", size, None)):
-                compiler.compile(shape, self._jitted(self._forward_call(size, None)))
+        for shape, rows in itertools.zip_longest(passes, draws):
+            if shape and self.compiler.is_new(job := Job("forward", *shape)):
+                self.compiler.compile(job, self._jitted(self._forward_call(*shape)))
+            if rows and self.compiler.is_new(job := Job("draw", rows)):
+                self.compiler.compile(job, *map(self._jitted, self._draw_calls(rows)))
 
     def _jitted(self, call: Call) -> Call:
-        return (call[0].on(self.config.placement), *call[1:])
+        return (call[0].jitted(self.config.placement, call[1:]), *call[1:])
 
     def _forward_call(self, size: int, last_rows: int | None) -> Call:
         config, state = self.config, self.state
@@ -127,19 +116,17 @@ class ModelRunner:
 
     def _draw_calls(self, size: int) -> list[Call]:
         """The slow programs of a draw from `size` rows, with shapes for what does not exist yet."""
-        state, backend, top_p_first = self.state, self.config.backend, self.model.family.top_p_first
+        state, backend, size = self.state, self.config.backend, size * self.config.replicas
 
         def shape(name: str, dtype: str, *more: int) -> jax.ShapeDtypeStruct:
             sharding = self.config.placement.sharding(name)
             return jax.ShapeDtypeStruct((size, *more), dtype, sharding=sharding)
 
         logits = shape("logits", "float32", self.model.vocab_size)
-        inputs = (logits, state.allowed, rows := shape("rows", "int32", len(Rows._fields)))
+        rows = shape("rows", "int32", len(Rows._fields))
         scored = draw.Scored._make([logits, rows, shape("rows", "float32")])
         weight = head_weight(self.weights.on_device())
         return [
             (draw.head, weight, state.hidden, state.rows, shape("rows", "int32")),
             (draw.draw, state.draws, scored, state.allowed, backend),
-            (draw.search_threshold, *inputs, backend, top_p_first),
-            (draw.shortlist_threshold, *inputs, top_p_first),
         ]

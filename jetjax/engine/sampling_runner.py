@@ -12,11 +12,13 @@ from jaxtyping import Bool, Int
 from jetjax.decoding.outcome import MASKED
 from jetjax.engine.logits_processor import LogitsProcessor
 from jetjax.engine.model_runner import ModelRunner
+from jetjax.engine.programs.background import Job
 from jetjax.engine.programs.buckets import DRAW_ROWS
 from jetjax.engine.programs.program import Program
+from jetjax.engine.programs.sizes import EngineSizes, Sizes
 from jetjax.engine.request import Request
 from jetjax.engine.scheduling.planner import Batch
-from jetjax.engine.state.fields import Fields
+from jetjax.engine.state.fields import Fields, as_float
 from jetjax.engine.state.groups import Group, Groups
 from jetjax.engine.state.mirror import Mirror, Report, SlotList, SlotMask
 from jetjax.engine.state.slots import RowTable
@@ -71,10 +73,10 @@ class Step:
 
 
 class SamplingRunner:
-    def __init__(self, runner: ModelRunner) -> None:
-        self._runner, self._config = runner, runner.config
+    def __init__(self, runner: ModelRunner, sizes: EngineSizes) -> None:
+        self._runner, self._config, self._sizes = runner, runner.config, sizes
         self.eager = False  # Whether samplers run without jit, as the user has asked for.
-        self._compiled: set[int] = set()  # Sizes of draw.
+        self.most_rows = DRAW_ROWS  # Of each replica in one draw.
         self.reset()
 
     def reset(self) -> None:
@@ -90,15 +92,15 @@ class SamplingRunner:
             self._processor.admit(admitted)
 
     def draw(self, step: Step) -> Iterator[range]:
-        """Draws a token for every row, at most `DRAW_ROWS` of each replica at a time.
+        """Draws a token for every row, at most `most_rows` of each replica at a time.
 
         It yields those rows, while `step.scored` holds their logits.
         """
         runner, state, config = self._runner, self._runner.state, self._config
         most, backend = int(step.batch.spans.rows.sum(axis=1).max()), config.backend
         # Backwards, so that the logits which are left in the end are the first.
-        for first in reversed(range(0, most, DRAW_ROWS)):
-            size = config.buckets.size(min(most - first, DRAW_ROWS))
+        for first in reversed(range(0, most, self.most_rows)):
+            size = self.sizes_for(step).choose(min(most - first, self.most_rows))
             step.scored = None  # Before the next logits are made.
             step.scored = self.score(step, first + np.arange(config.replicas * size) % size)
             state.draws = runner.run(draw.draw, state.draws, step.scored, state.allowed, backend)
@@ -106,13 +108,14 @@ class SamplingRunner:
 
     def score(self, step: Step, index: Int[np.ndarray, "rows"]) -> Scored:
         """The logits of each replica's rows at `index`, with the lowest that the filters keep."""
-        # A size's first draw also compiles the usual filters and the repetition penalty.
-        if first := len(index) not in self._compiled:
-            self._runner.compiler.wait_for(("draw", len(index)))
-        logits, rows = self._logits(step, index, warm=first)
-        threshold = self._processor.threshold(step.mirror, step.drawing, logits, rows, warm=first)
-        self._compiled.add(len(index))
+        logits, rows = self._logits(step, index)
+        threshold = self._processor.threshold(step.mirror, step.drawing, logits, rows)
         return Scored(logits, rows, threshold)
+
+    def sizes_for(self, step: Step) -> Sizes:
+        slots = step.mirror.fields
+        filters = ((slots.top_k > 0) | (as_float(slots.top_p) < 1))[step.drawing].any()
+        return self._sizes.filtered_draws if filters else self._sizes.draws
 
     def advance(self, step: Step) -> None:
         """Takes an ordinary step in each drawing slot that no feature has advanced."""
@@ -187,7 +190,7 @@ class SamplingRunner:
 
         The head runs again, in whole blocks: keeping the draw's logits would take gigabytes.
         """
-        config, length, bucket = self._config, group.block_length, self._config.buckets.size
+        config, length, bucket = self._config, group.block_length, self.sizes_for(step).fit
         rows, at_once = _rows_of(step, slots, branches, length), max(DRAW_ROWS // length, 1)
         for index, real in self.by_replica(slots, at_once, lambda n: bucket(n * length) // length):
             own = rows[index].reshape(config.replicas, -1)
@@ -220,14 +223,13 @@ class SamplingRunner:
         index = np.arange(count if self.eager else size)
         return np.minimum(index, count - 1), index < count
 
-    def _logits(
-        self, step: Step, index: Int[np.ndarray, "rows"], *, warm: bool = False
-    ) -> tuple[Logits, RowTable]:
+    def _logits(self, step: Step, index: Int[np.ndarray, "rows"]) -> tuple[Logits, RowTable]:
         runner, state = self._runner, self._runner.state
+        runner.compiler.wait_for(Job("draw", len(index) // self._config.replicas))
         weight = head_weight(runner.weights.on_device())
         sent = runner.upload(index.astype(np.int32), "rows")
         logits, rows = runner.run(draw.head, weight, state.hidden, state.rows, sent)
-        return self._processor.adjust(step.mirror, step.drawing, logits, rows, warm=warm), rows
+        return self._processor.adjust(step.mirror, step.drawing, logits, rows), rows
 
     def _run_sampler(self, requests: Iterable[Request], program: Program, *arguments: Any) -> Any:
         eager = self.eager and program.runs_sampler

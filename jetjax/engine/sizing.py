@@ -13,7 +13,7 @@ from jetjax.model.config import MAX_BLOCK_LENGTH, ModelConfig
 from jetjax.model.layer import SMALL_PASS
 from jetjax.model.params import Params, require_concrete
 from jetjax.model.sharding import Placement, problem_of
-from jetjax.model.weights import count_weights
+from jetjax.model.weights import count_weights, idle_weights
 from pallas_kernels.backends import Backend, choose_backend
 
 GPU_STEP_TOKENS = 8192
@@ -21,6 +21,10 @@ _LONG_PASS = 4096  # Tokens. In a shorter one, a smaller last layer is not worth
 _CPU_CACHE_BYTES = 2 << 30  # The default, since a CPU's memory is shared with everything else.
 _DEFAULT_MEMORY_FRACTION = 0.9
 _DEFAULT_CANVAS = 8192  # Under full attention a step needs room for the longest sequence, whole.
+_USUAL_CONTEXT = 32_768
+# What an H200 computes in the 6 s that a bucket takes to compile. A CPU compiles one in less time
+# than a padded step of a real model takes, so there it costs nothing.
+COMPILE_FLOPS = {"gpu": 3.5e15}
 
 logger = logging.getLogger("jetjax")
 
@@ -44,6 +48,18 @@ class Demand(NamedTuple):
     def covering(self, other: "Demand") -> "Demand":
         return Demand(*map(max, self, other))
 
+    def coarse(self, params: Params) -> "Demand":
+        """Rounded up further where compiling is slow, so that later calls seldom outgrow it.
+
+        Past the least demand, the slots and the length take their usual sizes at once.
+        """
+        device = placement_of(params).device
+        if self == Demand() or device.platform not in COMPILE_FLOPS:
+            return self
+        length = _DEFAULT_CANVAS if params.config.full_attention else _USUAL_CONTEXT
+        power_of_four = self.pages << (self.pages.bit_length() + 1) % 2
+        return self.covering(Demand(_default_max_sequences(device), length, power_of_four))
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ResolvedConfig:
@@ -64,6 +80,11 @@ class ResolvedConfig:
     longest_span: int  # That cannot be split between passes.
     usual_block_length: int
     placement: Placement
+    pads_blocks: bool = False  # See `Code.width`.
+    # What it costs to compile a bucket, as tokens of a pass and as rows of a draw.
+    pass_price: int = 0
+    draw_price: int = 0
+    pass_overhead: int = 0  # What reading the weights costs a pass, as tokens.
 
     @property
     def replicas(self) -> int:
@@ -102,8 +123,7 @@ class ResolvedConfig:
     @property
     def compiles_ahead(self) -> bool:
         """Whether compiling is slow here, and the host has cores to spare for it."""
-        on_gpu, alone = self.placement.device.platform == "gpu", not self.placement.spans_hosts
-        return on_gpu and alone and self.replicas == 1 and self.buckets.smallest < 32
+        return bool(self.pass_price) and not self.placement.spans_hosts
 
     @property
     def memory_advice(self) -> str:
@@ -122,8 +142,12 @@ class ResolvedConfig:
         return rows if size >= max(_LONG_PASS, 4 * rows) else None
 
     def most_blocks(self, block_length: int) -> int:
-        """How many sequences with such blocks can draw in one pass, over all replicas."""
-        return self.replicas * min(self.slots_per_replica, self.step_capacity // block_length)
+        """How many sequences with such blocks can draw in one pass, over all replicas.
+
+        A block that is padded to this length has over half of it.
+        """
+        shortest = block_length // 2 + 1 if self.pads_blocks else block_length
+        return self.replicas * min(self.slots_per_replica, self.step_capacity // shortest)
 
 
 def _default_max_sequences(device: Any) -> int:
@@ -170,6 +194,8 @@ def resolve(params: Params, config: EngineConfig, demand: Demand | None) -> Reso
     max_step_tokens = config.max_step_tokens or (512 if on_cpu else GPU_STEP_TOKENS)
     sequences = min(config.max_sequences or sequences, max_step_tokens)  # Each needs a token.
     speculation_tokens = config.speculation_tokens or (512 if tiny else 64 if on_cpu else 256)
+    flops = 0 if tiny else COMPILE_FLOPS.get(device.platform, 0) * placement.shards.tensor
+    active = count_weights(model) - idle_weights(model, tokens=1)
     resolved = ResolvedConfig(
         max_sequences=sequences,
         # Spare slots cost a CPU nothing, and let its engines share programs.
@@ -188,6 +214,10 @@ def resolve(params: Params, config: EngineConfig, demand: Demand | None) -> Reso
         longest_span=_longest_span(model, max_length),
         usual_block_length=model.block_length or 1,
         placement=placement,
+        pads_blocks=model.family.time_schedule,
+        pass_price=int(flops / (2 * active)),
+        draw_price=int(flops / (2 * model.vocab_size * model.hidden_size)),
+        pass_overhead=SMALL_PASS * count_weights(model) // active,
     )
     num_pages = _count_pages(params, config, resolved, demand.pages if demand else None)
     if placement.spans_hosts:

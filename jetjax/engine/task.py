@@ -53,3 +53,13 @@ class Task(NamedTuple):
     def cache_positions(self) -> int:
         """The most positions that it will have in the cache."""
         return self.canvas_end * (1 + self.guided) - (self.mask_id is None) + self.needed_side
+
+    @property
+    def step_tokens(self) -> int:
+        """The most tokens that one of its steps runs, without optional side tokens."""
+        span = 2 * self.block_length if self.policy.on_grid else self.canvas_end
+        return span * (1 + self.guided) + self.needed_side
+
+    @property
+    def filters(self) -> bool:
+        return self.config.top_k > 0 or self.config.top_p < 1

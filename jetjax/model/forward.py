@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from jetjax import checks, memory
+from jetjax.compilations import releasable
 from jetjax.jax_settings import own_settings
 from jetjax.model.attention import DenseAttention
 from jetjax.model.config import ModelConfig
@@ -96,6 +97,7 @@ def unembed(params: Params, hidden: Float[ArrayLike, "*any hidden"]) -> Float[Ar
     return head(head_weight(weights), rms_norm(states, weights["final_norm"], config.rms_norm_eps))
 
 
+@releasable
 @functools.partial(jax.jit, static_argnums=(0, 3))
 def _logits(
     config: ModelConfig, weights: Weights, tokens: Array, block_length: int, real: Array | None

@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
 from jetjax import checks, memory
+from jetjax.compilations import releasable
 from jetjax.jax_settings import own_settings
 from jetjax.model import transformer
 from jetjax.model.attention import DenseAttention
@@ -64,6 +65,7 @@ def diffusion_loss(
         return _loss(config, weighting, params.weights, tokens, real, answer, block_lengths, key)
 
 
+@releasable
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _loss(
     config: ModelConfig,

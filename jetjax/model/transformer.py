@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from jetjax.compilations import releasable
 from jetjax.model.attention import Attention, PagedAttention, Selection
 from jetjax.model.config import ModelConfig
 from jetjax.model.layer import DecoderLayer, Module, Residual, scores
@@ -84,6 +85,7 @@ class Transformer(Module):
 
 
 # Under its own jit a layer is traced and lowered once, and XLA still inlines every call.
+@releasable
 @functools.partial(jax.jit, static_argnums=0)
 def _apply_layer(kind: tuple[ModelConfig, Shards, bool], weights: Weights, *inputs: Any) -> Any:
     return DecoderLayer(*kind, parent=None).apply({"params": weights}, *inputs)

@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jetjax import checks, memory
+from jetjax.compilations import releasable
 from jetjax.decoding.logprobs import all_logprobs, penalise, penalise_counts, token_logprobs
 from jetjax.decoding.outcome import MASKED
 from jetjax.jax_settings import own_settings
@@ -93,6 +94,7 @@ def _run(models: list[Params], batch: ReplayBatch, names: tuple[str, ...]) -> di
         return _replay(configs, names, [model.weights for model in models], batch)
 
 
+@releasable
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _replay(
     configs: tuple[ModelConfig, ...], names: tuple[str, ...], weights: list[Weights], batch: Any

@@ -67,7 +67,7 @@ class Runner:
             *(each.arrays(size) for each in (*passes, *idle)),
         )
         static = (self._config, self.backend, min(self._rows, size))
-        return score_pass.on(self.placement)(self._weights, self._drawable, arrays, *static)
+        return score_pass.run(self.placement, self._weights, self._drawable, arrays, *static)
 
 
 def _results(passes: tuple[Pass, ...], figures: Any) -> Iterator[Result]:

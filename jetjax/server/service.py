@@ -34,14 +34,18 @@ class Service:
         self._variants: set[Hashable] = set()
 
     async def warm_up(self) -> None:
-        """Compiles what a lone request and a full batch need under the default settings."""
-        engine, model = self.engine, self.params.config
-        length = model.block_length or GenerationConfig().max_tokens or 1
-        tokens = min(length * (1 + bool(model.block_length)), engine.max_length // 2)
-        config = GenerationConfig.recommended(self.params, max_tokens=tokens, ignore_eos=True)
-        config = dataclasses.replace(config, denoising_steps=2)
-        for count in (1, engine.max_sequences):
-            await engine.generate([[model.vocab_size // 2]] * count, config)  # No special token.
+        """Compiles every bucket for the default settings, and for top-p with and without top-k."""
+        usual = GenerationConfig.recommended(self.params)
+        length = min(usual.max_tokens or 1, self.engine.max_length // 2)
+        filters: list[Any] = [
+            {},
+            {"top_k": 0, "top_p": 1},
+            {"top_k": 0, "top_p": 0.9},
+            {"top_k": 20},
+        ]
+        await self.engine.warm_up(
+            [dataclasses.replace(usual, max_tokens=length, **f) for f in filters]
+        )
         self.warm = True
 
     def fields(self, body: bytes) -> Fields:

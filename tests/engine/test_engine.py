@@ -173,7 +173,8 @@ def test_generate_does_not_keep_the_weights_and_release_frees_the_cache(sdar, mo
     assert [weight() for weight in weights] == [None] * len(weights)
 
     cleared = []
-    monkeypatch.setattr(jax, "clear_caches", lambda: cleared.append(True))  # Other tests need them.
+    # Other tests need the programs.
+    monkeypatch.setattr("jetjax.api.release_programs", lambda: cleared.append(True))
     before = sum(array.nbytes for array in jax.live_arrays())
     jetjax.release()
     assert before - sum(array.nbytes for array in jax.live_arrays()) >= 4096 * 1024

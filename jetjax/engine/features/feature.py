@@ -5,10 +5,12 @@ from typing import Any
 
 from jetjax.engine.model_runner import ModelRunner
 from jetjax.engine.outputs import OutputProcessor
+from jetjax.engine.programs.sizes import EngineSizes
 from jetjax.engine.request import Request
 from jetjax.engine.sampling_runner import SamplingRunner, Step
 from jetjax.engine.scheduling.planner import Plan, Planner
 from jetjax.engine.state.mirror import Report, SlotMask
+from jetjax.engine.task import Task
 from jetjax.outputs import Acceptance
 
 
@@ -20,6 +22,13 @@ class Parts:
     outputs: OutputProcessor
     runner: ModelRunner
     sampler: SamplingRunner
+    sizes: EngineSizes
+
+    @classmethod
+    def around(cls, runner: ModelRunner, sizes: EngineSizes) -> "Parts":
+        planner = Planner(runner.config, sizes.passes)
+        outputs = OutputProcessor(on_drop=planner.replicas.remove)
+        return cls(planner, outputs, runner, SamplingRunner(runner, sizes), sizes)
 
 
 class Feature:
@@ -50,6 +59,9 @@ class Feature:
     def read(self, report: Report) -> Report:
         """May apply some of a report to its requests itself. Returns the rest."""
         return report
+
+    def warm_up(self, task: Task) -> None:
+        """Runs those of its programs that a few steps of such a task might not reach."""
 
     def reset_estimates(self) -> None:
         """Forgets what earlier calls taught it, so that a repeated call meets the same buckets."""

@@ -19,6 +19,7 @@ from jetjax.engine.sampling_runner import Step
 from jetjax.engine.state.mirror import Report
 from jetjax.engine.state.slots import first_spare_row, own_row
 from jetjax.engine.step.edit import assign_masks
+from jetjax.engine.task import Task
 
 # A corrected request loses its part of the pass in flight. Past this share of the requests, an
 # idle device costs less. A CPU has nothing to overlap with, and so always waits.
@@ -42,6 +43,17 @@ class Grammars(Feature):
         _write(request, cursor, cursor.take([]))
         return cursor
 
+    def warm_up(self, task: Task) -> None:
+        if not task.grammar:
+            return
+        runner, config = self.parts.runner, self.parts.runner.config
+        guesses = config.speculation_tokens if task.config.speculation else 0
+        cursors = range(1, config.replicas * (config.max_sequences + guesses) + 1)
+        for size in set(map(_padded, cursors)):
+            runner.write_allowed([], np.zeros((size, task.grammar.vocabulary.words), np.uint32))
+        if guesses:
+            self._assign_masks([], [])
+
     def before_draw(self, step: Step) -> None:
         """Computes the masks while the device runs the pass."""
         from jetjax.decoding.grammar.matcher import fill_masks
@@ -51,7 +63,7 @@ class Grammars(Feature):
         runner, guessed = self.parts.runner, dict(self._guessed_frontiers(step, requests))
         cursors = [*map(self.state, requests), *guessed.values()]
         vocabulary = cursors[0].grammar.vocabulary
-        size = max(next_power_of_two(len(cursors)), FEWEST_MASKS)
+        size = _padded(len(cursors))
         if len(self._bits) < size:
             self._bits = np.zeros((size, vocabulary.words), np.uint32)
         bits = self._bits[:size]  # The last draw has been read, so the device is done with them.
@@ -69,9 +81,7 @@ class Grammars(Feature):
                     cursors[row].allow_ending(bits[row])
         runner.write_allowed(rows, bits)
         if guessed:
-            pairs = np.full((2, runner.config.replicas * DRAW_ROWS), -1, np.int32)
-            pairs[:, : len(guessed)] = list(guessed), spare
-            runner.state.rows = runner.run(assign_masks, runner.state.rows, pairs)
+            self._assign_masks(list(guessed), spare)
 
         on_cpu = self.parts.runner.config.placement.device.platform == "cpu"
         step.read_first |= self._corrected >= WORTH_WAITING["cpu" if on_cpu else "gpu"]
@@ -92,6 +102,12 @@ class Grammars(Feature):
                 mirror.rewrite(request, start)
             mirror.fields.done[request.slot] = bool(request.ending)
         return report.select(~own)
+
+    def _assign_masks(self, rows: list[int], masks: list[int]) -> None:
+        runner = self.parts.runner
+        pairs = np.full((2, runner.config.replicas * DRAW_ROWS), -1, np.int32)
+        pairs[:, : len(rows)] = rows, masks
+        runner.state.rows = runner.run(assign_masks, runner.state.rows, pairs)
 
     def _guessed_frontiers(
         self, step: Step, requests: list[Request]
@@ -168,3 +184,7 @@ def _write(request: Request, cursor: Cursor, tokens: list[Token]) -> None:
         if (start := end - (end - request.block_start) % length) > request.block_start:
             request.block_start, request.step = start, 0
         request.masks = start + length - end
+
+
+def _padded(masks: int) -> int:
+    return max(next_power_of_two(masks), FEWEST_MASKS)

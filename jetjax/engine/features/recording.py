@@ -38,9 +38,10 @@ class Recording(Feature):
             np.flatnonzero(flags.repeat(counts)[rows.start : rows.stop])
             for flags, counts in zip(own, step.batch.spans.rows, strict=True)
         ]
-        if most := max(map(len, wanted)):
-            size = config.buckets.size(most)
-            index = [np.pad(each, (0, size - len(each)), constant_values=-1) for each in wanted]
+        if any(map(len, wanted)):
+            index = [
+                np.pad(each, (0, len(rows) - len(each)), constant_values=-1) for each in wanted
+            ]
             sent, state = runner.upload(np.concatenate(index, dtype=np.int32), "rows"), runner.state
             count = min(
                 MOST_TOP_LOGPROBS, runner.model.vocab_size // config.placement.shards.tensor
@@ -51,7 +52,8 @@ class Recording(Feature):
 
     def read(self, report: Report) -> Report:
         while self._unread:
-            self._figures |= {int(row): rest for row, *rest in self._unread.pop().tolist()}
+            table = np.asarray(self._unread.pop())
+            self._figures |= {int(row): rest for row, *rest in table[table[:, 0] >= 0].tolist()}
         own = report.select(self.slots[report.slots])
         requests = self.parts.planner.mirror.requests[own.slots]
         for request, block in zip(requests, own.records.tolist(), strict=True):

@@ -4,10 +4,11 @@ import contextlib
 import functools
 from collections.abc import Hashable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
+from jetjax.engine.programs import notice
 from jetjax.jax_settings import own_settings
 
 type Call = tuple[Any, ...]  # A jitted function, and then its arguments.
@@ -18,29 +19,38 @@ _compiling = ThreadPoolExecutor(8, "jetjax-compile")
 _under_way: set[Future[Any]] = set()
 
 
+class Job(NamedTuple):
+    program: str
+    size: int
+    last_rows: int | None = None
+
+
 class BackgroundCompiler:
     """JAX keeps what these threads compile. A fault shows only if the program is then used."""
 
     def __init__(self, device: Any) -> None:
         self._device = device
-        self._jobs: dict[Hashable, Future[list[Future[Any]]]] = {}
-        self._seen: set[Hashable] = set()
+        self._jobs: dict[Job, Future[list[Future[Any]]]] = {}
+        self._seen: set[Job] = set()
 
-    def is_new(self, key: Hashable) -> bool:
+    def is_new(self, key: Job) -> bool:
         """Whether `key` has yet to be compiled or waited for. Each key gets one try."""
         return key not in self._seen
 
-    def compile(self, key: Hashable, *calls: Call) -> None:
+    def compile(self, key: Job, *calls: Call) -> None:
         """Starts to compile the calls, keeping only the shapes of their arrays."""
         self._seen.add(key)
         with contextlib.suppress(RuntimeError):  # Python is shutting down.
             self._jobs[key] = _lowering.submit(_start, jax.tree.map(_shape_of, calls), self._device)
 
-    def wait_for(self, key: Hashable) -> None:
+    def wait_for(self, key: Job) -> None:
         """Waits for this compilation, unless it has yet to start: the caller is then quicker."""
         self._seen.add(key)
-        if (job := self._jobs.pop(key, None)) and not job.cancel() and not job.exception():
-            wait(job.result())
+        if (job := self._jobs.pop(key, None)) and not job.cancel():
+            with notice.waiting():
+                notice.compiling(notice.describe(key.program, key.size))
+                if not job.exception():
+                    wait(job.result())
 
     def cancel(self) -> None:
         for job in list(self._jobs.values()):

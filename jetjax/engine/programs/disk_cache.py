@@ -1,7 +1,8 @@
 """Keeps programs on disk, so that a new process on a GPU starts in seconds.
 
 JAX's own cache spares the compiler, but lowers every Mosaic kernel to find its key: seconds of
-Python for each size of pass. So lowered programs are kept too, under a key made from their jaxpr.
+Python for each size of pass. So the model's lowered passes are kept too, keyed by their jaxpr.
+That does not show all that a user's code depends on, so such code must never be kept here.
 """
 
 import contextlib
@@ -20,6 +21,7 @@ import numpy as np
 import pallas_kernels
 
 _MOST_BYTES = 4 << 30
+_MOST_LOWERED_BYTES = 256 << 20
 _MOSAIC = [jax.export.DisabledSafetyCheck.custom_call("mosaic_gpu_v2")]
 
 
@@ -86,3 +88,13 @@ def _write(path: Path, data: bytes) -> None:
         unfinished = path.with_suffix(f".{secrets.token_hex(4)}")
         unfinished.write_bytes(hashlib.sha256(data).digest() + data)
         unfinished.replace(path)
+        _trim(path.parent)
+
+
+def _trim(folder: Path) -> None:
+    """Deletes the files that were written longest ago, down to the limit."""
+    files, kept = [(file.stat(), file) for file in folder.iterdir()], 0
+    for status, file in sorted(files, key=lambda pair: -pair[0].st_mtime_ns):
+        kept += status.st_size
+        if kept > _MOST_LOWERED_BYTES:
+            file.unlink(missing_ok=True)

@@ -3,14 +3,17 @@
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 
-from jetjax.engine.programs import disk_cache
+from jetjax.compilations import releasable
+from jetjax.engine.programs import disk_cache, notice
 from jetjax.model.sharding import Placement
 from jetjax.model.weights import weight_names
+
+MOST_SAMPLER_PROGRAMS = 128  # That are kept. A notebook makes new samplers without end.
 
 # Compiler options for a GPU.
 # XLA's own matmul kernels beat cuBLAS on a few tokens only, and are slow to tune.
@@ -29,11 +32,17 @@ class Program:
     gives: Any
     donate: tuple[int, ...]
     options: Mapping[str, Any]
-    runs_sampler: bool  # It holds the user's code.
+    runs_sampler: bool  # It holds the user's code, which is its first static argument.
 
-    def on(self, placement: Placement) -> Any:
-        """The jitted function, shared by all engines that are placed alike."""
-        return _jit(self, placement)
+    def run(self, placement: Placement, *arguments: Any) -> Any:
+        with notice.waiting():
+            return self.jitted(placement, arguments)(*arguments)
+
+    def jitted(self, placement: Placement, arguments: Sequence[Any]) -> Any:
+        """The jitted function for these arguments, shared by all engines that are placed alike."""
+        if self.runs_sampler:
+            return _jit_for_sampler(self, placement, arguments[len(self.takes)])
+        return _shared_jit(self, placement)
 
 
 def program(
@@ -47,30 +56,35 @@ def program(
     return lambda function: Program(function, takes, gives, donate, options, runs_sampler)
 
 
-@functools.cache
-def _jit(program: Program, placement: Placement) -> Any:
+def _jit(program: Program, placement: Placement, *_key: Any) -> Any:
     function, takes = program.function, program.takes
+    parameters = list(inspect.signature(function).parameters)[1:]
     if on_gpu := placement.device.platform == "gpu":
         disk_cache.turn_on()
 
     def run(*arguments: Any) -> Any:
         arrays, static = arguments[: len(takes)], arguments[len(takes) :]
+        size = dict(zip(parameters, arguments, strict=True)).get("size")
+        notice.compiling(notice.describe(function.__name__, size))  # This runs only while tracing.
         names = (weight_names(arrays[0]), *takes[1:]) if takes[0] == "weights" else takes
         sharded = placement.per_device(
             lambda *own: function(placement.shards, *own, *static), names, program.gives
         )
-        # A jaxpr does not show all that a user's code depends on, so it cannot key that code.
-        if "mosaic" in static and placement.mesh is None and not program.runs_sampler:
+        if takes[0] == "weights" and "mosaic" in static and placement.mesh is None:
             return disk_cache.lowered_once(sharded, "cuda", *arrays)
         return sharded(*arrays)
 
     run.__name__ = function.__name__
-    return jax.jit(
+    jitted = jax.jit(
         run,
-        static_argnums=range(len(takes), len(inspect.signature(function).parameters) - 1),
+        static_argnums=range(len(takes), len(parameters)),
         # Left to XLA, results come back under equal shardings of another name, and compile again.
         out_shardings=placement.mesh and jax.tree.map(placement.sharding, program.gives),
         donate_argnums=program.donate,
-        keep_unused=True,  # A donated buffer that is only overwritten must still be reused.
         compiler_options=dict(program.options) if on_gpu else None,
     )
+    return releasable(jitted)
+
+
+_shared_jit = functools.cache(_jit)
+_jit_for_sampler = functools.lru_cache(maxsize=MOST_SAMPLER_PROGRAMS)(_jit)

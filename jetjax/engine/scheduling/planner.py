@@ -13,6 +13,7 @@ import numpy as np
 from jaxtyping import Int
 
 from jetjax.decoding.policies import Window
+from jetjax.engine.programs.sizes import PassSizes
 from jetjax.engine.request import Request
 from jetjax.engine.scheduling.replicas import Replicas
 from jetjax.engine.scheduling.scheduler import Grant
@@ -48,8 +49,8 @@ class Batch(NamedTuple):
 
 
 class Planner:
-    def __init__(self, config: ResolvedConfig) -> None:
-        self._config = config
+    def __init__(self, config: ResolvedConfig, sizes: PassSizes) -> None:
+        self._config, self._sizes = config, sizes
         self.mirror = Mirror(config)
         self.replicas = Replicas[Request](config, lambda request: self.mirror.release(request))
         self._published = np.zeros(config.num_slots, np.int32)  # Pages, as of the last look.
@@ -108,7 +109,7 @@ class Planner:
     def spare_tokens(self, plan: Plan) -> list[int]:
         """What each replica's pass has left for optional side tokens."""
         used = self._by_replica(plan.tokens + plan.extra).sum(axis=1)
-        return (self._config.speculation_tokens - used).tolist()
+        return (min(self._config.speculation_tokens, self._sizes.limit) - used).tolist()
 
     def lend(self, plan: Plan, request: Request, side: int) -> int:
         """Gives the request up to `side` side tokens, as free pages allow. Returns how many."""
@@ -132,10 +133,11 @@ class Planner:
             likely = sum(extras[: int(expected + 2.5 * math.sqrt(expected * (1 - share)))])
             all_free = min(tokens + sum(extras), config.buckets.free_tokens)
             wanted = max(wanted, tokens + likely, all_free)
-        if wanted > config.max_step_tokens:
-            wanted = min(wanted, max(config.max_step_tokens, int(plan.tokens.max())))
-        plan.size = config.buckets.size(wanted)
-        if (last_rows := config.last_rows(plan.size)) and not slots.guided.any():
+        if wanted > self._sizes.limit:
+            wanted = min(wanted, max(self._sizes.limit, int(plan.tokens.max())))
+        plan.size = self._sizes.choose(wanted)
+        last_rows = self._sizes.trims_last_layer and config.last_rows(plan.size)
+        if last_rows and not slots.guided.any():
             rows = slots.block_length + slots.side_room + slots.side * slots.verifying
             if self._by_replica(rows * plan.may_draw).sum(axis=1).max() <= last_rows:
                 plan.last_rows = last_rows
@@ -169,7 +171,7 @@ class Planner:
             self.replicas.deal()
         grants = []
         for scheduler, own, tokens in zip(self.replicas.schedulers, windows, reserved, strict=True):
-            grants += scheduler.schedule(own, tokens)
+            grants += scheduler.schedule(own, tokens, self._sizes.limit)
             for request in filter(scheduler.running.__contains__, own):
                 self.mirror.note_pages(request)
         return grants
@@ -189,7 +191,7 @@ class Planner:
         plan.may_draw[slot] = grant.draws
         # From here on the device can work out its windows: each is a block, or two after an end.
         longest = 2 * request.block_length - slots.causal[slot] + request.needed_side
-        simple = on_grid and not request.guided and longest <= self._config.max_step_tokens
+        simple = on_grid and not request.guided and longest <= self._sizes.limit
         request.steady = simple and grant.draws
 
     def _by_replica(self, values: BySlot) -> Int[np.ndarray, "replicas slots"]:

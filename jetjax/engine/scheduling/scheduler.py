@@ -42,7 +42,7 @@ class Scheduler[S: Sequence]:
     def __init__(self, config: ResolvedConfig, on_release: Callable[[S], None]) -> None:
         """`on_release` is told of each sequence that is removed or preempted."""
         self._page_size, self._prefix_cache = config.page_size, config.prefix_cache
-        self._max_sequences, self._max_step_tokens = config.max_sequences, config.max_step_tokens
+        self._max_sequences, self._limit = config.max_sequences, config.max_step_tokens
         self._on_release = on_release
         self._ages = itertools.count()
         self.pool = PagePool(config.num_pages)
@@ -76,13 +76,14 @@ class Scheduler[S: Sequence]:
         self.pool = PagePool(self.pool.num_pages)
         self.running, self.waiting, self.interrupted = {}, OrderedDict(), []
 
-    def schedule(self, windows: Mapping[S, Window], reserved: int) -> list[Grant[S]]:
+    def schedule(self, windows: Mapping[S, Window], reserved: int, limit: int) -> list[Grant[S]]:
         """Finds pages for `windows`, and grants those of sequences that are not steady.
 
-        The steady ones have `reserved` tokens of the pass. What is left goes to new sequences.
+        The steady ones have `reserved` of the pass's `limit` tokens. The rest goes to new ones.
         """
         grants: list[Grant[S]] = []
-        budget, preemptions, full = self._max_step_tokens - reserved, self.preemptions, False
+        self._limit = limit
+        budget, preemptions, full = limit - reserved, self.preemptions, False
         for sequence in sorted(windows, key=self.running.__getitem__):
             window = windows[sequence]
             if sequence not in self.running:
@@ -119,7 +120,7 @@ class Scheduler[S: Sequence]:
 
     def _grant(self, sequence: S, window: Window, start: int, budget: int) -> Grant[S] | None:
         """As much of the window as the budget allows. Tokens that see each other stay together."""
-        side, alone = _verifying_side(sequence), budget == self._max_step_tokens
+        side, alone = _verifying_side(sequence), budget == self._limit
         budget //= 1 + sequence.guided
         if alone:
             blocks = 1 if window.needs_from is None else 2

@@ -20,8 +20,8 @@ from jetjax.model.sharding import put
 class Group:
     """Its sampler's numbers and state have an entry for every slot. The model never sees them."""
 
-    def __init__(self, sampler: SplitSampler, block_length: int, config: ResolvedConfig) -> None:
-        self.code, self.block_length = sampler.code, block_length
+    def __init__(self, sampler: SplitSampler, config: ResolvedConfig) -> None:
+        self.code, self.block_length = sampler.code, sampler.code.width
         self._sharding, self._num_slots = config.placement.sharding(), config.num_slots
         self._leaves = [np.repeat(leaf[None], config.num_slots, axis=0) for leaf in sampler.leaves]
         self._on_device: tuple[Array, ...] | None = None
@@ -57,10 +57,10 @@ class Groups:
 
     def join(self, request: Request, occupied: SlotMask) -> None:
         sampler = request.task.sampler
-        if (key := (sampler.code, request.block_length)) not in self._groups:
+        if (key := sampler.code) not in self._groups:
             in_use = self._number_of[occupied]
             self._groups = {k: pair for k, pair in self._groups.items() if pair[0] in in_use}
-            self._groups[key] = (next(self._numbers), Group(sampler, key[1], self._config))
+            self._groups[key] = (next(self._numbers), Group(sampler, self._config))
         self._number_of[request.slot], group = self._groups[key]
         group.add(request.slot, sampler)
 

@@ -112,6 +112,7 @@ def commit(
     generated = (index < final[:, None]) & (index >= (own.prompt_length - own.block_start)[:, None])
     stopped = (generated[None] & (tokens[None] == jnp.stack(own[STOPS])[..., None])).any((0, 2))
     moved = jnp.where(stopped, jnp.maximum(moved, length), moved)
+    moved = jnp.minimum(moved, own.canvas_end - own.block_start)  # Less a block's padding.
     position = own.block_start[:, None] + jnp.arange(width + length)[None]
     following = slots.given(members.slot[:, None], position[:, width:])
     after = own._replace(

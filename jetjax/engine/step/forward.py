@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Int32
+from jaxtyping import Array, Int32, Shaped
 
 from jetjax.decoding.outcome import MASKED
 from jetjax.engine.programs.program import CUBLAS, program
@@ -46,6 +46,7 @@ def forward(
     are infinite, so that a draw from one would fail. NaN would set off `jax_debug_nans`.
     """
     num_pages, _, _, page_size, _ = cache[0].shape
+    buffers = (hidden, rows, slot_rows)
     capacity, replica = len(rows), shards.index("data")
     group_size = config.group_size // shards.kv_copy
 
@@ -78,8 +79,16 @@ def forward(
     if wanted:
         states = jnp.full_like(hidden[:size], jnp.inf).at[wanted.places].set(states, mode="drop")
     hit = shards.sum(hit, "data", "expert") if config.sparse_layers else None
-    # Not `.at[:size].set`: over a whole array, that crashes jax 0.11's compiler on a mesh.
-    return cache, jax.lax.dynamic_update_slice(hidden, states, (0, 0)), rows, slot_rows, hit
+    hidden, rows, slot_rows = map(_overwrite, buffers, (states, rows, slot_rows))
+    return cache, hidden, rows, slot_rows, hit
+
+
+def _overwrite(buffer: Shaped[Array, "rows n"], new: Shaped[Array, "some n"]) -> Array:
+    """JAX reuses a donated buffer only if the program reads it.
+
+    In jax 0.11, `keep_unused` never frees a program, and `.at[:].set` crashes XLA on a mesh.
+    """
+    return jax.lax.dynamic_update_slice(buffer, new.astype(buffer.dtype), (0, 0))
 
 
 large_forward = dataclasses.replace(forward, options=CUBLAS)

@@ -65,6 +65,7 @@ def read_blocks(
     own, (first_row, side) = slots.of(slot), slot_rows[:, slot]
     index = jnp.arange(length)[None]
     tokens = slots.tokens[slot[:, None], position := own.block_start[:, None] + index]
+    tokens = jnp.where(index < own.block_length[:, None], tokens, 0)  # See `Code.width`.
     row = first_row[:, None] + (tokens == MASKED).cumsum(axis=1) - 1
     # Masks past a sub-block that ran alone have no rows. The sampler is not shown them.
     row = jnp.minimum(row, (first_row + own.block_rows - 1)[:, None])

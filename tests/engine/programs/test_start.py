@@ -1,20 +1,28 @@
-"""What makes a start fast: programs kept on disk, and compiled before they are needed."""
+"""What makes a start fast: programs kept on disk. And what keeps their number down."""
 
+import functools
+import gc
+import logging
 import os
 import subprocess
 import sys
 
 import jax
+import jax.extend
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
-import jetjax
-from jetjax.compilations import watch_compilations
-from jetjax.engine.programs import disk_cache
-from jetjax.engine.programs.background import BackgroundCompiler, wait_until_quiet
-from jetjax.engine.sizing import ResolvedConfig
-from tests.helpers import GOLDEN, assert_same, config, cpu_mesh, ids, output_of_python, small_engine
+from jetjax.engine.programs import disk_cache, notice, program
+from tests.helpers import (
+    assert_same,
+    config,
+    golden_model,
+    ids,
+    output_of_python,
+    record_programs,
+    small_engine,
+)
 
 SETTINGS = ("jax_compilation_cache_dir", "jax_enable_compilation_cache")
 SETTINGS += ("jax_compilation_cache_max_size", "jax_persistent_cache_min_compile_time_secs")
@@ -100,30 +108,85 @@ def test_a_lowered_program_is_reused_only_while_it_is_the_same_and_sound(home, m
     assert run(np.float32([1, 2])) == run(np.float32([1, 2])) == ([1, 2], 3)
 
 
-@pytest.mark.parametrize("tensor", [1, pytest.param(2, marks=pytest.mark.slow)])
-def test_programs_that_were_compiled_ahead_are_not_compiled_again(monkeypatch, tensor):
-    mesh = cpu_mesh(tensor=tensor) if tensor > 1 else None
-    params = jetjax.load(GOLDEN / "sdar", dtype="float32", mesh=mesh, rms_norm_eps=1.1e-6)
-    monkeypatch.setattr(ResolvedConfig, "compiles_ahead", True)
-    compiled = []
+def test_the_oldest_lowered_programs_go_when_the_folder_is_full(home, monkeypatch):
+    disk_cache.turn_on()
+    folder, platform = home / "jetjax" / "lowered", jax.export.default_export_platform()
 
-    def record(event, _, fun_name="", **__):
-        if event.endswith("/backend_compile_duration"):
-            compiled.append(fun_name)
+    def lower(length):
+        jax.jit(lambda x: disk_cache.lowered_once(jnp.sin, platform, x)).trace(np.ones(length))
+        return set(folder.iterdir())
 
-    with small_engine(params, max_step_tokens=600) as engine:
-        engine.submit(ids(9), config())
-        wait_until_quiet()
-        jax.monitoring.register_event_duration_secs_listener(record)
-        while engine.has_work:
-            updates = engine.step()
-        jax.monitoring.unregister_event_duration_listener(record)
-        names = " ".join(compiled)
-        assert not any(slow in names for slow in ("forward", "head", "draw", "threshold")), names
-        with watch_compilations() as again:
-            assert_same(engine.generate([ids(9)], config()), [updates[-1].completion])
-        assert again.count == 0
-    # Another engine of these shapes asks for nothing.
-    monkeypatch.setattr(BackgroundCompiler, "compile", None)
-    with small_engine(params, max_step_tokens=600) as engine:
-        engine.generate([ids(9)], config())
+    [first] = lower(1)
+    os.utime(first, (0, 0))
+    monkeypatch.setattr(disk_cache, "_MOST_LOWERED_BYTES", 2.5 * first.stat().st_size)
+    two, later = lower(2), lower(3)
+    assert len(two) == len(later) == 2
+    assert two - later == {first}
+
+
+def test_only_the_newest_samplers_keep_their_programs(sdar, monkeypatch):
+    fewer = functools.lru_cache(maxsize=2)(program._jit_for_sampler.__wrapped__)
+    monkeypatch.setattr(program, "_jit_for_sampler", fewer)
+    client = jax.extend.backend.get_backend()
+
+    def programs_after(threshold):
+        engine.generate([ids(9)], config(sampler=lambda block: block.confidence > threshold))
+        gc.collect()
+        return len(client.live_executables())
+
+    with small_engine(sdar) as engine:
+        counts = [programs_after(tenths / 10) for tenths in range(1, 5)]
+    assert counts[3] <= counts[1]
+
+
+@pytest.mark.slow
+def test_release_frees_jetjaxs_programs_and_not_the_users():
+    code = """
+import gc, jax, jax.extend, jetjax
+from jetjax.compilations import watch_compilations
+params, own = jetjax.load("demo"), jax.jit(lambda x: x + 1)
+own(1)
+jetjax.generate(params, ["a"], jetjax.GenerationConfig(max_tokens=4))
+jetjax.logits(params, [[1, 2]])
+jetjax.release()
+gc.collect()
+with watch_compilations() as again:
+    own(1)
+programs = jax.extend.backend.get_backend().live_executables()
+print(again.count, *(each.hlo_modules()[0].name for each in programs))"""
+    count, *names = output_of_python("-c", code).split()
+    assert count == "0"
+    assert "jit__lambda" in names
+    assert not {"jit_forward", "jit_draw", "jit_advance", "jit__logits"} & set(names)
+
+
+@pytest.mark.slow
+def test_dreams_lengths_share_a_program_and_give_what_they_give_unpadded(monkeypatch):
+    dream, lengths = golden_model("dream"), range(9, 17)
+    configs = [
+        config(max_tokens=n, denoising_steps=3, sampler=name)
+        for n in lengths
+        for name in ("origin", "least_entropy")
+    ]
+    calls = record_programs(monkeypatch)
+    with small_engine(dream) as engine:
+        padded = engine.generate([ids(5)] * len(configs), configs)
+        assert len({call.args[-1] for call in calls if call.name == "advance"}) == 2
+        monkeypatch.setattr("jetjax.engine.intake.ignores_padding", lambda _: False)
+        exact = engine.generate([ids(5)] * 2, configs[:2])
+    assert_same(padded[:2], exact)
+    assert [len(each.token_ids) for each in padded] == [each.max_tokens for each in configs]
+
+
+@pytest.mark.parametrize("progress", [True, False])
+def test_a_long_wait_says_what_is_being_compiled(sdar, monkeypatch, capsys, caplog, progress):
+    monkeypatch.setattr(notice, "PATIENCE", 0.0)
+    own = config(sampler=lambda block: block.confidence > 0.123 + progress)
+    with small_engine(sdar) as engine, caplog.at_level(logging.INFO, "jetjax.compile"):
+        engine.generate([ids(9)], own, progress=progress)
+        bar, log = capsys.readouterr().err, caplog.text
+        assert "ompiling the advance program" in (bar if progress else log)
+        assert not progress or bar.split("\r")[-1].startswith("Generating")
+        caplog.clear()
+        engine.generate([ids(9)], own, progress=progress)
+        assert "ompiling" not in capsys.readouterr().err + caplog.text

@@ -11,6 +11,7 @@ from jetjax import GenerationConfig
 from jetjax.decoding.outcome import MASKED
 from jetjax.decoding.policies import policy_for
 from jetjax.decoding.tracing import split_sampler
+from jetjax.engine.programs.sizes import PassSizes
 from jetjax.engine.request import Request
 from jetjax.engine.sampling_runner import Step
 from jetjax.engine.scheduling.pages import PagePool
@@ -61,7 +62,7 @@ class Simulation:
             usual_block_length=4,
             placement=Placement(None),
         )
-        self.planner = Planner(config)
+        self.planner = Planner(config, PassSizes(config))
         [self.scheduler] = self.planner.replicas.schedulers
         self.cache, self.plan = {}, None
 

@@ -62,7 +62,8 @@ class SelfVerifying(Speculation):
             targets += [first + request.masks + request.block_length + index for index in run]
             owners += [request.slot] * len(run)
         slots = np.array(owners)
-        [(index, real)] = sampler.by_replica(slots, len(slots), config.buckets.size)
+        fit, fewest = sampler.sizes_for(step).fit, max(each.block_length for each in runs)
+        [(index, real)] = sampler.by_replica(slots, len(slots), lambda n: fit(max(n, fewest)))
         target, draft = (
             sampler.score(step, np.where(real, np.array(rows)[index], -1))
             for rows in (targets, drafts)
