@@ -14,6 +14,7 @@ from jetjax.decoding.named import BY_NAME, check_sampler
 from jetjax.decoding.policies import CACHES, WHOLE_CANVAS
 from jetjax.decoding.reveal import CONFIDENCES
 from jetjax.decoding.speculation import Method, check_method, require_suited
+from jetjax.decoding.stateful import EntropyRenoise
 from jetjax.frozen import FrozenDict
 from jetjax.model.config import MAX_BLOCK_LENGTH, ModelConfig
 from jetjax.model.families import Family
@@ -117,6 +118,11 @@ class GenerationConfig:
         settings = {name: given[name] for name in _RECOMMENDED if given.get(name) is not None}
         if (sampled := given.get("do_sample")) is not None:
             settings["temperature"] = settings.get("temperature", 1.0) if sampled else 0.0
+        if params.config.gemma:
+            values = given | dict(given.get("sampler_config") or {})
+            names = (field.name for field in dataclasses.fields(EntropyRenoise))
+            settings["sampler"] = EntropyRenoise(**{n: values[n] for n in names if n in values})
+            settings["denoising_steps"] = given.get("max_denoising_steps")
         return cls(**{**family.recommended, **settings, **changes})
 
     def for_model(self, model: ModelConfig) -> "GenerationConfig":
@@ -131,6 +137,8 @@ class GenerationConfig:
             if ids := getattr(self, name):
                 checks.whole_number(f"each of {name}", max(ids), 0, model.vocab_size - 1)
         cache = self.cache or family.caches[0]
+        if model.gemma:  # Its blocks always start at the end of the prompt.
+            cache = "anchored"
         if self.max_tokens is None and cache in WHOLE_CANVAS:
             raise ValueError(
                 f"max_tokens=None cannot be combined with cache={cache!r}, under which the model "
@@ -144,7 +152,7 @@ class GenerationConfig:
         return dataclasses.replace(
             self,
             block_length=block_length,
-            denoising_steps=self.denoising_steps or block_length,
+            denoising_steps=self.denoising_steps or family.denoising_steps or block_length,
             sub_block_length=self.sub_block_length or family.sub_block_length,
             sampler=_default_sampler(family) if self.sampler is None else self.sampler,
             confidence=self.confidence or family.confidence,

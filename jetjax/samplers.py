@@ -16,7 +16,7 @@ from jetjax.decoding.samplers import (
     Sequential,
     Top2Margin,
 )
-from jetjax.decoding.stateful import Credit, Klass, Remasking, TokenEditing
+from jetjax.decoding.stateful import Credit, EntropyRenoise, Klass, Remasking, TokenEditing
 
 __all__ = [
     "AntiSequential",
@@ -28,6 +28,7 @@ __all__ = [
     "DynamicPmax",
     "EndLast",
     "EntropyBounded",
+    "EntropyRenoise",
     "EpsilonRandom",
     "Klass",
     "LeastEntropy",

@@ -21,6 +21,7 @@ class Problem(NamedTuple):
     group_size: int
     page_size: int
     expert_shape: tuple[int, ...] = ()  # Of one expert's matrix, as one device holds it.
+    sliding: bool = False  # Whether some layers see only a window of the latest keys.
 
 
 class Choice(NamedTuple):
@@ -60,6 +61,8 @@ def _obstacle(backend: Backend, device: Any, problem: Problem) -> str | None:
     capability = str(getattr(device, "compute_capability", ""))
     if device.platform != "gpu" or not capability[:1].isdigit():  # AMD's read "gfx90a".
         return f"needs an NVIDIA GPU, not {device.device_kind}"
+    if problem.sliding:
+        return "has no kernel for sliding-window attention"
     if problem.group_size > TILE_ROWS:
         return f"takes at most {TILE_ROWS} query heads per KV head, not {problem.group_size}"
     check = _mosaic_obstacle if backend == "mosaic" else _triton_obstacle

@@ -85,6 +85,27 @@ FAST_DLLM_7B: dict[str, Any] = {
     "rope_theta": 1_000_000,
     "mask_token_id": 151_665,
 }
+GEMMA_26B: dict[str, Any] = {
+    "model_type": "diffusion_gemma",
+    "vocab_size": 262_144,
+    "hidden_size": 2816,
+    "intermediate_size": 2112,
+    "num_hidden_layers": 30,
+    "layer_types": (["sliding_attention"] * 5 + ["full_attention"]) * 5,
+    "sliding_window": 1024,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 8,
+    "head_dim": 256,
+    "num_global_key_value_heads": 2,
+    "global_head_dim": 512,
+    "global_rope_theta": 1_000_000,
+    "global_partial_rotary_factor": 0.25,
+    "final_logit_softcapping": 30,
+    "max_position_embeddings": 262_144,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 704,
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -161,6 +182,10 @@ WORKLOADS = {
         prefix + name: Workload(count, settings={"denoising_steps": 8}, model=model)
         for name, model in (("llada2", LLADA2_MINI), ("fast-dllm", FAST_DLLM_7B))
         for prefix, count in (("", 64), ("single-", 1))
+    },
+    **{
+        name: Workload(count, (256, 256), (1024, 1024), {"denoising_steps": 16}, model=GEMMA_26B)
+        for name, count in (("gemma", 1), ("gemma-16", 16))
     },
     **{
         f"llada-{cache}": Workload(

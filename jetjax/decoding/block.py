@@ -8,7 +8,8 @@ It may also have:
 - `init(block)`, which gives its state at the start of each block;
 - `revises = True`, to overwrite and reopen the block's tokens;
 - `extra_steps`, which a block may take beyond `denoising_steps`;
-- `logit_temperature(step, num_steps)`, by which the logits are divided first.
+- `logit_temperature(step, num_steps)`, by which the logits are divided first;
+- `first_noise`, the ids that each of DiffusionGemma's canvases starts from.
 """
 
 import dataclasses
@@ -21,6 +22,7 @@ import numpy as np
 from flax import struct
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, Real
 
+TRAITS = ("revises", "extra_steps", "logit_temperature", "first_noise")  # A wrapper passes them on.
 _LONGEST_UNSORTED = 64
 
 type Positions = Bool[Array, "block_length"]
@@ -137,7 +139,7 @@ class Opaque:
         return self.function(block)
 
     def __getattr__(self, name: str) -> Any:
-        if name not in ("init", "revises", "extra_steps", "logit_temperature"):
+        if name not in ("init", *TRAITS):
             raise AttributeError(name)
         return getattr(self.function, name)
 

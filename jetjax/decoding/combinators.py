@@ -8,6 +8,7 @@ from flax import struct
 from jaxtyping import Array, Bool
 
 from jetjax.decoding.block import (
+    TRAITS,
     Block,
     Choice,
     Decision,
@@ -36,7 +37,7 @@ class _Wrapper:
         object.__setattr__(self, "sampler", sampler)
 
     def __getattr__(self, name: str) -> Any:
-        if name not in ("revises", "extra_steps", "logit_temperature"):
+        if name not in TRAITS:
             raise AttributeError(name)
         return getattr(self.sampler, name)
 

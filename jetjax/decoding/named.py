@@ -23,6 +23,7 @@ BY_NAME: dict[str, Sampler] = {
     "remasking": stateful.Remasking(),
     "klass": stateful.Klass(),
     "credit": stateful.Credit(),
+    "entropy_renoise": stateful.EntropyRenoise(),
 }
 
 

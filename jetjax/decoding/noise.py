@@ -43,6 +43,14 @@ def sampler_keys(
     return draw_keys((~stream[0], ~stream[1]), starts, steps)
 
 
+def noise_ids(
+    stream: Bits, positions: Int[Array, "*#n"], steps: Int[Array, "*#n"], vocab_size: int
+) -> Int[Array, "*n"]:
+    """Uniform token ids, which stand in for masks in a model that has none."""
+    word = draw_keys(_xor(stream, _words(0xD1B54A32D192ED03)), positions, steps)[..., 0]
+    return _high_word_of_product(word, jnp.uint32(vocab_size)).astype(jnp.int32)
+
+
 def _hash(*parts: str | int) -> int:
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest())
 

@@ -43,6 +43,8 @@ class Policy(NamedTuple):
     # Fast-dLLM v2's loop: that position takes its top token, and a stop ends a block at once.
     in_order: bool
     sub_block: bool  # The device may narrow a step to one sub-block. See `step/advance.py`.
+    causal: bool
+    encodes: bool  # Text before the open block is read causally, so it can be cut anywhere.
 
 
 def _causal(canvas: Canvas, start: int, step: int) -> Window:
@@ -57,6 +59,11 @@ def _block_causal(canvas: Canvas, start: int, step: int) -> Window:
 def _shifted_block_causal(canvas: Canvas, start: int, step: int) -> Window:
     """A block's first position is read off the pass that commits the block before it."""
     return _block_causal(canvas, start, step)._replace(needs_from=None if step else start - 1)
+
+
+def _encoded(canvas: Canvas, start: int, step: int) -> Window:
+    """DiffusionGemma's: a finished block is encoded beside the next one's first step."""
+    return _block_causal(canvas, start, step)._replace(needs_from=start)
 
 
 def _block(canvas: Canvas, start: int, step: int) -> Window:
@@ -100,7 +107,7 @@ _FULL_ATTENTION = {"block": _block, "none": _none, "prefix": _prefix, "dual": _d
 def policy_for(family: Family, cache: str) -> Policy:
     in_order = family.shifted and family.attention == "block_causal"
     blocks = _shifted_block_causal if in_order else _block_causal
-    exact = {"causal": _causal, "block_causal": blocks}.get(family.attention)
+    exact = {"causal": _causal, "block_causal": blocks, "canvas": _encoded}.get(family.attention)
     return Policy(
         window=exact or _FULL_ATTENTION[cache],
         on_grid=on_grid(cache),
@@ -111,6 +118,8 @@ def policy_for(family: Family, cache: str) -> Policy:
         first_alone=in_order or (family.shifted and cache in ("prefix", "dual")),
         in_order=in_order,
         sub_block=cache == "sub_block",
+        causal=family.attention == "causal",
+        encodes=family.attention == "canvas",
     )
 
 

@@ -108,7 +108,9 @@ def name_of(method: Method) -> str:
 
 def require_suited(method: Method, model: ModelConfig, cache: str, block_length: int) -> None:
     problem = ""
-    if isinstance(method, NGram | Drafter):
+    if model.gemma:
+        problem = "each step depends on the probabilities of the one before"
+    elif isinstance(method, NGram | Drafter):
         if not model.causal:
             problem = "it is for causal models. Block diffusion takes Lookahead"
     elif model.causal:

@@ -8,12 +8,13 @@ from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import struct
 from jaxtyping import Array, Float, Int
 
 from jetjax import checks
 from jetjax.decoding.block import Decision, highest
-from jetjax.decoding.samplers import check_count, check_setting
+from jetjax.decoding.samplers import EntropyBounded, check_count, check_setting
 
 type Block = Any  # With all of its optional fields, as the engine makes it.
 
@@ -142,3 +143,71 @@ class Credit:
         confidence = jax.nn.softmax(boosted)[position, tokens]
         reveal = (confidence >= self.threshold) | highest(block, confidence, 1)
         return Decision(reveal, tokens, state=credit)
+
+
+@struct.dataclass
+class EntropyRenoise:
+    """DiffusionGemma's: each step keeps its draws of least entropy, and reopens all the rest.
+
+    A canvas ends on its top tokens: at the last step, or once those have held for
+    `stability_threshold` steps and the mean entropy is under `confidence_threshold`.
+
+    `noise[canvas][step]` replaces the random ids that a step starts from, as far as it goes.
+    """
+
+    entropy_bound: float = 0.1
+    t_min: float = 0.4
+    t_max: float = 0.8
+    stability_threshold: int = 1
+    confidence_threshold: float = 0.005
+    noise: Any = struct.field(False, default=None)
+    revises = True
+
+    def __post_init__(self) -> None:
+        for name in ("entropy_bound", "t_min", "t_max", "confidence_threshold"):
+            check_setting(name, getattr(self, name), math.inf)
+        check_count("stability_threshold", self.stability_threshold, 0)
+        if self.noise is not None:
+            object.__setattr__(self, "noise", _as_tuples(self.noise))
+
+    @property
+    def first_noise(self) -> list[tuple[int, ...]] | None:
+        return None if self.noise is None else [canvas[0] for canvas in self.noise]
+
+    def logit_temperature(self, step: Int[Array, ""], num_steps: int) -> Float[Array, ""]:
+        return self.t_min + (self.t_max - self.t_min) * (num_steps - step) / num_steps
+
+    def init(self, block: Block) -> tuple[Int[Array, "block"], int]:
+        return jnp.full_like(block.top_token, -1), 0  # The last top tokens, and how long they held.
+
+    def __call__(self, block: Block) -> Decision:
+        drawn, (before, held) = block.masked | block.editable, block.state
+        held = jnp.where((block.top_token == before).all(), held + 1, 0)
+        sure = block.entropy.sum() / drawn.sum() < self.confidence_threshold
+        done = sure & (held >= self.stability_threshold) | (block.step + 1 >= block.num_steps)
+        ranked = block.replace(masked=drawn)
+        kept = EntropyBounded(self.entropy_bound, "paper")(ranked) | done
+        tokens = jnp.where(done, block.top_token, block.tokens)
+        if self.noise is not None:
+            given = self._given_noise(block)
+            tokens, kept = jnp.where(kept, tokens, given), kept | (given >= 0)
+        return Decision(kept, tokens, remask=~kept, state=(block.top_token, held), done=done)
+
+    def _given_noise(self, block: Block) -> Int[Array, "block"]:
+        """For the next step, or -1."""
+        length, noise = len(block.masked), self.noise
+        table = np.full((len(noise) + 1, max(map(len, noise)) + 1, length), -1, np.int32)
+        for rows, canvas in zip(table, noise, strict=False):
+            rows[: len(canvas)] = canvas
+        if table.max() >= block.logits.shape[1]:
+            raise ValueError(f"noise has id {table.max()}, which is past the vocabulary")
+        return jnp.asarray(table).at[block.offset // length, block.step + 1].get(mode="clip")
+
+
+def _as_tuples(noise: Any) -> tuple[Any, ...]:
+    """So that the sampler stays hashable. Canvases may have different numbers of steps."""
+    canvases = [np.asarray(canvas) for canvas in noise] if np.iterable(noise) else []
+    ids = all(c.ndim == 2 and c.size and c.dtype.kind in "iu" and c.min() >= 0 for c in canvases)
+    if not ids or len({canvas.shape[1] for canvas in canvases}) != 1:
+        raise ValueError("noise must be token ids of shape [canvases, steps + 1, block_length]")
+    return tuple(tuple(map(tuple, canvas.tolist())) for canvas in canvases)

@@ -44,6 +44,7 @@ class Code:
     revises: bool
     reads_logits: bool
     reads_current_probability: bool
+    conditions: bool = False  # Whether the model reads each step's probabilities in the next.
 
     def __hash__(self) -> int:
         return self._hash
@@ -68,7 +69,7 @@ class Code:
     @property
     def draws_all(self) -> bool:
         """Whether filled positions are drawn too. A block can then go on with no mask left."""
-        return self.revises or self.decision.done is not None
+        return self.revises or self.decision.done is not None or self.conditions
 
     def bind(self, leaves: tuple[Array, ...]) -> Decide:
         if jax.config.jax_disable_jit:  # The user's own code runs, with its prints and breakpoints.
@@ -95,7 +96,11 @@ class SplitSampler(NamedTuple):
 
 
 def split_sampler(
-    sampler: Sampler | str, block_length: int, vocab_size: int, stop_ids: Collection[int] = ()
+    sampler: Sampler | str,
+    block_length: int,
+    vocab_size: int,
+    stop_ids: Collection[int] = (),
+    conditions: bool = False,
 ) -> SplitSampler:
     """Traces it, so a broken sampler also fails here, before it can stop a shared batch."""
     sampler = BY_NAME[sampler] if isinstance(sampler, str) else sampler
@@ -109,6 +114,7 @@ def split_sampler(
     revises = checks.flag("a sampler's revises", getattr(sampler, "revises", False))
     trace = _trace_once if _is_built_in(structure) else _trace
     code = trace(structure, shapes, revises, block_length, vocab_size)
+    code = dataclasses.replace(code, conditions=True) if conditions else code
     return SplitSampler(code, tuple(arrays), _extra_steps(sampler))
 
 

@@ -12,7 +12,7 @@ def require_compatible(task: Task, prefix: str = "") -> None:
 
 
 def _conflicts(task: Task) -> Iterator[tuple[str, str, str]]:
-    config, code, causal = task.config, task.sampler.code, task.mask_id is None
+    config, code, causal = task.config, task.sampler.code, task.policy.causal
     revising = "a sampler that revises or returns done"
     if causal:
         model = "a causal model"
@@ -22,6 +22,16 @@ def _conflicts(task: Task) -> Iterator[tuple[str, str, str]]:
             yield "cfg_scale", model, "it has no mask to put in the prompt's place"
         if code.draws_all:
             yield revising, model, "each of its tokens is final at once"
+    if task.policy.encodes:
+        if task.guided:
+            yield "cfg_scale", "DiffusionGemma", "it has no mask to put in the prompt's place"
+        if config.grammar is not None:
+            yield "grammar", "DiffusionGemma", "no token is fixed until its canvas ends"
+    if len(task.first_noise):
+        if not task.policy.encodes:
+            yield "a sampler's noise", "this model", "only DiffusionGemma starts from noise"
+        if task.holes:
+            yield "a sampler's noise", "a Template", "both say what a canvas starts from"
     if config.grammar is not None:
         if code.draws_all:
             yield "grammar", revising, "a grammar reads the output once, from the left"

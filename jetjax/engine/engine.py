@@ -10,6 +10,7 @@ from jetjax import checks
 from jetjax.config import EngineConfig, GenerationConfig
 from jetjax.engine import calls
 from jetjax.engine.core import CLOSED, EngineCore
+from jetjax.engine.features.conditioning import Conditioning
 from jetjax.engine.features.grammar import Grammars
 from jetjax.engine.features.guidance import Guidance
 from jetjax.engine.features.infilling import Infilling
@@ -29,6 +30,7 @@ from jetjax.text.prompts import Prompt, Prompts
 # The last two apply their requests' reports themselves, so the others read those first.
 _FEATURES = (
     Guidance,
+    Conditioning,
     Drafting,
     LookingAhead,
     SelfVerifying,

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from jaxtyping import Int32
 
 from jetjax import hosts
 from jetjax.config import GenerationConfig
@@ -22,7 +23,8 @@ from jetjax.engine.task import Task
 from jetjax.engine.warnings import warn_of_masks, warn_of_padding, warn_past_trained_context
 from jetjax.jax_settings import own_settings
 from jetjax.model.config import ModelConfig
-from jetjax.model.params import Params
+from jetjax.model.inputs import as_array
+from jetjax.model.params import Params, check_token_ids
 from jetjax.text.prompts import Prompts, is_chat, list_prompts, prompt_token_ids, template_parts
 from jetjax.text.template import Hole, Template
 
@@ -143,7 +145,7 @@ class _Resolver:
                     "allowed_token_ids has no token that can be drawn: the mask never is, nor an "
                     "id that no token has, nor a stop id before min_tokens"
                 )
-        shape = (_width(config, model), model.vocab_size, frozenset(stop_ids))
+        shape = (_width(config, model), model.vocab_size, frozenset(stop_ids), bool(model.gemma))
         if (key := (id(config.sampler), *shape)) not in self._samplers:
             self._samplers[key] = split_sampler(config.sampler, *shape)
         # Without a filter the two are one, and banned ids stay in the softmax.
@@ -160,11 +162,12 @@ class _Resolver:
             sampler=self._samplers[key],
             max_tokens=config.max_tokens,
             stop_ids=frozenset(stop_ids),
-            mask_id=None if model.causal else model.mask_token_id,
+            mask_id=model.mask_token_id if model.has_mask else None,
             tokenizer=tokenizer,
             policy=policy_for(model.family, config.cache),
             needed_side=2 * config.block_length * isinstance(config.speculation, SelfVerify),
             logit_temperatures=logit_temperatures(config.sampler, num_steps),
+            first_noise=_first_noise(config, model),
         )
         require_compatible(task)
         return task._replace(grammar=_compiled_grammar(self.params, config))
@@ -181,6 +184,14 @@ def _width(config: Any, model: ModelConfig) -> int:
     if whole and config.cache == "none" and not watched and ignores_padding(config.sampler):
         return next_power_of_two(config.block_length)
     return config.block_length
+
+
+def _first_noise(config: Any, model: ModelConfig) -> Int32[np.ndarray, "given"]:
+    if (given := getattr(config.sampler, "first_noise", None)) is None:
+        return np.zeros(0, np.int32)
+    ids = as_array("a sampler's noise", given, int, ("canvases", config.block_length))
+    check_token_ids("a sampler's noise", ids := np.asarray(ids), model)
+    return ids.astype(np.int32).ravel()
 
 
 def _completing(

@@ -127,6 +127,13 @@ class ModelRunner:
         scored = draw.Scored._make([logits, rows, shape("rows", "float32")])
         weight = head_weight(self.weights.on_device())
         return [
-            (draw.head, weight, state.hidden, state.rows, shape("rows", "int32")),
+            (
+                draw.head,
+                weight,
+                state.hidden,
+                state.rows,
+                shape("rows", "int32"),
+                self.model.logit_cap,
+            ),
             (draw.draw, state.draws, scored, state.allowed, backend),
         ]

@@ -31,8 +31,10 @@ class Request(Sequence):
         super().__init__(task.prompt, task.block_length, task.canvas_end, task.policy)
         self.task, self.sample_index, self.needed_side = task, sample_index, task.needed_side
         self.template, self.guided = task.template, task.guided
-        # A sampler's state is lost with the slot, and a block's kept keys with the pages.
-        self.repeats_block = task.sampler.code.keeps_state or task.policy.sub_block
+        # A sampler's state and self-conditioning are lost with the slot, and kept keys with pages.
+        code = task.sampler.code
+        self.repeats_block = code.keeps_state or code.conditions or task.policy.sub_block
+        self.first_noise = task.first_noise[: self.canvas_end - self.prompt_length]
         self.streaming, self.every_step = streaming, every_step
         self.ending: Ending | None = None
         self.features: dict[type, Any] = {}  # The state of each feature that it uses.
@@ -64,7 +66,7 @@ class Request(Sequence):
             ),
             "num_steps": task.num_steps,
             "mask_id": task.mask_id or 0,
-            "causal": task.mask_id is None,
+            "causal": task.policy.causal,
             "constrained": task.grammar is not None,
             "confidence": task.confidence,
             "extra_steps": task.sampler.extra_steps,
@@ -72,6 +74,8 @@ class Request(Sequence):
             "tempered": task.logit_temperatures is not None,
             "restricted": config.allowed_token_ids is not None,
             "biased": config.logit_bias is not None,
+            "noise_end": self.prompt_length + len(self.first_noise),
+            "conditions": task.sampler.code.conditions,
             "top_k": config.top_k,
             "stream_high": high,
             "stream_low": low,

@@ -1,8 +1,10 @@
 """How large an engine is: its `EngineConfig`, made definite for a model and for the work."""
 
+import bisect
 import dataclasses
 import heapq
 import logging
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -10,6 +12,7 @@ from jetjax import hosts, memory
 from jetjax.config import EngineConfig
 from jetjax.engine.programs.buckets import DRAW_ROWS, Buckets, next_power_of_two
 from jetjax.model.config import MAX_BLOCK_LENGTH, ModelConfig
+from jetjax.model.gemma_config import longest_canvas
 from jetjax.model.layer import SMALL_PASS
 from jetjax.model.params import Params, require_concrete
 from jetjax.model.sharding import Placement, problem_of
@@ -80,6 +83,7 @@ class ResolvedConfig:
     longest_span: int  # That cannot be split between passes.
     usual_block_length: int
     placement: Placement
+    window: int = 0  # Of the sliding layers, if there are any.
     pads_blocks: bool = False  # See `Code.width`.
     # What it costs to compile a bucket, as tokens of a pass and as rows of a draw.
     pass_price: int = 0
@@ -108,6 +112,13 @@ class ResolvedConfig:
     def table_width(self) -> int:
         """Pages of the longest sequence."""
         return min(-(-self.slot_length // self.page_size), self.num_pages)
+
+    @property
+    def window_pages(self) -> int:
+        """The sliding layers': each sequence's window and two blocks, and a pass of prompts."""
+        each = -(-(self.window + 2 * self.usual_block_length) // self.page_size) + 2
+        longest_pass = max(self.max_step_tokens, 2 * longest_canvas(self.usual_block_length))
+        return min(self.max_sequences * each - -longest_pass // self.page_size, self.num_pages)
 
     @property
     def masked_slots(self) -> int:
@@ -139,7 +150,7 @@ class ResolvedConfig:
         It is a usual block for each sequence, so that most passes of one size share a program.
         """
         rows = self.buckets.size(self.max_sequences * self.usual_block_length)
-        return rows if size >= max(_LONG_PASS, 4 * rows) else None
+        return rows if size >= max(_LONG_PASS, 4 * rows) and not self.window else None
 
     def most_blocks(self, block_length: int) -> int:
         """How many sequences with such blocks can draw in one pass, over all replicas.
@@ -192,6 +203,8 @@ def resolve(params: Params, config: EngineConfig, demand: Demand | None) -> Reso
     if model.experts:  # They skip the padding, and take long to compile.
         smallest = max(smallest, 32)
     max_step_tokens = config.max_step_tokens or (512 if on_cpu else GPU_STEP_TOKENS)
+    if model.gemma:  # More canvases than fill a pass would only hold more of the cache.
+        sequences = min(sequences, max(max_step_tokens // model.resolve_block_length(None), 1))
     sequences = min(config.max_sequences or sequences, max_step_tokens)  # Each needs a token.
     speculation_tokens = config.speculation_tokens or (512 if tiny else 64 if on_cpu else 256)
     flops = 0 if tiny else COMPILE_FLOPS.get(device.platform, 0) * placement.shards.tensor
@@ -214,6 +227,7 @@ def resolve(params: Params, config: EngineConfig, demand: Demand | None) -> Reso
         longest_span=_longest_span(model, max_length),
         usual_block_length=model.block_length or 1,
         placement=placement,
+        window=model.gemma.sliding_window if model.gemma else 0,
         pads_blocks=model.family.time_schedule,
         pass_price=int(flops / (2 * active)),
         draw_price=int(flops / (2 * model.vocab_size * model.hidden_size)),
@@ -232,19 +246,31 @@ def _longest_span(model: ModelConfig, max_length: int) -> int:
     return MAX_BLOCK_LENGTH * (1 + (model.family.shifted and not model.causal))
 
 
+def page_shape(model: ModelConfig, config: ResolvedConfig, layer: int) -> tuple[int, ...]:
+    """Over all tensor shards. Where those outnumber the KV heads, each has a copy of one."""
+    heads, head_dim = model.kv_shape(layer)
+    return max(heads, config.placement.shards.tensor), 2, config.page_size, head_dim
+
+
 def _count_pages(
     params: Params, config: EngineConfig, resolved: ResolvedConfig, wanted_pages: int | None
 ) -> int:
     device, shards = resolved.placement.device, resolved.placement.shards
-    values = params.config.cache_values_per_token * shards.kv_copy // shards.tensor
-    page_bytes = config.page_size * values * params.dtype.itemsize
+    page_bytes = [0, 0]  # Of the layers that see all keys, and of the sliding ones.
+    for layer in range(params.config.num_hidden_layers):
+        values = math.prod(page_shape(params.config, resolved, layer)) // shards.tensor
+        page_bytes[params.config.slides(layer)] += values * params.dtype.itemsize
+
+    def cache_bytes(pages: int) -> int:
+        return pages * page_bytes[0] + min(pages, resolved.window_pages) * page_bytes[1]
+
     working = _working_bytes(params, resolved)
     if config.num_pages is not None:
-        what, needed = f"a cache of {config.num_pages:,} pages", config.num_pages * page_bytes
+        what, needed = f"a cache of {config.num_pages:,} pages", cache_bytes(config.num_pages)
         memory.require_room(what, needed + working, device, "Lower num_pages or max_step_tokens")
         return config.num_pages
     advice = "Lower max_step_tokens, or free memory with jetjax.release()"
-    memory.require_room("a step and a page of cache", working + page_bytes, device, advice)
+    memory.require_room("a step and a page of cache", working + cache_bytes(1), device, advice)
     room = memory.free_bytes(device) - working
     if config.memory_fraction is not None or device.platform != "cpu":
         room = int(room * (config.memory_fraction or _DEFAULT_MEMORY_FRACTION))
@@ -252,7 +278,7 @@ def _count_pages(
         room = room // 2 if wanted_pages else min(room // 2, _CPU_CACHE_BYTES)
     longest = -(-(resolved.max_length + MAX_BLOCK_LENGTH) // config.page_size)
     useful = wanted_pages or resolved.max_sequences * longest
-    return max(min(useful, room // page_bytes), 1)
+    return max(bisect.bisect_right(range(1, useful + 1), room, key=cache_bytes), 1)
 
 
 def _working_bytes(params: Params, resolved: ResolvedConfig) -> int:
@@ -261,4 +287,6 @@ def _working_bytes(params: Params, resolved: ResolvedConfig) -> int:
     per_token = model.activations_per_token * params.dtype.itemsize
     by_id = (13 * DRAW_ROWS + 2 * resolved.masked_slots) * model.vocab_size
     slots = 8 * resolved.num_slots * resolved.slot_length
+    if model.gemma:  # Self-conditioning.
+        slots += 4 * resolved.num_slots * longest_canvas(model.block_length) * model.hidden_size
     return resolved.step_capacity * per_token + by_id + slots

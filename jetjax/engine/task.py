@@ -27,7 +27,7 @@ class Task(NamedTuple):
     sampler: SplitSampler
     max_tokens: int  # The config's, or less where `max_length` comes first.
     stop_ids: frozenset[int]
-    mask_id: int | None  # None for a causal model.
+    mask_id: int | None  # None for a model that has none.
     tokenizer: Tokenizer | None
     policy: Policy
     needed_side: int = 0  # Positions after its block that its speculation cannot do without.
@@ -37,6 +37,7 @@ class Task(NamedTuple):
     template: Int32[np.ndarray, "given"] = np.zeros(0, np.int32)
     holes: tuple[slice, ...] = ()
     thought: Thought = "none"  # Stop strings do not apply within one.
+    first_noise: Int32[np.ndarray, "given"] = np.zeros(0, np.int32)  # Its sampler's, end to end.
 
     @property
     def guided(self) -> bool:
@@ -52,7 +53,7 @@ class Task(NamedTuple):
     @property
     def cache_positions(self) -> int:
         """The most positions that it will have in the cache."""
-        return self.canvas_end * (1 + self.guided) - (self.mask_id is None) + self.needed_side
+        return self.canvas_end * (1 + self.guided) - self.policy.causal + self.needed_side
 
     @property
     def step_tokens(self) -> int:

@@ -15,6 +15,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jetjax.model.checkpoint.tensors import Source, sources
+from jetjax.model.gemma_config import GEMMA_KEYS
 from jetjax.model.params import Params
 from jetjax.model.weights import weight_shapes
 
@@ -26,6 +27,7 @@ _CONFIG_KEYS = (
 _LATER_KEYS = (  # No tensor's shape tells these either.
     *("num_attention_heads", "num_key_value_heads", "attention", "shifted"),
     *("partial_rotary_factor", "n_group", "topk_group", "routed_scaling_factor"),
+    *GEMMA_KEYS,
 )
 _PROBE = "It's 1,024 Tokens:\n\n  naïve ﬁ"  # Its ids show a tokenizer's start token and rules.
 _THREADS = 4  # Each holds one weight in host memory.

@@ -11,6 +11,7 @@ from jaxtyping import Bool
 from jetjax import checks
 from jetjax.model.experts import Experts, expert_keys
 from jetjax.model.families import ATTENTIONS, FAMILIES, Family, family_for
+from jetjax.model.gemma_config import GEMMA_KEYS, SLIDING, GemmaSettings, flattened, longest_canvas
 from jetjax.model.rope import Rope, with_rope_overrides
 
 MAX_BLOCK_LENGTH = 1024
@@ -56,6 +57,7 @@ class ModelConfig:
     attention: str | None = None  # These two read the family's network another way.
     shifted: bool | None = None
     generation_config: str = dataclasses.field(default="{}", repr=False)  # That file, as JSON.
+    gemma: GemmaSettings | None = None
 
     def __post_init__(self) -> None:
         _family_of(vars(self))
@@ -79,7 +81,11 @@ class ModelConfig:
         if bool(self.family.experts) != (self.experts is not None):
             need = "needs" if self.family.experts else "takes no"
             raise ValueError(f"model_type {self.model_type!r} {need} experts")
-        if not self.causal or self.mask_token_id is not None:
+        if (self.family.attention == "canvas") != (self.gemma is not None):
+            raise ValueError("gemma's settings go with model_type 'diffusion_gemma', and no other")
+        if self.gemma:
+            self.gemma.require_fit(self.num_hidden_layers, self.num_attention_heads)
+        if self.has_mask or self.mask_token_id is not None:
             checks.whole_number("mask_token_id", self.mask_token_id, 0, self.vocab_size - 1)
         for token in self.stop_token_ids:
             checks.whole_number("eos_token_id", token, 0, self.vocab_size - 1)
@@ -109,7 +115,7 @@ class ModelConfig:
         rope = Rope.from_dict(config, positions)
         if rope.rope_type == "yarn":  # Qwen's advice is to add YaRN and leave the old limit as is.
             positions = max(positions, int(rope.factor * rope.original_max_position_embeddings))
-        diffusion = family.attention != "causal"
+        masked = family.attention not in ("causal", "canvas")
         optional = ("rms_norm_eps", "tie_word_embeddings", "initializer_range", *_READINGS)
         return cls(
             model_type=config["model_type"],
@@ -118,11 +124,10 @@ class ModelConfig:
             max_position_embeddings=positions,
             block_length=config.get("block_length", config.get("block_size", family.block_length)),
             rope=rope,
-            mask_token_id=config.get("mask_token_id", sizes["vocab_size"] - 1)
-            if diffusion
-            else None,
+            mask_token_id=config.get("mask_token_id", sizes["vocab_size"] - 1) if masked else None,
             stop_token_ids=as_ids(config.get("eos_token_id")),
             experts=Experts.from_dict(config, family.experts) if family.experts else None,
+            gemma=GemmaSettings.from_dict(config) if family.attention == "canvas" else None,
             **sizes,
             **{key: config[key] for key in optional if key in config},
         )
@@ -133,12 +138,13 @@ class ModelConfig:
         values = {key: value for key, value in vars(self).items() if key in keys}
         values = {k: v for k, v in values.items() if v is not None or k not in _READINGS}
         values |= self.experts.to_dict() if self.experts else {}
+        values |= vars(self.gemma) if self.gemma else {}
         return {**values, **self.rope.to_dict(), "eos_token_id": list(self.stop_token_ids)}
 
     def drawable_ids(self) -> Bool[np.ndarray, "vocab"]:
         """Which ids an output may hold: the tokenizer's, less the mask."""
         ids = np.arange(self.vocab_size)
-        banned = self.tokenizer_gaps if self.causal else (*self.tokenizer_gaps, self.mask_token_id)
+        banned = (*self.tokenizer_gaps, *[self.mask_token_id] * self.has_mask)
         return (ids < (self.tokenizer_length or self.vocab_size)) & ~np.isin(ids, np.array(banned))
 
     @property
@@ -148,6 +154,14 @@ class ModelConfig:
     @property
     def causal(self) -> bool:
         return self.family.attention == "causal"
+
+    @property
+    def has_mask(self) -> bool:
+        return not self.causal and self.gemma is None
+
+    @property
+    def logit_cap(self) -> float | None:
+        return self.gemma.final_logit_softcapping if self.gemma else None
 
     @property
     def full_attention(self) -> bool:
@@ -175,7 +189,21 @@ class ModelConfig:
 
     @property
     def cache_values_per_token(self) -> int:
-        return 2 * self.num_hidden_layers * self.num_key_value_heads * self.head_dim
+        return 2 * sum(math.prod(self.kv_shape(n)) for n in range(self.num_hidden_layers))
+
+    def slides(self, layer: int) -> bool:
+        """Whether this layer sees only a window of the latest keys."""
+        return self.gemma is not None and self.gemma.layer_types[layer] == SLIDING
+
+    def kv_shape(self, layer: int) -> tuple[int, int]:
+        """This layer's number of KV heads, and their size."""
+        if self.gemma and not self.slides(layer):
+            return self.gemma.num_global_key_value_heads, self.gemma.global_head_dim
+        return self.num_key_value_heads, self.head_dim
+
+    def require_no_canvas(self, what: str, reason: str) -> None:
+        if self.gemma:
+            raise ValueError(f"{what} does not apply to model_type {self.model_type!r}: {reason}")
 
     def resolve_block_length(self, block_length: int | None, whole: int = 1) -> int:
         """`whole` is the length of the completion."""
@@ -187,11 +215,14 @@ class ModelConfig:
                 f"and model_type {self.model_type!r} is causal"
             )
         longest = math.inf if self.full_attention else MAX_BLOCK_LENGTH
+        if self.gemma:
+            longest = longest_canvas(self.block_length)
         return checks.whole_number("block_length", block_length, 1, longest)
 
 
 def keys_read(family: Family) -> set[str]:
     own = {*family.names.neutral_values, *family.names.keys.values(), *family.names.defaults}
+    own |= GEMMA_KEYS if family.attention == "canvas" else set()
     return _COMMON_KEYS | own | (expert_keys(family.experts) if family.experts else set())
 
 
@@ -234,6 +265,8 @@ def _with_our_keys(config: Mapping[str, Any], family: Family) -> dict[str, Any]:
     values = (
         {**config, "model_type": _model_type(config)} if "model_type" in config else dict(config)
     )
+    if family.attention == "canvas":
+        values = flattened(values)
     for ours, theirs in family.names.keys.items():
         if (value := values.pop(theirs, None)) is not None:
             values[ours] = value
@@ -254,7 +287,8 @@ def _refuse_unsupported(config: Mapping[str, Any], family: Family) -> None:
             )
     if family.experts and 0 in checks.several(config.get("moe_layer_freq")):
         raise ValueError("the model's moe_layer_freq has dense layers, which is not supported")
-    if others := {str(kind) for kind in config.get("layer_types", ())} - {"full_attention"}:
+    others = {str(kind) for kind in config.get("layer_types", ())} - {"full_attention"}
+    if others and family.attention != "canvas":
         raise ValueError(
             f"the model's layer_types include {sorted(others)}, which is not supported"
         )

@@ -130,14 +130,24 @@ def run_experts(
     down: Float[Array, "experts hidden intermediate"],
     shards: Shards,
     backend: Backend,
+    *,
+    gelu: bool = False,
 ) -> tuple[Float[Array, "tokens hidden"], Int[Array, ""]]:
     """What this device's experts add to the output, and how many of them had a token."""
     own = chosen - shards.index("expert") * len(down)
     tiles, source, place, sizes = sort_into_tiles(own, len(down), backend=backend)
+    if gelu:  # The kernels gate by SiLU, so both halves run as one part.
+        gate_up = gate_up.reshape(len(gate_up), 1, -1, x.shape[1])
     inner = grouped_matmul(x[source], gate_up, tiles, backend=backend)
+    inner = gate_by_gelu(inner) if gelu else inner
     outer = grouped_matmul(inner, down[:, None], tiles, backend=backend)
     results = outer.at[place].get(mode="clip", wrap_negative_indices=False)
     if shards.expert > 1:  # Else only padding lacks a row, and nothing reads its result.
         results = jnp.where(place[..., None] < len(source), results, 0)
     mixed = (results.astype(jnp.float32) * shares[..., None]).sum(axis=1)
     return mixed.astype(x.dtype), jnp.count_nonzero(sizes)
+
+
+def gate_by_gelu(halves: Float[Array, "rows 2*features"]) -> Float[Array, "rows features"]:
+    gate, up = jnp.split(halves.astype(jnp.float32), 2, axis=1)
+    return (jax.nn.gelu(gate, approximate=True) * up).astype(halves.dtype)

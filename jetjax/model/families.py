@@ -1,4 +1,4 @@
-"""The table of model families. They share one transformer and differ only in these facts."""
+"""The table of model families. All but DiffusionGemma share one transformer."""
 
 import dataclasses
 import functools
@@ -17,10 +17,12 @@ ATTENTIONS = ("causal", "block_causal", "full")
 class Decoding:
     """How a model reads its input, and how its authors train and decode."""
 
-    attention: Literal["causal", "block_causal", "full"]
+    # Under "canvas", a causal encoder reads the text, and a block of noise sees it and itself.
+    attention: Literal["causal", "block_causal", "full", "canvas"]
     shifted: bool = False  # A position's logits are those of the token before it.
     block_length: int | None  # Used when the checkpoint names none. None is the whole completion.
     sub_block_length: int | None = None
+    denoising_steps: int | None = None  # None is one for each position.
     sampler: str
     threshold: float | None = None  # Where it is not that sampler's default.
     confidence: str = "unfiltered"
@@ -141,6 +143,16 @@ FAMILIES = {
     "Fast_dLLM_Qwen": replace(
         _FAST_DLLM, architecture="Fast_dLLM_QwenForCausalLM", names=names.FAST_DLLM, **_QWEN2
     ),
+    "diffusion_gemma": Family(
+        architecture="DiffusionGemmaForBlockDiffusion",
+        names=names.GEMMA,
+        experts="softmax",
+        attention="canvas",
+        block_length=256,
+        denoising_steps=48,
+        sampler="entropy_renoise",
+        caches=("anchored", "block"),
+    ),
     **_a2d("a2d-qwen2", "A2DQwen2LMHeadModel", _QWEN2),
     **_a2d("a2d-qwen3", "A2DQwen3LMHeadModel", _QWEN3),
     **_a2d("a2d-llama", "A2DLlamaLMHeadModel", {}),
@@ -155,6 +167,8 @@ FAMILIES = {
 def family_for(model_type: str, attention: str | None, shifted: bool | None) -> Family:
     """A family's network, read another way. It is then decoded as others that read so are."""
     own = FAMILIES[model_type]
+    if own.attention == "canvas" and (attention or shifted):
+        raise ValueError(f"attention and shifted do not apply to model_type {model_type!r}")
     attention = attention or own.attention
     if shifted is None:
         shifted = attention == "causal" or (own.shifted and own.attention != "causal")

@@ -14,6 +14,7 @@ from jetjax.compilations import releasable
 from jetjax.jax_settings import own_settings
 from jetjax.model.attention import DenseAttention
 from jetjax.model.config import ModelConfig
+from jetjax.model.gemma import Canvas, Gemma, soft_embeddings, visible_range
 from jetjax.model.inputs import as_array, padded_rows
 from jetjax.model.params import Params, check_weights
 from jetjax.model.transformer import Transformer, head, head_weight
@@ -44,7 +45,7 @@ def logits(
     """Float32 logits under the family's attention mask, before any shift. Pure and cache-free.
 
     With `lengths`, rows are padded on the right with any ids. Each gives what it gives alone, and
-    its padding gives 0.
+    its padding gives 0. For DiffusionGemma, a row's last `block_length` tokens are the canvas.
     """
     check_weights(params)
     tokens, real = padded_rows(params.config, token_ids, lengths)
@@ -64,11 +65,13 @@ def forward(
     positions: Int[ArrayLike, "*#batch length"] | None = None,
     capture: Collection[str] = (),
     edit: Callable[[int, Stream], Stream] | None = None,
+    conditioning: Float[ArrayLike, "batch length vocab"] | None = None,
 ) -> Forward:
     """`logits`, with a view inside. `capture` names `"hidden"`, `"attention"` or both.
 
     `hidden` is the residual stream, from the embedding on. `edit(layer, hidden)` replaces it after
     each layer, from 0. `mask[b, q, k]` says whether q sees k, in place of the family's mask.
+    `conditioning` is for DiffusionGemma: the last step's probabilities, read only in the canvas.
     """
     check_weights(params)
     config, (tokens, real) = params.config, padded_rows(params.config, token_ids, lengths)
@@ -77,14 +80,21 @@ def forward(
     if edit is not None and not callable(edit):
         raise ValueError(f"edit must be a function of a layer and its output, not {edit!r:.80}")
     if mask is None:
-        mask = _family_mask(config, length, config.resolve_block_length(block_length))
+        block_length = config.resolve_block_length(block_length)
     elif block_length is not None:
         raise ValueError("mask and block_length both say who sees what: give only one")
-    mask = as_array("mask", mask, bool, *_with_rows(rows, length, length))
+    else:
+        config.require_no_canvas("mask", "its layers see different keys")
+        mask = as_array("mask", mask, bool, *_with_rows(rows, length, length))
+    if conditioning is not None:
+        if not config.gemma or np.shape(conditioning) != (rows, length, config.vocab_size):
+            raise ValueError("conditioning is for DiffusionGemma, and has the shape of the logits")
+        conditioning = jnp.asarray(conditioning)
     if positions is not None:
         positions = as_array("positions", positions, int, *_with_rows(rows, length))
     with memory.advising(_ADVICE):
-        return _run(config, params.weights, tokens, real, mask, positions, wanted, edit)
+        view = _view(config, params.weights, tokens, real, block_length, mask, conditioning, wanted)
+        return _run(config, params.weights, tokens, real, view, positions, wanted, edit)
 
 
 @own_settings()
@@ -94,7 +104,8 @@ def unembed(params: Params, hidden: Float[ArrayLike, "*any hidden"]) -> Float[Ar
     config, weights, states = params.config, params.weights, jnp.asarray(hidden, params.dtype)
     if states.shape[-1:] != (config.hidden_size,):
         raise ValueError(f"hidden must end in {config.hidden_size} values, and is {states.shape}")
-    return head(head_weight(weights), rms_norm(states, weights["final_norm"], config.rms_norm_eps))
+    normed = rms_norm(states, weights["final_norm"], config.rms_norm_eps)
+    return head(head_weight(weights), normed, config.logit_cap)
 
 
 @releasable
@@ -102,17 +113,50 @@ def unembed(params: Params, hidden: Float[ArrayLike, "*any hidden"]) -> Float[Ar
 def _logits(
     config: ModelConfig, weights: Weights, tokens: Array, block_length: int, real: Array | None
 ) -> Float[Array, "batch length vocab"]:
-    mask = _family_mask(config, tokens.shape[1], block_length)
-    return _run(config, weights, tokens, real, mask).logits
+    view = _view(config, weights, tokens, real, block_length)
+    return _run(config, weights, tokens, real, view).logits
 
 
 def _with_rows(rows: int, *shape: int) -> list[tuple[int, ...]]:
     return [(rows, *shape), *[(1, *shape)] * (rows > 1), shape]
 
 
-def _family_mask(config: ModelConfig, length: int, block_length: int) -> Bool[Array, "q k"]:
-    block = jnp.arange(length) // (length if config.full_attention else block_length)
-    return block[None] <= block[:, None]
+def _view(
+    config: ModelConfig,
+    weights: Weights,
+    tokens: Int[Array, "batch length"],
+    real: Bool[Array, "batch length"] | None,
+    block_length: Any,
+    mask: Bool[Array, "*#batch length length"] | None = None,
+    conditioning: Any = None,
+    capture: Collection[str] = (),
+) -> DenseAttention | Canvas:
+    """Who sees what: by `mask`, or else by the family's rule."""
+    (rows, length), key = tokens.shape, jnp.arange(tokens.shape[1])
+
+    def attention(visible: Bool[Array, "*#batch length length"]) -> DenseAttention:
+        visible = visible.reshape(-1, length, length)
+        if real is not None:
+            visible &= real[:, None, :]
+        # A token that saw nothing would give NaN, so it sees itself.
+        alone = jnp.eye(length, dtype=bool)[None] & ~visible.any(axis=2, keepdims=True)
+        return DenseAttention(visible | alone, keeps_map="attention" in capture)
+
+    if mask is not None:
+        return attention(jnp.asarray(mask))
+    if not config.gemma:
+        block = key // (length if config.full_attention else block_length)
+        return attention(block[None] <= block[:, None])
+
+    end = jnp.full((rows, 1), length) if real is None else real.sum(axis=1, keepdims=True)
+    first, last = visible_range(key[None], end - block_length, end, config.gemma.sliding_window)
+    before, after = key[None, None] < last[..., None], key[None, None] >= first[..., None]
+    hint = jnp.zeros((rows, length, config.hidden_size), weights["embedding"].dtype)
+    if conditioning is not None:
+        hint = soft_embeddings(conditioning, weights["embedding"]).astype(hint.dtype)
+    return Canvas(
+        key[None] >= end - block_length, hint, attention(before), attention(before & after)
+    )
 
 
 def _run(
@@ -120,18 +164,14 @@ def _run(
     weights: Weights,
     tokens: Int[Array, "batch length"],
     real: Bool[Array, "batch length"] | None,
-    mask: Bool[Array, "*#batch length length"],
+    view: DenseAttention | Canvas,
     positions: Int[Array, "*#batch length"] | None = None,
     capture: Collection[str] = (),
     edit: Callable[[int, Stream], Stream] | None = None,
 ) -> Forward:
     length, streams = tokens.shape[1], []
     positions = jnp.arange(length) if positions is None else positions
-    visible = mask.reshape(-1, length, length)
-    if real is not None:
-        visible, tokens = visible & real[:, None, :], jnp.where(real, tokens, 0)
-    # A token that saw nothing would give NaN, so it sees itself.
-    visible = visible | jnp.eye(length, dtype=bool)[None] & ~visible.any(axis=2, keepdims=True)
+    tokens = tokens if real is None else jnp.where(real, tokens, 0)
 
     def hook(layers: int, hidden: Stream) -> Stream:
         if edit is not None and layers:
@@ -149,12 +189,11 @@ def _run(
         shape = (len(values), *[1] * (values.ndim - 3), length, 1)
         return values if real is None else jnp.where(real.reshape(shape), values, 0)
 
-    attention = DenseAttention(visible, keeps_map="attention" in capture)
-    result: Any = Transformer(config).apply(
-        {"params": weights}, tokens, positions.reshape(-1, length), attention, hook=hook
+    result: Any = (Gemma if config.gemma else Transformer)(config).apply(
+        {"params": weights}, tokens, positions.reshape(-1, length), view, hook=hook
     )
     return Forward(
-        logits=head(head_weight(weights), unpadded(result.hidden)),
+        logits=head(head_weight(weights), unpadded(result.hidden), config.logit_cap),
         hidden=jnp.stack(streams) if streams else None,
-        attention=jnp.stack(list(map(unpadded, result.cache))) if attention.keeps_map else None,
+        attention=jnp.stack(list(map(unpadded, result.cache))) if "attention" in capture else None,
     )

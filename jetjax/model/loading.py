@@ -219,7 +219,7 @@ def _describe(
             config = dataclasses.replace(
                 config, generation_config=json.dumps(settings, sort_keys=True)
             )
-    if not config.causal and values.get("mask_token_id") is None:
+    if config.has_mask and values.get("mask_token_id") is None:
         if tokenizer is not None and (mask := tokenizer.find_mask_id()) is not None:
             config = dataclasses.replace(config, mask_token_id=mask)
         elif trained:

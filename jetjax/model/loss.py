@@ -44,6 +44,7 @@ def diffusion_loss(
     """
     check_weights(params)
     config = params.config
+    config.require_no_canvas("diffusion_loss", "it is not trained with masks")
     if config.causal:
         raise ValueError(
             "diffusion_loss needs a masked model. To adapt a causal one, load it with "

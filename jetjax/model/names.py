@@ -16,6 +16,7 @@ class Names:
     exported_values: Mapping[str, Any]
     defaults: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # Of its config's class.
     fixed_values: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # Whatever it says.
+    skipped: tuple[str, ...] = ()  # How the names of tensors start that are not read.
 
 
 TRANSFORMERS = Names(
@@ -125,4 +126,28 @@ LLADA2 = Names(
     exported_values=_LLADA2_VALUES,
     defaults={"partial_rotary_factor": 0.5, "score_function": "sigmoid"},
     fixed_values={"norm_topk_prob": True},
+)
+
+_DECODER = "model.decoder."
+GEMMA = Names(
+    layer=_DECODER + "layers.{layer}.",
+    tensors={
+        "embedding": (_DECODER + "embed_tokens.weight",),
+        "final_norm": (_DECODER + "norm.weight",),
+        "mlp_norm": ("pre_feedforward_layernorm.weight",),
+        "router": ("router.proj.weight",),
+        "experts_gate_up": tuple(f"experts.{{expert}}.{p}_proj.weight" for p in ("gate", "up")),
+        "experts_down": ("experts.{expert}.down_proj.weight",),
+    },
+    keys={"block_length": "canvas_length", "num_experts_per_tok": "top_k_experts"},
+    neutral_values={
+        "attention_bias": (False,),
+        "attn_logit_softcapping": (),
+        "hidden_activation": ("gelu_pytorch_tanh",),
+        "tie_word_embeddings": (True,),
+        "use_bidirectional_attention": ("vision",),
+    },
+    exported_values={},
+    fixed_values={"norm_topk_prob": True, "tie_word_embeddings": True},
+    skipped=("model.encoder.vision_tower.", "model.encoder.embed_vision."),
 )

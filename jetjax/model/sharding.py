@@ -139,7 +139,7 @@ def problem_of(model: ModelConfig, dtype: np.dtype, shards: Shards, page_size: i
     if model.experts:
         expert_shape = (model.experts.moe_intermediate_size // shards.tensor, model.hidden_size)
     group_size = model.group_size // shards.kv_copy
-    return Problem(dtype, model.head_dim, group_size, page_size, expert_shape)
+    return Problem(dtype, model.head_dim, group_size, page_size, expert_shape, bool(model.gemma))
 
 
 def logical_axes(name: str) -> Sequence[str]:
@@ -199,13 +199,15 @@ def _require_fit(config: ModelConfig, shards: Shards) -> None:
         ("tensor", "num_attention_heads"): config.num_attention_heads,
         ("tensor", "num_key_value_heads"): config.num_key_value_heads * shards.kv_copy,
     }
+    if config.gemma and shards.tensor % (heads := config.gemma.num_global_key_value_heads):
+        sizes["tensor", "num_global_key_value_heads"] = heads
     for path, leaf in jax.tree.leaves_with_path(weight_shapes(config)):
         for axis, size in zip(axes_of(path[-1].key), leaf.shape, strict=False):
             if axis in _MESH_AXES and axis != "attention_size":
                 sizes.setdefault((_MESH_AXES[axis][0], axis), size)
     faults = [
         f"{way}={getattr(shards, way)} does not divide {axis} ({size})"
-        + (" and is not a multiple of it" if axis == "num_key_value_heads" else "")
+        + (" and is not a multiple of it" if axis.endswith("key_value_heads") else "")
         for (way, axis), size in sizes.items()
         if size % getattr(shards, way)
     ]

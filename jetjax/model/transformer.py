@@ -1,4 +1,4 @@
-"""The transformer that every family shares, as Linen modules over a plain dict of weights."""
+"""The transformer that the families share, as Linen modules over a plain dict of weights."""
 
 import dataclasses
 import functools
@@ -49,7 +49,7 @@ class Transformer(Module):
         the embedding and after each layer, in a pass without a cache.
         """
         config = self.config
-        rows = self._embed(tokens.ravel())
+        rows = embed(self.weight("embedding"), tokens.ravel(), self.shards)
         if isinstance(attention, PagedAttention):
             rows = jnp.where(attention.real[:, None], rows, 0)  # Zeros take a GPU less power.
 
@@ -75,13 +75,15 @@ class Transformer(Module):
         hidden: Any = self.norm("final_norm", x, self.backend_for(x, attention))[1]
         return Output(hidden if wanted else hidden.reshape(*tokens.shape, -1), new_cache, sum(hits))
 
-    def _embed(self, tokens: Int[Array, "*tokens"]) -> Hidden:
-        table = self.weight("embedding")
-        if self.shards.tensor == 1:
-            return jnp.take(table, tokens, axis=0, mode="fill")
-        row = tokens - self.shards.index("tensor") * len(table)
-        own = table.at[row].get(mode="fill", fill_value=0, wrap_negative_indices=False)
-        return self.shards.sum(own, "tensor")
+
+def embed(
+    table: Float[Array, "vocab hidden"], tokens: Int[Array, "*tokens"], shards: Shards
+) -> Hidden:
+    if shards.tensor == 1:
+        return jnp.take(table, tokens, axis=0, mode="fill")
+    row = tokens - shards.index("tensor") * len(table)
+    own = table.at[row].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+    return shards.sum(own, "tensor")
 
 
 # Under its own jit a layer is traced and lowered once, and XLA still inlines every call.
@@ -98,9 +100,14 @@ def head_weight(weights: Weights) -> Float[Array, "vocab hidden"]:
     return weights["head" if "head" in weights else "embedding"]
 
 
-def head(weight: Float[Array, "vocab hidden"], hidden: Hidden) -> Float[Array, "*tokens vocab"]:
+def head(
+    weight: Float[Array, "vocab hidden"], hidden: Hidden, cap: float | None = None
+) -> Float[Array, "*tokens vocab"]:
+    """With `cap`, the logits are squashed to lie within it on either side of 0."""
     with jax.named_scope("head"):
-        return scores(hidden.reshape(-1, hidden.shape[-1]), weight).reshape(*hidden.shape[:-1], -1)
+        logits = scores(hidden.reshape(-1, hidden.shape[-1]), weight)
+        logits = cap * jnp.tanh(logits / cap) if cap else logits
+        return logits.reshape(*hidden.shape[:-1], -1)
 
 
 def hidden_states(

@@ -31,28 +31,57 @@ def _mlp(name: str, size: str, module: str, each: str = "", **rules: Any) -> dic
     }
 
 
+def _norm(tensor: str) -> Weight:
+    return Weight("hidden_size", (tensor,), "ones")
+
+
+_CONDITIONING = "model.decoder.self_conditioning"
 _HEADS = "num_key_value_heads group head_dim"  # Each KV head's query heads, its key and its value.
 _QKV = [f"self_attn.{part}_proj" for part in "qkv"]
 
 WEIGHTS = {
     "embedding": Weight("vocab_size hidden_size", ("model.embed_tokens.weight",)),
     "head": Weight("vocab_size hidden_size", ("lm_head.weight",)),
-    "final_norm": Weight("hidden_size", ("model.norm.weight",), "ones"),
-    # A layer's. Their tensors' names follow `Names.layer`.
-    "attention_norm": Weight("hidden_size", ("input_layernorm.weight",), "ones"),
+    "final_norm": _norm("model.norm.weight"),
+    # A layer's. Their tensors' names follow `Names.layer`, unless they have {layer} themselves.
+    "attention_norm": _norm("input_layernorm.weight"),
     "qkv": Weight(f"{_HEADS} hidden_size", tuple(f"{p}.weight" for p in _QKV), float8=True),
     "qkv_bias": Weight(_HEADS, tuple(f"{part}.bias" for part in _QKV), "zeros"),
     "query_norm": Weight("head_dim", ("self_attn.q_norm.weight",), "ones"),
     "key_norm": Weight("head_dim", ("self_attn.k_norm.weight",), "ones"),
     "out": Weight("hidden_size attention_size", ("self_attn.o_proj.weight",), float8=True),
-    "mlp_norm": Weight("hidden_size", ("post_attention_layernorm.weight",), "ones"),
+    "mlp_norm": _norm("post_attention_layernorm.weight"),
     **_mlp("", "intermediate_size", "mlp", float8=True),
     "router": Weight("choices hidden_size", ("mlp.gate.weight",)),
     # In bfloat16 it would send tokens to other experts.
     "expert_bias": Weight("choices", ("mlp.gate.expert_bias",), "zeros", float32=True),
     **_mlp("experts_", "moe_intermediate_size", "mlp.experts.{expert}", each="num_experts"),
     **_mlp("shared_", "shared_intermediate_size", "mlp.shared_experts"),
+    # DiffusionGemma's own. Its kinds of layer have different numbers of KV heads, so every device
+    # holds all of a key and a value.
+    "conditioning_norm": _norm(f"{_CONDITIONING}.pre_norm.weight"),
+    **_mlp("conditioning_", "intermediate_size", _CONDITIONING),
+    "query": Weight("attention_size hidden_size", ("self_attn.q_proj.weight",), float8=True),
+    "key": Weight("kv_size hidden_size", ("self_attn.k_proj.weight",), float8=True),
+    "value": Weight("kv_size hidden_size", ("self_attn.v_proj.weight",), float8=True),
+    "after_attention_norm": _norm("post_attention_layernorm.weight"),
+    "after_mlp_norm": _norm("post_feedforward_layernorm_1.weight"),
+    "experts_norm": _norm("pre_feedforward_layernorm_2.weight"),
+    "after_experts_norm": _norm("post_feedforward_layernorm_2.weight"),
+    "after_both_norm": _norm("post_feedforward_layernorm.weight"),
+    "router_norm": _norm("router.scale"),
+    "expert_gain": Weight("choices", ("router.per_expert_scale",), "ones"),
+    "decoder_gain": Weight("one", ("layer_scalar",), "ones"),
+    "encoder_gain": Weight(
+        "one", ("model.encoder.language_model.layers.{layer}.layer_scalar",), "ones"
+    ),
 }
+_GEMMA_LAYER = (
+    *("attention_norm", "query", "key", "query_norm", "key_norm", "out", "after_attention_norm"),
+    *("mlp_norm", "gate_up", "down", "after_mlp_norm", "after_both_norm"),
+    *("router_norm", "router", "expert_gain", "decoder_gain", "encoder_gain"),
+    *("experts_norm", "experts_gate_up", "experts_down", "after_experts_norm"),
+)
 
 
 def axes_of(name: str) -> list[str]:
@@ -66,9 +95,11 @@ def dtype_of(name: str, model_dtype: Any) -> Any:
     return jnp.dtype("float32") if name in WEIGHTS and WEIGHTS[name].float32 else model_dtype
 
 
-def axis_sizes(config: ModelConfig) -> dict[str, int]:
-    sizes = vars(config) | {"pair": 2, "group": config.group_size + 2}
-    sizes["attention_size"] = config.num_attention_heads * config.head_dim
+def axis_sizes(config: ModelConfig, layer: int) -> dict[str, int]:
+    kv_heads, head_dim = config.kv_shape(layer)
+    sizes = vars(config) | {"one": 1, "pair": 2, "group": config.group_size + 2}
+    sizes |= {"head_dim": head_dim, "kv_size": kv_heads * head_dim}
+    sizes["attention_size"] = config.num_attention_heads * head_dim
     if experts := config.experts:
         sizes |= vars(experts) | {"choices": experts.num_experts}
         sizes["shared_intermediate_size"] = (
@@ -77,11 +108,13 @@ def axis_sizes(config: ModelConfig) -> dict[str, int]:
     return sizes
 
 
-def layer_weights(config: ModelConfig, *, sparse: bool) -> list[str]:
+def layer_weights(config: ModelConfig, layer: int) -> list[str]:
     family, experts = config.family, config.experts
+    if config.gemma:  # In a full layer, the key's weight gives the value too.
+        return [*_GEMMA_LAYER, *["value"] * config.slides(layer)]
     names = ["attention_norm", "qkv", "out", "mlp_norm"]
     names += ["qkv_bias"] * family.qkv_bias + ["query_norm", "key_norm"] * family.qk_norm
-    if not sparse or experts is None:
+    if experts is None or not experts.in_layer(layer):
         return [*names, "gate_up", "down"]
     names += ["router", "experts_gate_up", "experts_down"] + ["expert_bias"] * experts.sigmoid
     return names + ["shared_gate_up", "shared_down"] * bool(experts.num_shared_experts)
@@ -90,14 +123,17 @@ def layer_weights(config: ModelConfig, *, sparse: bool) -> list[str]:
 @functools.lru_cache(maxsize=32)
 def weight_shapes(config: ModelConfig) -> Weights:
     """The tree of weights, with a `jax.ShapeDtypeStruct` for each. Do not change the result."""
-    sizes, sparse = axis_sizes(config), set(config.sparse_layers)
 
-    def shapes(names: list[str]) -> Weights:
+    def shapes(names: list[str], layer: int) -> Weights:
+        sizes = axis_sizes(config, layer)
         return {n: jax.ShapeDtypeStruct([sizes[a] for a in axes_of(n)], "float32") for n in names}
 
-    tree = shapes(["embedding", "final_norm"] + ["head"] * (not config.tie_word_embeddings))
+    names = ["embedding", "final_norm"] + ["head"] * (not config.tie_word_embeddings)
+    if config.gemma:
+        names += ["conditioning_norm", "conditioning_gate_up", "conditioning_down"]
+    tree = shapes(names, 0)
     for index in range(config.num_hidden_layers):
-        tree[f"layer_{index}"] = shapes(layer_weights(config, sparse=index in sparse))
+        tree[f"layer_{index}"] = shapes(layer_weights(config, index), index)
     return jax.tree.map(lambda shape: shape, tree)  # In sorted order.
 
 

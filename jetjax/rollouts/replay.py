@@ -82,6 +82,7 @@ def replay(
 def _run(models: list[Params], batch: ReplayBatch, names: tuple[str, ...]) -> dict[str, Array]:
     configs = tuple(model.config for model in models)
     for config in configs:
+        config.require_no_canvas("replay", "a completion does not record its noise")
         config.resolve_block_length(batch.longest_block)
         if batch.off_grid and not config.full_attention:
             raise ValueError(

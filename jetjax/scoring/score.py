@@ -57,6 +57,7 @@ def score(
 def check_method(
     config: ModelConfig, method: str | None, samples: int, seed: int, block_length: int | None
 ) -> Method:
+    config.require_no_canvas("score", "it has no mask to hide a continuation with")
     return Method(
         elbo=checks.one_of("method", "elbo" if method is None else method, METHODS) == "elbo",
         samples=checks.whole_number("samples", samples, 1, _MOST_SAMPLES),

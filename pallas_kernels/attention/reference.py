@@ -72,5 +72,8 @@ def _attend(
 
     zeros = jnp.zeros(tile_queries.shape, jnp.float32)
     start = (zeros[..., :1] + HIDDEN_SCORE, zeros[..., :1], zeros)
-    _, total, out = lax.fori_loop(0, -(-key_end // KEYS_PER_STEP), step, start)
+    # A sliding window has no prefix, so the keys before it are skipped.
+    first_key = jnp.where(prefix_end > 0, 0, jnp.where(own_end > 0, own_start, key_end)).min()
+    steps = (first_key // KEYS_PER_STEP, -(-key_end // KEYS_PER_STEP))
+    _, total, out = lax.fori_loop(*steps, step, start)
     return (out / jnp.maximum(total, 1)).astype(queries.dtype).transpose(0, 2, 1, 3, 4)

@@ -121,7 +121,7 @@ class Grammars(Feature):
             cursor, length, slot = self.state(request), request.block_length, request.slot
             first = request.replica * config.step_capacity + step.first_row[slot] + request.masks
             side, known = side_tokens[slot, : step.side[slot]].tolist(), length - request.masks
-            if request.task.mask_id is None:  # Drafts, each of which follows the one before.
+            if request.task.policy.causal:  # Drafts, each of which follows the one before.
                 for index, token in enumerate(side):
                     if not (cursor := cursor.after([token])):
                         break
@@ -168,7 +168,7 @@ def _take_steps(request: Request, cursor: Cursor, block: list[Any]) -> bool:
             request.step, request.steps = request.step + 1, request.steps + 1
             _write(request, cursor, kept)
         # Forced tokens got here first. Only under a causal model do later draws still stand.
-        elif request.task.mask_id is not None:
+        elif not request.task.policy.causal:
             return False
     return not written or (frontier() == written[-1] + 1 and agrees(frontier()))
 

@@ -61,7 +61,7 @@ class Recording(Feature):
         return report
 
     def _record(self, request: Request, block: list[tuple[int, float, float, int, int]]) -> None:
-        config, history, causal = request.task.config, request.history, request.task.mask_id is None
+        config, history, causal = request.task.config, request.history, request.task.policy.causal
         start, size = request.block_start, config.sub_block_length or len(block)
         first_mask = int((request.ids[start:] == MASKED).argmax())
         shown_end = start + first_mask - first_mask % size + size

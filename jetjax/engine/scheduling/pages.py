@@ -21,9 +21,12 @@ class PagePool:
     def find(self, key: bytes) -> int | None:
         return self._page_of.get(key)
 
+    def has_room(self, count: int, shared: Sequence[int] = ()) -> bool:
+        return count + sum(page in self._free for page in shared) <= len(self._free)
+
     def take(self, count: int, shared: Sequence[int] = ()) -> list[int] | None:
         """The `shared` pages and then `count` blank ones, or None and no change."""
-        if count + sum(page in self._free for page in shared) > len(self._free):
+        if not self.has_room(count, shared):
             return None
         for page in shared:
             self._free.pop(page, None)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from jetjax.engine.scheduling.scheduler import Scheduler
 from jetjax.engine.scheduling.sequence import Sequence
+from jetjax.engine.scheduling.sliding import SlidingScheduler
 from jetjax.engine.sizing import ResolvedConfig
 
 
@@ -13,7 +14,8 @@ class Replicas[S: Sequence]:
 
     def __init__(self, config: ResolvedConfig, on_release: Callable[[S], None]) -> None:
         self._max_sequences = config.max_sequences
-        self.schedulers = [Scheduler(config, on_release) for _ in range(config.replicas)]
+        kind = SlidingScheduler[S] if config.window else Scheduler[S]
+        self.schedulers = [kind(config, on_release) for _ in range(config.replicas)]
         self.undealt: OrderedDict[S, None] = OrderedDict()
 
     def add(self, sequence: S) -> None:

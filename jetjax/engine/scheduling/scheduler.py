@@ -89,10 +89,10 @@ class Scheduler[S: Sequence]:
             if sequence not in self.running:
                 break
             if sequence.steady:
-                self._grow(sequence, window)
+                self._grow(Grant(sequence, window.start, window.end, window))
             elif not full:
                 grant = self._grant(sequence, window, window.start, budget)
-                if full := grant is None or not self._grow(sequence, window):
+                if full := grant is None or not self._grow(grant):
                     continue
                 assert grant is not None
                 grants.append(grant)
@@ -132,15 +132,20 @@ class Scheduler[S: Sequence]:
         usable = end > start and end >= window.horizon
         return Grant(sequence, start, end, window) if usable else None
 
-    def _grow(self, sequence: S, window: Window) -> bool:
-        """Finds pages for the window. False if the sequence itself had to give way."""
-        while (lacking := self._pages_needed(sequence, window) - len(sequence.pages)) > 0:
-            if pages := self.pool.take(lacking):
-                sequence.pages += pages
-                break
+    def _take_pages(self, grant: Grant[S], shared: list[int]) -> bool:
+        """Adds the `shared` pages, and blank ones for the rest of the window. Or none at all."""
+        sequence = grant.sequence
+        lacking = self._pages_needed(sequence, grant.window) - len(sequence.pages) - len(shared)
+        if (pages := self.pool.take(max(lacking, 0), shared)) is not None:
+            sequence.pages += pages
+        return pages is not None
+
+    def _grow(self, grant: Grant[S]) -> bool:
+        """Finds pages for the grant's window. False if its sequence itself had to give way."""
+        while not self._take_pages(grant, []):
             youngest = next(reversed(self.running))
             self.preempt(youngest)
-            if youngest is sequence:
+            if youngest is grant.sequence:
                 return False
         return True
 
@@ -158,10 +163,9 @@ class Scheduler[S: Sequence]:
                 continue
             window, start = sequence.window, len(shared) * self._page_size
             grant = self._grant(sequence, window, start, budget)
-            lacking = self._pages_needed(sequence, window) - len(shared)
-            if grant is None or (pages := self.pool.take(lacking, shared)) is None:
+            if grant is None or not self._take_pages(grant, shared):
                 break
-            sequence.pages, sequence.cached, sequence.published = pages, start, len(shared)
+            sequence.cached, sequence.published = start, len(shared)
             self.prefix_hit_tokens += start
             if sequence.cached_tokens is None:
                 sequence.cached_tokens = start

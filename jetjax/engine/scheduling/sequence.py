@@ -52,7 +52,10 @@ class Sequence:
         self.replica = 0
         self.slot: Any = None  # Its index among all replicas' slots, while it runs.
         self.pages: list[int] = []
+        self.window_pages: list[int] = []  # The sliding layers', from page `window_start` on.
+        self.window_start = 0
         self.published = 0  # Pages that have been offered for sharing.
+        self._grain = 1 if policy.encodes else block_length  # Tokens that see each other.
         self._page_keys: list[bytes] = []
 
     @functools.cached_property
@@ -111,6 +114,7 @@ class Sequence:
         if self.pages:
             self.cached = 0
         self.pages, self.published = [], 0
+        self.window_pages, self.window_start = [], 0
 
     @property
     def window(self) -> Window:
@@ -126,8 +130,8 @@ class Sequence:
         return self.policy.window(self, following, 0) if following < self.canvas_end else None
 
     def round_down(self, position: int) -> int:
-        """To the start of its block. The first may start before position 0."""
-        return position - (position - self.canvas_end) % self.block_length
+        """To where it can be cut: mostly a block's start, which may lie before position 0."""
+        return position - (position - self.canvas_end) % self._grain
 
     def pages_within(self, final_tokens: int, page_size: int) -> int:
         """How many pages depend on the first `final_tokens` tokens alone."""
@@ -140,8 +144,8 @@ class Sequence:
         keys = self._page_keys
         while len(keys) <= index:
             start = len(keys) * page_size
-            end = self.round_down(start + page_size - 1) + self.block_length
-            parent = keys[-1] if keys else repr((self.block_length, self.round_down(0))).encode()
+            end = self.round_down(start + page_size - 1) + self._grain
+            parent = keys[-1] if keys else repr((self._grain, self.round_down(0))).encode()
             content = parent + self.ids[start:end].tobytes()
             keys.append(hashlib.blake2b(content, digest_size=16).digest())
         return keys[index]

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jetjax import memory
-from jetjax.engine.sizing import ResolvedConfig
+from jetjax.engine.sizing import ResolvedConfig, page_shape
 from jetjax.engine.state.gaps import Spacers, leave_gaps
 from jetjax.model.params import Params
 from jetjax.model.sharding import bytes_on_a_device
@@ -18,26 +18,26 @@ class KVCache:
 
     def __init__(self, params: Params, config: ResolvedConfig) -> None:
         model, placement = params.config, config.placement
-        heads = model.num_key_value_heads * placement.shards.kv_copy
-        shape = (config.replicas * config.num_pages, heads, 2, config.page_size, model.head_dim)
-        self._layer = (shape, params.dtype, placement.sharding("cache"))
-        self._num_layers, self._placement = model.num_hidden_layers, placement
+        self._shapes, self._placement = [], placement
+        for layer in range(model.num_hidden_layers):
+            pages = config.window_pages if model.slides(layer) else config.num_pages
+            shape = (config.replicas * pages, *page_shape(model, config, layer))
+            self._shapes.append((shape, params.dtype, placement.sharding("cache")))
         self.layers: list[Pages] = []
         self._spacers: Spacers = []
 
     @property
     def num_bytes(self) -> int:
         """On one device."""
-        return self._num_layers * bytes_on_a_device(*self._layer)
+        return sum(bytes_on_a_device(*layer) for layer in self._shapes)
 
     def allocate(self) -> None:
         """Makes the arrays, unless they are in place."""
-        shape, dtype, sharding = self._layer
         if self.layers and not any(layer.is_deleted() for layer in self.layers):
             return
         self.free()
         with memory.advising("In an EngineConfig, lower memory_fraction or num_pages"):
-            layers = [jnp.zeros(shape, dtype, device=sharding) for _ in range(self._num_layers)]
+            layers = [jnp.zeros(shape, dtype, device=place) for shape, dtype, place in self._shapes]
             jax.block_until_ready(layers)
             if self._placement.device.platform == "gpu":
                 self._spacers = leave_gaps(self._placement.sharding(""))

@@ -38,6 +38,8 @@ class Fields(NamedTuple):
     sub_block_length: Column = 0
     canvas_end: Column = 0  # Where its last block ends.
     template_end: Column = 0  # 0 if it has no template.
+    noise_end: Column = 0  # Up to here, its sampler gives the noise that blocks start from.
+    conditions: Column = 0  # See `Code`.
     num_steps: Column = 0
     extra_steps: Column = 0
     draws_all: Column = 0  # Whether its sampler is shown draws at filled positions too.

@@ -18,7 +18,7 @@ type Edits = Int32[np.ndarray, "4 edits"]  # Each is a table, a slot, a column a
 
 
 class Table(enum.IntEnum):
-    FIELDS, PAGES, TOKENS, TEMPLATE, SIDE_TOKENS = range(5)
+    FIELDS, PAGES, TOKENS, TEMPLATE, SIDE_TOKENS, WINDOW_PAGES = range(6)
 
 
 class Report(NamedTuple):
@@ -59,7 +59,7 @@ class Mirror:
 
     def __init__(self, config: ResolvedConfig) -> None:
         self._per_replica, self._page_size = config.slots_per_replica, config.page_size
-        count = config.num_slots
+        self._width, count = config.table_width, config.num_slots
         self.table = np.zeros((len(Fields._fields), count), np.int32)
         self.fields = Fields(*self.table)
         self.on_device = self.table.copy()  # What the edits and reports so far have left there.
@@ -85,8 +85,8 @@ class Mirror:
         fields[:], tokens[:], self.tokens_run[slot] = request.storage
         fields[PLAN] = 0
         request.storage, request.slot = Storage(fields, tokens, self.tokens_run[slot]), slot
-        if len(request.template):
-            self._runs[Table.TEMPLATE, slot] = (request.prompt_length, request.template)
+        if len(given := request.template if len(request.template) else request.first_noise):
+            self._runs[Table.TEMPLATE, slot] = (request.prompt_length, given)
         self.requests[slot], self.occupied[slot] = request, True
         self.watched[slot], self.every_step[slot] = request.watched, request.every_step
         for feature in request.features:
@@ -122,6 +122,8 @@ class Mirror:
         known = int(self.on_device[_CAPACITY, slot]) // self._page_size
         known *= not self._rewritten[slot]
         self._runs[Table.PAGES, slot] = (known, request.pages[known:])
+        if held := request.window_pages:
+            self._runs[Table.WINDOW_PAGES, slot] = (self._width + request.window_start, list(held))
         self.fields.capacity[slot] = len(request.pages) * self._page_size
 
     def write_side_tokens(self, slot: int, ids: list[int]) -> None:

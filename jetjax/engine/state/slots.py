@@ -11,6 +11,7 @@ from jetjax.engine.programs.buckets import DRAW_ROWS
 from jetjax.engine.sizing import ResolvedConfig
 from jetjax.engine.state.fields import Column, Fields, as_float
 from jetjax.model.config import ModelConfig
+from jetjax.model.gemma_config import longest_canvas
 from jetjax.model.sharding import put
 from pallas_kernels.remask import Allowed, Draw, RowSettings
 
@@ -33,9 +34,11 @@ class Slots(NamedTuple):
 
     fields: Int32[Array, "fields slots"]
     tokens: Int32[Array, "slots length"]  # Valid up to the end of the open block.
-    template: Int32[Array, "slots length"]  # Read it through `given`.
+    template: Int32[Array, "slots length"]  # Read it through `given`. It may hold noise instead.
     side_tokens: Int32[Array, "slots side"]
     branch_steps: Int32[Array, "slots branches"]  # The step at which each branch would be reached.
+    # DiffusionGemma's: the last step's expected embedding at each position of the open block.
+    conditioning: Float[Array, "slots canvas hidden"] | None = None
 
     def of(self, slot: Int32[Array, "*n"]) -> Fields:
         return Fields(*self.fields[:, slot])
@@ -107,7 +110,11 @@ class DeviceState:
             side_tokens=zeros(count, DRAW_ROWS),
             branch_steps=zeros(count, _MOST_BRANCHES),
         )
-        self.page_table: Int32[Array, "slots width"] = zeros(count, config.table_width)
+        width = config.table_width
+        if model.gemma:  # The sliding layers' pages follow the others' in each row of the table.
+            shape, width = (count, longest_canvas(model.block_length), model.hidden_size), 2 * width
+            self.slots = self.slots._replace(conditioning=zeros(*shape, dtype=dtype))
+        self.page_table: Int32[Array, "slots width"] = zeros(count, width)
         self.hidden: Hidden = zeros(rows, model.hidden_size, dtype=dtype, name="hidden")
         self.rows: RowTable = zeros(rows, len(Rows._fields), name="rows")
         self.slot_rows: SlotRows = zeros(2, count)

@@ -178,7 +178,11 @@ def _close(
     slot = jnp.where(members.real != 0, members.slot, len(slots.tokens))
     states = writes.decision.state
     memory = jax.tree.map(lambda old, new: old.at[slot].set(new, mode="drop"), memory, states)
-    return *commit(slots, members, outcome_of(draws, state, writes), length), memory
+    outcome = outcome_of(draws, state, writes)
+    if (done := writes.decision.done) is not None:  # DiffusionGemma's last step writes all anew.
+        anew = ((own.conditions != 0) & done)[:, None] & writes.decision.reveal
+        outcome = outcome._replace(steps=outcome.steps | anew)
+    return *commit(slots, members, outcome, length), memory
 
 
 def _narrowed(own: Fields, after: Fields, masked: Bool[Array, "members width"]) -> Fields:

@@ -43,11 +43,13 @@ def head(
     hidden: Hidden,
     table: RowTable,
     index: Int32[Array, "rows"],
+    cap: float | None,
 ) -> tuple[Logits, RowTable]:
     """The logits of the rows at `index`, and those rows. -1 gives padding."""
     table = jnp.where(index[:, None] < 0, np.array(Rows(), np.int32)[None], table[index])
     rows = Rows(*table.T)
-    return transformer.head(weight, jnp.where(rows.row[:, None] < 0, 0, hidden[rows.source])), table
+    states = jnp.where(rows.row[:, None] < 0, 0, hidden[rows.source])
+    return transformer.head(weight, states, cap), table
 
 
 @program("logits", "allowed", "rows", gives="rows", options={})

@@ -26,8 +26,9 @@ def edit(
     tokens = slots.tokens.at[slot_in(Table.TOKENS), column].set(value, mode="drop")
     template = slots.template.at[slot_in(Table.TEMPLATE), column].set(value, mode="drop")
     side = slots.side_tokens.at[slot_in(Table.SIDE_TOKENS), column].set(value, mode="drop")
-    page_table = page_table.at[slot_in(Table.PAGES), column].set(value, mode="drop")
-    return Slots(fields, tokens, template, side, slots.branch_steps), page_table
+    paged = jnp.minimum(slot_in(Table.PAGES), slot_in(Table.WINDOW_PAGES))
+    slots = slots._replace(fields=fields, tokens=tokens, template=template, side_tokens=side)
+    return slots, page_table.at[paged, column].set(value, mode="drop")
 
 
 @program("allowed", "", "", gives="allowed", donate=(0,))

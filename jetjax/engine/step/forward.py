@@ -13,13 +13,14 @@ from jetjax.engine.scheduling.spans import Spans, spans_of
 from jetjax.engine.state.fields import Fields
 from jetjax.engine.state.slots import Hidden, RowTable, SlotRows, Slots
 from jetjax.engine.step import layout
+from jetjax.engine.step.canvas import canvas_inputs
 from jetjax.model import transformer
-from jetjax.model.attention import PagedAttention
 from jetjax.model.config import ModelConfig
+from jetjax.model.gemma import Gemma
 from jetjax.model.shards import Shards
 from jetjax.model.vectors import part_vectors
 from jetjax.model.weights import Weights
-from pallas_kernels.attention import Layout, Pages, cut_tiles
+from pallas_kernels.attention import Pages
 from pallas_kernels.backends import Backend
 
 _BUFFERS = ("cache", "hidden", "rows", "")
@@ -45,10 +46,8 @@ def forward(
     With `last_rows`, only the tokens of that many rows finish the last layer. The others' states
     are infinite, so that a draw from one would fail. NaN would set off `jax_debug_nans`.
     """
-    num_pages, _, _, page_size, _ = cache[0].shape
     buffers = (hidden, rows, slot_rows)
     capacity, replica = len(rows), shards.index("data")
-    group_size = config.group_size // shards.kv_copy
 
     with jax.named_scope("layout"):
         fields = slots.fields.reshape(len(slots.fields), shards.data, -1)
@@ -57,27 +56,35 @@ def forward(
         slot_rows = jnp.stack([first_row.ravel(), all_spans.side.ravel()])
         spans = Spans(*(array[replica] for array in all_spans))
         tokens = layout.spread_tokens(slots, spans, replica * len(spans.length), size)
-
-        ids = layout.token_ids(slots, tokens)
-        ids = jnp.where(tokens.real & (ids != MASKED), ids, config.mask_token_id or 0)
-        stored, prefix_end, own_start, own_end = layout.visible_keys(tokens)
-        page = jnp.where(tokens.real, page_table[tokens.slot, stored // page_size], num_pages)
-        tiles = cut_tiles(spans.length, jnp.maximum(prefix_end, own_end), group_size)
-        keys = Layout(shards.own(page_table, "data"), tiles, prefix_end, own_start, own_end)
         shift = int(config.family.shifted)
         rows = layout.logit_rows(slots, tokens, shift, replica * capacity, capacity)
-        wanted = None
-        if last_rows:
-            wanted = layout.select_rows(keys, rows, spans.rows, last_rows, group_size)
 
-    attention = PagedAttention(keys, page * page_size + stored % page_size, backend)
     variables = {"params": part_vectors(weights, config, shards)}
-    result: Any = transformer.Transformer(config, shards).apply(
-        variables, ids, tokens.position, attention, cache, wanted
-    )
-    states, cache, hit = result
-    if wanted:
-        states = jnp.full_like(hidden[:size], jnp.inf).at[wanted.places].set(states, mode="drop")
+    paging = layout.Paging(shards, tokens, spans, backend)
+    if config.gemma:
+        ids, canvas = canvas_inputs(config, slots, paging, page_table, cache)
+        result: Any = Gemma(config, shards).apply(variables, ids, tokens.position, canvas, cache)
+        states, cache, hit = result
+    else:
+        with jax.named_scope("layout"):
+            ids = layout.token_ids(slots, tokens)
+            ids = jnp.where(tokens.real & (ids != MASKED), ids, config.mask_token_id or 0)
+            group_size, wanted = config.group_size // shards.kv_copy, None
+            attention = paging.attention(
+                page_table, cache[0], group_size, *layout.visible_keys(tokens)
+            )
+            if last_rows:
+                wanted = layout.select_rows(
+                    attention.layout, rows, spans.rows, last_rows, group_size
+                )
+        result = transformer.Transformer(config, shards).apply(
+            variables, ids, tokens.position, attention, cache, wanted
+        )
+        states, cache, hit = result
+        if wanted:
+            states = (
+                jnp.full_like(hidden[:size], jnp.inf).at[wanted.places].set(states, mode="drop")
+            )
     hit = shards.sum(hit, "data", "expert") if config.sparse_layers else None
     hidden, rows, slot_rows = map(_overwrite, buffers, (states, rows, slot_rows))
     return cache, hidden, rows, slot_rows, hit

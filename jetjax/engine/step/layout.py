@@ -16,8 +16,10 @@ from jetjax.decoding.outcome import MASKED
 from jetjax.engine.scheduling.spans import Spans
 from jetjax.engine.state.fields import Fields
 from jetjax.engine.state.slots import Rows, RowTable, Slots, ban_row, own_row
-from jetjax.model.attention import Selection
-from pallas_kernels.attention import Layout, cut_tiles, spread
+from jetjax.model.attention import PagedAttention, Selection
+from jetjax.model.shards import Shards
+from pallas_kernels.attention import Layout, Pages, cut_tiles, spread
+from pallas_kernels.backends import Backend
 
 type ByToken = Int32[Array, "tokens"]
 
@@ -38,6 +40,31 @@ class Tokens(NamedTuple):
     branch: ByToken  # From 1, or 0 if it is in none.
     position: ByToken
     twin: Bool[Array, "tokens"]
+
+
+class Paging(NamedTuple):
+    """Turns what each token sees into attention over pages."""
+
+    shards: Shards
+    tokens: Tokens
+    spans: Spans
+    backend: Backend
+
+    def attention(
+        self,
+        page_table: Int32[Array, "slots width"],
+        pages: Pages,
+        group_size: int,
+        stored: ByToken,
+        prefix_end: ByToken,
+        own_start: ByToken,
+        own_end: ByToken,
+    ) -> PagedAttention:
+        (num_pages, _, _, page_size, _), tokens = pages.shape, self.tokens
+        page = jnp.where(tokens.real, page_table[tokens.slot, stored // page_size], num_pages)
+        tiles = cut_tiles(self.spans.length, jnp.maximum(prefix_end, own_end), group_size)
+        keys = Layout(self.shards.own(page_table, "data"), tiles, prefix_end, own_start, own_end)
+        return PagedAttention(keys, page * page_size + stored % page_size, self.backend)
 
 
 def spread_tokens(

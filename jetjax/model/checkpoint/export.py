@@ -50,6 +50,7 @@ def export(
     """
     check_weights(params)
     require_concrete(params, "export")
+    params.config.require_no_canvas("export", "its vision tower is not loaded. Use save")
     require_unquantized(params, "export")
     if spans_hosts(params):
         raise ValueError("export runs in one process: save these weights, and load them there")

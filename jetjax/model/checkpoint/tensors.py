@@ -17,7 +17,7 @@ type Values = Float[np.ndarray, "..."]
 
 _FLOATS = ("F32", "F16", "BF16")
 # transformers 5 can store all of a layer's experts in one tensor.
-_FUSED = {"experts_gate_up": "mlp.experts.gate_up_proj", "experts_down": "mlp.experts.down_proj"}
+_FUSED = {"experts_gate_up": "gate_up_proj", "experts_down": "down_proj"}
 
 
 class Tensor(NamedTuple):
@@ -70,17 +70,18 @@ def sources(config: ModelConfig, present: Collection[str] = ()) -> Iterator[Sour
     """One for each leaf of `weight_shapes(config)`, in order. Fused experts count if `present`."""
     for path, leaf in jax.tree.leaves_with_path(weight_shapes(config)):
         *layer, name = (entry.key for entry in path)
-        prefix = "".join(
-            config.family.names.layer.format(layer=n.removeprefix("layer_")) for n in layer
-        )
-        if name in _FUSED and (fused := prefix + _FUSED[name]) in present:
+        number, parts = "".join(layer).removeprefix("layer_"), tensor_names(config, name)
+        if layer and "{layer}" not in parts[0]:
+            parts = tuple(config.family.names.layer + part for part in parts)
+        fused = parts[0].partition("{expert}")[0].format(layer=number) + _FUSED.get(name, "")
+        if name in _FUSED and fused in present:
             rows = math.prod(leaf.shape[1:-1])
             yield Source({fused: (leaf.shape[0], rows, leaf.shape[-1])}, 1, leaf.shape)
             continue
         names = [
-            prefix + part.format(expert=expert)
+            part.format(layer=number, expert=expert)
             for expert in range(leaf.shape[0] if name in _FUSED else 1)
-            for part in tensor_names(config, name)
+            for part in parts
         ]
         if not name.startswith("qkv"):
             yield Source(dict.fromkeys(names, leaf.shape[-2:]), 1, leaf.shape)
@@ -148,6 +149,7 @@ def check_names(
         raise ValueError(f"the {holder} is missing {some_tensors(missing)}{hint}")
     # Older checkpoints store the rotary frequencies, and some tied ones store the head too.
     unused = {name for name in {*names} - {*wanted} if not name.endswith(".inv_freq")}
+    unused = {name for name in unused if not name.startswith(config.family.names.skipped)}
     if config.tie_word_embeddings and head in unused:
         unused.remove(head)
         if not np.array_equal(read(head), read(embedding)):

@@ -1,0 +1,16 @@
+"""Self-conditioning: DiffusionGemma reads each step's probabilities in the next step."""
+
+from jetjax.engine.features.feature import Feature
+from jetjax.engine.request import Request
+from jetjax.engine.sampling_runner import Step
+from jetjax.engine.step.canvas import condition
+
+
+class Conditioning(Feature):
+    def attach(self, request: Request) -> bool | None:
+        return request.task.sampler.code.conditions or None
+
+    def after_draw(self, step: Step, rows: range) -> None:
+        runner = self.parts.runner
+        embedding = runner.weights.on_device()["embedding"]
+        runner.state.slots = runner.run(condition, runner.state.slots, step.scored, embedding)

@@ -1,0 +1,69 @@
+"""DiffusionGemma's part of a step: noise in place of masks, its windows, and self-conditioning."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int32
+
+from jetjax.decoding.noise import noise_ids
+from jetjax.decoding.outcome import MASKED
+from jetjax.engine.programs.program import CUBLAS, NO_GRAPH, program
+from jetjax.engine.state.slots import Rows, Slots
+from jetjax.engine.step.draw import SCORED, Scored
+from jetjax.engine.step.layout import ByToken, Paging, token_ids
+from jetjax.model.config import ModelConfig
+from jetjax.model.gemma import Canvas, soft_embeddings, visible_range
+from jetjax.model.shards import Shards
+from pallas_kernels.attention import Pages
+
+
+def canvas_inputs(
+    config: ModelConfig,
+    slots: Slots,
+    paging: Paging,
+    page_table: Int32[Array, "slots 2*width"],
+    cache: list[Pages],
+) -> tuple[ByToken, Canvas]:
+    assert config.gemma is not None
+    assert slots.conditioning is not None
+    tokens, own, position = paging.tokens, paging.tokens.own, paging.tokens.position
+    noise = noise_ids(own.stream, position, own.step, config.vocab_size)
+    given = (own.step == 0) & (position < own.noise_end)
+    noise = jnp.where(given, slots.template[tokens.slot, position], noise)
+    ids = token_ids(slots, tokens)
+    ids = jnp.where(ids == MASKED, noise, ids) * tokens.real
+
+    inside = position >= own.block_start
+    hint = slots.conditioning[tokens.slot, position - own.block_start]
+    hint = jnp.where((inside & (own.step > 0))[:, None], hint, 0)
+
+    start, end = visible_range(
+        position, own.block_start, own.block_end, config.gemma.sliding_window
+    )
+    views: Any = [None, None]  # A model may lack either kind of layer.
+    tables = jnp.split(page_table, 2, axis=1)
+    for slides, pages in {config.slides(n): pages for n, pages in enumerate(cache)}.items():
+        group_size = config.num_attention_heads // paging.shards.tensor // pages.shape[1]
+        seen = (jnp.zeros_like(start), start * slides, end * tokens.real)
+        views[slides] = paging.attention(tables[slides], pages, group_size, position, *seen)
+    return ids, Canvas(inside, hint, *views)
+
+
+@program("", SCORED, "embedding", donate=(0,), options=CUBLAS | NO_GRAPH)
+def condition(
+    shards: Shards, slots: Slots, scored: Scored, embedding: Float[Array, "vocab hidden"]
+) -> Slots:
+    """Keeps each row's expected embedding, which is far smaller than its probabilities."""
+    assert slots.conditioning is not None
+    rows = Rows(*scored.rows.T)
+    logits = scored.logits - lax.pmax(
+        scored.logits.max(axis=1, keepdims=True), shards.axes("tensor")
+    )
+    shares = jnp.exp(logits * Rows.settings(scored.rows).inverse_temperature[:, None])
+    shares /= shards.sum(shares.sum(axis=1, keepdims=True), "tensor")
+    hints = shards.sum(soft_embeddings(shares, embedding), "tensor").astype(embedding.dtype)
+    slot = jnp.where(rows.row >= 0, rows.slot, len(slots.tokens))
+    offset = rows.position - slots.of(rows.slot).block_start
+    slot, offset, hints = shards.gather((slot, offset, hints), "data")
+    return slots._replace(conditioning=slots.conditioning.at[slot, offset].set(hints, mode="drop"))
