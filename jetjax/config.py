@@ -173,6 +173,7 @@ class EngineConfig:
     prefix_cache: bool = True
     backend: Backend | Literal["auto"] = "auto"
     speculation_tokens: int | None = None
+    cache_dtype: Literal["fp8"] | None = None  # None is the weights' dtype.
 
     def __post_init__(self) -> None:
         check = functools.partial(_check_field, self)
@@ -181,6 +182,7 @@ class EngineConfig:
         check("speculation_tokens", checks.whole_number, 1, 512)
         check("max_length", checks.whole_number, 2)
         check("memory_fraction", functools.partial(checks.real_number, above_low=True), 0, 1)
+        check("cache_dtype", checks.one_of, ("fp8",))
         check("prefix_cache", checks.flag)
         check("backend", checks.one_of, ("auto", *BACKENDS))
         if self.num_pages is not None and self.memory_fraction is not None:

@@ -22,6 +22,7 @@ class Problem(NamedTuple):
     page_size: int
     expert_shape: tuple[int, ...] = ()  # Of one expert's matrix, as one device holds it.
     sliding: bool = False  # Whether some layers see only a window of the latest keys.
+    float8_cache: bool = False
 
 
 class Choice(NamedTuple):
@@ -63,6 +64,8 @@ def _obstacle(backend: Backend, device: Any, problem: Problem) -> str | None:
         return f"needs an NVIDIA GPU, not {device.device_kind}"
     if problem.sliding:
         return "has no kernel for sliding-window attention"
+    if problem.float8_cache:
+        return "has no kernel for a float8 cache"
     if problem.group_size > TILE_ROWS:
         return f"takes at most {TILE_ROWS} query heads per KV head, not {problem.group_size}"
     check = _mosaic_obstacle if backend == "mosaic" else _triton_obstacle

@@ -5,6 +5,7 @@ import itertools
 import json
 import sys
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from jax.sharding import Mesh
@@ -19,6 +20,7 @@ from jetjax.model.weights import count_weights
 from pallas_kernels.backends import BACKENDS
 
 _EXTRAS = ("start", "first-hour", "rejection", "grammar", "score", "serve", "replay")
+_FLOAT8 = ("quantize", "cache_dtype")
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -37,6 +39,8 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         help=f"for grammar: a hub id or folder (default: the model's, or {grammar.SDAR_TOKENIZER})",
     )
     parser.add_argument("--backend", default="auto", choices=("auto", *BACKENDS))
+    parser.add_argument("--quantize", choices=("fp8",), help="for the workloads' weights")
+    parser.add_argument("--cache-dtype", choices=("fp8",), help="for the workloads' cache")
     parser.add_argument("--runs", type=int, default=3, help="timed runs; the median is reported")
     parser.add_argument("--shrink", type=int, default=1, help="divide counts and lengths by this")
     parser.add_argument("--json", action="store_true", help="print JSON; the table goes to stderr")
@@ -48,6 +52,8 @@ def run(arguments: argparse.Namespace, mesh: Mesh | None) -> None:
     known = (*WORKLOADS, *_EXTRAS)
     wanted = [checks.one_of("workload", name, known) for name in arguments.workloads]
     wanted = list(dict.fromkeys(wanted or DEFAULT_WORKLOADS))
+    if (arguments.quantize or arguments.cache_dtype) and (others := set(wanted) & set(_EXTRAS)):
+        raise ValueError(f"--quantize and --cache-dtype do not apply to {min(others)}")
     on_cpu = devices.default_device().platform == "cpu"
     if on_cpu and arguments.model is None and wanted != ["rejection"]:
         raise ValueError("no GPU was found. On a CPU, pass a small --model and --shrink 16")
@@ -74,7 +80,8 @@ def run(arguments: argparse.Namespace, mesh: Mesh | None) -> None:
 
 
 def _workloads(arguments: argparse.Namespace, mesh: Mesh | None, names: list[str]) -> Iterator[Any]:
-    workloads = {name: WORKLOADS[name].shrunk(arguments.shrink) for name in names}
+    given = {name: value for name in _FLOAT8 if (value := getattr(arguments, name))}
+    workloads = {name: replace(WORKLOADS[name].shrunk(arguments.shrink), **given) for name in names}
 
     def weights_of(name: str) -> tuple[Any, str | None]:
         return arguments.model or workloads[name].model, workloads[name].quantize

@@ -2,8 +2,10 @@
 
 import argparse
 import dataclasses
+import functools
 from collections.abc import Iterator, Sequence
 from pydoc_data.topics import topics  # The Python language reference, which ships with Python.
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,15 +13,25 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 import jetjax
+from jetjax.model.attention import PagedAttention
+from jetjax.model.transformer import Transformer, head, head_weight
+from pallas_kernels.attention import Layout, cut_tiles, page_shapes
+from pallas_kernels.norm import FLOAT8
 
 _WINDOW = 512
+_KINDS: dict[str, tuple[Any, Any]] = {  # `quantize` and `cache_dtype`.
+    "neither": (None, None),
+    "cache": (None, "fp8"),
+    "weights": ("fp8", None),
+    "both": ("fp8", "fp8"),
+}
 
 
 def perplexity_rows(model: str, windows: int) -> Iterator[str]:
     """Of a causal model, on windows that are spread evenly over the text."""
-    yield "weights    perplexity  same top token"
+    yield "in fp8     perplexity  same top token"
     exact_top = None
-    for quantize in (None, "fp8"):
+    for kind, (quantize, cache_dtype) in _KINDS.items():
         params = jetjax.load(model, quantize=quantize)
         if not params.config.causal or params.tokenizer is None:
             raise ValueError(f"{model} must be a causal model with a tokenizer")
@@ -27,31 +39,47 @@ def perplexity_rows(model: str, windows: int) -> Iterator[str]:
             token for name in sorted(topics) for token in params.tokenizer.prompt_ids(topics[name])
         ]
         starts = np.linspace(0, len(ids) - _WINDOW, windows).astype(int)
-        scored = [_score(params, np.array(ids[start : start + _WINDOW])) for start in starts]
+        scored = [
+            _score(params, np.array(ids[start : start + _WINDOW]), cache_dtype) for start in starts
+        ]
         losses, top = map(np.concatenate, zip(*scored, strict=True))
         exact_top = top if exact_top is None else exact_top
-        name, same = quantize or params.dtype.name, np.mean(top == exact_top)
-        yield f"{name:<10}{np.exp(losses.mean()):>11.2f}{same:>16.1%}"
+        same = np.mean(top == exact_top)
+        yield f"{kind:<10}{np.exp(losses.mean()):>11.2f}{same:>16.1%}"
 
 
 def accuracy_rows(count: int) -> Iterator[str]:
     """Of the demo model, greedy."""
     quiz, base = jetjax.demo.quiz(count), jetjax.GenerationConfig(max_tokens=64, temperature=0)
-    yield "weights    block   right"
-    for quantize in (None, "fp8"):
+    yield "in fp8     block   right"
+    for kind, (quantize, cache_dtype) in _KINDS.items():
         params = jetjax.load("demo", quantize=quantize)
         for length in (4, 8, 16):
             config = dataclasses.replace(base, block_length=length)
-            right = sum(map(quiz.score, jetjax.generate(params, quiz.prompts, config))) / count
-            yield f"{quantize or params.dtype.name:<10}{length:>6}{right:>8.2%}"
+            limits = jetjax.EngineConfig(cache_dtype=cache_dtype)
+            done = jetjax.generate(params, quiz.prompts, config, engine_config=limits)
+            right = sum(map(quiz.score, done)) / count
+            yield f"{kind:<10}{length:>6}{right:>8.2%}"
 
 
-@jax.jit
+@functools.partial(jax.jit, static_argnums=2)
 def _score(
-    params: jetjax.Params, ids: Int[Array, "length"]
+    params: jetjax.Params, ids: Int[Array, "length"], cache_dtype: str | None
 ) -> tuple[Float[Array, "length-1"], Int[Array, "length-1"]]:
-    """Each next token's loss, and the model's top token in its place."""
-    logprobs = jax.nn.log_softmax(jetjax.logits(params, ids[None])[0, :-1])
+    """Each next token's loss, and the top token in its place, with all keys read from pages."""
+    config, place = params.config, jnp.arange(len(ids))
+    shape = (1, config.num_key_value_heads, 2, len(ids), config.head_dim)
+    pages = page_shapes(
+        shape, FLOAT8 if cache_dtype else params.dtype, biased=config.family.qkv_bias
+    )
+    cache = [jax.tree.map(jnp.zeros_like, pages)] * config.num_hidden_layers
+    tiles = cut_tiles(jnp.array([len(ids)]), place + 1, config.group_size)
+    layout = Layout(jnp.zeros((1, 1), int), tiles, place + 1, 0 * place, 0 * place)
+    attention = PagedAttention(layout, place, "xla", positions=place)
+    result: Any = Transformer(config).apply(
+        {"params": params.weights}, ids, place, attention, cache
+    )
+    logprobs = jax.nn.log_softmax(head(head_weight(params.weights), result.hidden[:-1]))
     return -logprobs[jnp.arange(len(logprobs)), ids[1:]], logprobs.argmax(axis=1)
 
 

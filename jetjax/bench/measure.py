@@ -75,6 +75,7 @@ def measure(
         max_sequences=sequences,
         max_length=workload.prompt_tokens[1] + workload.new_tokens[1],
         backend=backend,  # type: ignore[arg-type]
+        cache_dtype=workload.cache_dtype,
     )
     tasks = make_tasks(params, *workload.sample(0, model.vocab_size))
     demand = Demand.of(params, config, [task.cache_positions for task in tasks])
@@ -107,7 +108,9 @@ def measure(
         acceptance_rate = acceptance.rate
     ceilings = Ceilings(*(devices * rate for rate in ceilings))
     shape = (model, params.dtype.itemsize, completions, workload.at_once)
-    floor = floor_seconds(*shape, ceilings, float8=params.quantize is not None)
+    floor = floor_seconds(
+        *shape, ceilings, float8=bool(params.quantize), float8_cache=bool(config.cache_dtype)
+    )
     peak = (device.memory_stats() or {}).get("peak_bytes_in_use")
     speed = statistics.median(speeds)
     return Result(

@@ -47,6 +47,7 @@ def floor_seconds(
     ceilings: Ceilings,
     *,
     float8: bool = False,
+    float8_cache: bool = False,
 ) -> float:
     """Matrix work (or reading the weights, where that takes longer) plus reading the cache.
 
@@ -68,7 +69,10 @@ def floor_seconds(
     decode_flops = 2 * used * work.tokens + attention * work.pairs + 2 * head * work.rows
     steps_in_all = sum(completion.forward_passes for completion in completions) / at_once
     weight_reads = steps_in_all * (read + head) * itemsize / ceilings.bandwidth
-    cache_reads = work.cached_tokens * model.cache_values_per_token * itemsize / ceilings.bandwidth
+    value_bytes = 1 + 4 / model.head_dim if float8_cache else itemsize  # With each head's scale.
+    cache_reads = (
+        work.cached_tokens * model.cache_values_per_token * value_bytes / ceilings.bandwidth
+    )
     decode = max(decode_flops / ceilings.flops, weight_reads)
     return prefill_flops / ceilings.flops + decode + cache_reads
 

@@ -119,14 +119,17 @@ class Workload:
     at_once: int = 128
     model: dict[str, Any] = dataclasses.field(default_factory=SDAR_4B.copy)
     quantize: str | None = None
+    cache_dtype: Any = None
 
     def shrunk(self, factor: int) -> "Workload":
         def divided(low: int, high: int) -> tuple[int, int]:
             return max(low // factor, 1), max(high // factor, 1)
 
         requests, at_once = divided(self.requests, self.at_once)
-        lengths = divided(*self.prompt_tokens), divided(*self.new_tokens)
-        return Workload(requests, *lengths, self.settings, at_once, self.model, self.quantize)
+        prompt, new = divided(*self.prompt_tokens), divided(*self.new_tokens)
+        return dataclasses.replace(
+            self, requests=requests, prompt_tokens=prompt, new_tokens=new, at_once=at_once
+        )
 
     def sample(self, run: int, vocab_size: int) -> tuple[list[list[int]], list[GenerationConfig]]:
         """Every run has the same lengths, but fresh prompts and seeds."""

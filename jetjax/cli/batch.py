@@ -112,5 +112,6 @@ def _settings(arguments: argparse.Namespace, config: jetjax.GenerationConfig) ->
         settings["grammar"] = f"{grammar.kind} {digest}"
     flags = ("raw", "quantize", "prompt_field", "prompt_template", "for_replay")
     others = {name: getattr(arguments, name) for name in flags}
-    others["max_length"] = options.engine_config(arguments).max_length
+    limits = options.engine_config(arguments)
+    others |= {"max_length": limits.max_length, "cache_dtype": limits.cache_dtype}
     return json.loads(json.dumps(settings | {name: v for name, v in others.items() if v}))

@@ -4,9 +4,10 @@ import bisect
 import dataclasses
 import heapq
 import logging
-import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
+
+import jax
 
 from jetjax import hosts, memory
 from jetjax.config import EngineConfig
@@ -17,7 +18,9 @@ from jetjax.model.layer import SMALL_PASS
 from jetjax.model.params import Params, require_concrete
 from jetjax.model.sharding import Placement, problem_of
 from jetjax.model.weights import count_weights, idle_weights
+from pallas_kernels.attention import page_shapes
 from pallas_kernels.backends import Backend, choose_backend
+from pallas_kernels.norm import FLOAT8
 
 GPU_STEP_TOKENS = 8192
 _LONG_PASS = 4096  # Tokens. In a shorter one, a smaller last layer is not worth compiling.
@@ -83,6 +86,7 @@ class ResolvedConfig:
     longest_span: int  # That cannot be split between passes.
     usual_block_length: int
     placement: Placement
+    float8_cache: bool = False
     window: int = 0  # Of the sliding layers, if there are any.
     pads_blocks: bool = False  # See `Code.width`.
     # What it costs to compile a bucket, as tokens of a pass and as rows of a draw.
@@ -190,6 +194,7 @@ def resolve(params: Params, config: EngineConfig, demand: Demand | None) -> Reso
             f"max_length ({max_length}) exceeds the model's max_position_embeddings ({context})"
         )
     problem = problem_of(model, params.dtype, placement.shards, config.page_size)
+    problem = problem._replace(float8_cache=config.cache_dtype is not None)
     backend, reason = choose_backend(config.backend, device, problem)
     on_cpu = device.platform == "cpu"
     slow = backend == "xla" and config.backend == "auto" and not on_cpu
@@ -227,6 +232,7 @@ def resolve(params: Params, config: EngineConfig, demand: Demand | None) -> Reso
         longest_span=_longest_span(model, max_length),
         usual_block_length=model.block_length or 1,
         placement=placement,
+        float8_cache=problem.float8_cache,
         window=model.gemma.sliding_window if model.gemma else 0,
         pads_blocks=model.family.time_schedule,
         pass_price=int(flops / (2 * active)),
@@ -246,10 +252,12 @@ def _longest_span(model: ModelConfig, max_length: int) -> int:
     return MAX_BLOCK_LENGTH * (1 + (model.family.shifted and not model.causal))
 
 
-def page_shape(model: ModelConfig, config: ResolvedConfig, layer: int) -> tuple[int, ...]:
+def cache_shapes(params: Params, config: ResolvedConfig, layer: int, pages: int) -> Any:
     """Over all tensor shards. Where those outnumber the KV heads, each has a copy of one."""
-    heads, head_dim = model.kv_shape(layer)
-    return max(heads, config.placement.shards.tensor), 2, config.page_size, head_dim
+    heads, head_dim = params.config.kv_shape(layer)
+    shape = (pages, max(heads, config.placement.shards.tensor), 2, config.page_size, head_dim)
+    dtype = FLOAT8 if config.float8_cache else params.dtype
+    return page_shapes(shape, dtype, biased=params.config.family.qkv_bias)
 
 
 def _count_pages(
@@ -258,8 +266,10 @@ def _count_pages(
     device, shards = resolved.placement.device, resolved.placement.shards
     page_bytes = [0, 0]  # Of the layers that see all keys, and of the sliding ones.
     for layer in range(params.config.num_hidden_layers):
-        values = math.prod(page_shape(params.config, resolved, layer)) // shards.tensor
-        page_bytes[params.config.slides(layer)] += values * params.dtype.itemsize
+        for array in jax.tree.leaves(cache_shapes(params, resolved, layer, pages=1)):
+            page_bytes[params.config.slides(layer)] += (
+                array.size * array.dtype.itemsize // shards.tensor
+            )
 
     def cache_bytes(pages: int) -> int:
         return pages * page_bytes[0] + min(pages, resolved.window_pages) * page_bytes[1]

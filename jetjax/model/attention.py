@@ -12,6 +12,7 @@ from jaxtyping import Array, Bool, Float, Int, Shaped
 
 from jetjax.model.chunks import map_in_chunks
 from pallas_kernels.attention import (
+    Biases,
     Layout,
     Pages,
     can_prepare,
@@ -115,6 +116,8 @@ class PagedAttention:
     slots: Int[Array, "tokens"]
     backend: Backend = struct.field(pytree_node=False)
     readers: Selection | None = None  # If given, only these tokens read, and get a result.
+    positions: Int[Array, "tokens"] | None = None  # These two are for a float8 cache.
+    biases: Biases | None = None
 
     def __call__(
         self,
@@ -124,7 +127,7 @@ class PagedAttention:
         pages: Pages | None,
     ) -> tuple[Float[Array, "rows kv_heads group head_dim"], Pages | None]:
         assert pages is not None
-        return self._read(queries, write_pages(pages, keys, values, self.slots))
+        return self._read(queries, write_pages(pages, keys, values, self.slots, self.positions))
 
     @property
     def real(self) -> Bool[Array, "rows"]:
@@ -153,7 +156,7 @@ class PagedAttention:
         layout = self.layout
         if self.readers:
             queries, layout = self.readers.take(queries), self.readers.layout
-        return paged_attention(queries, pages, layout, backend=self.backend), pages
+        return paged_attention(queries, pages, layout, self.biases, backend=self.backend), pages
 
 
 type Attention = DenseAttention | BranchAttention | PagedAttention

@@ -126,21 +126,29 @@ def run_experts(
     x: Float[Array, "tokens hidden"],
     chosen: Int[Array, "tokens choices"],
     shares: Float[Array, "tokens choices"],
-    gate_up: Float[Array, "experts 2 intermediate hidden"],
-    down: Float[Array, "experts hidden intermediate"],
+    weights: Mapping[str, Float[Array, "..."]],
     shards: Shards,
     backend: Backend,
     *,
     gelu: bool = False,
 ) -> tuple[Float[Array, "tokens hidden"], Int[Array, ""]]:
-    """What this device's experts add to the output, and how many of them had a token."""
-    own = chosen - shards.index("expert") * len(down)
-    tiles, source, place, sizes = sort_into_tiles(own, len(down), backend=backend)
-    if gelu:  # The kernels gate by SiLU, so both halves run as one part.
-        gate_up = gate_up.reshape(len(gate_up), 1, -1, x.shape[1])
-    inner = grouped_matmul(x[source], gate_up, tiles, backend=backend)
-    inner = gate_by_gelu(inner) if gelu else inner
-    outer = grouped_matmul(inner, down[:, None], tiles, backend=backend)
+    """What this device's experts add to the output, and how many of them had a token.
+
+    `weights` are the layer's.
+    """
+    count = len(weights["experts_down"])
+    own = chosen - shards.index("expert") * count
+    tiles, source, place, sizes = sort_into_tiles(own, count, backend=backend)
+
+    def matmul(name: str, rows: Float[Array, "rows features"], parts: int) -> Array:
+        matrices = weights[name].reshape(count, parts, -1, rows.shape[1])
+        if (scales := weights.get(f"{name}_scale")) is not None:
+            scales = scales.reshape(count, parts, -1)
+        return grouped_matmul(rows, matrices, tiles, scales, backend=backend)
+
+    # The kernels gate by SiLU, so for GELU both halves run as one part.
+    inner = matmul("experts_gate_up", x[source], parts=1 if gelu else 2)
+    outer = matmul("experts_down", gate_by_gelu(inner) if gelu else inner, parts=1)
     results = outer.at[place].get(mode="clip", wrap_negative_indices=False)
     if shards.expert > 1:  # Else only padding lacks a row, and nothing reads its result.
         results = jnp.where(place[..., None] < len(source), results, 0)

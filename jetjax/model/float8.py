@@ -1,4 +1,4 @@
-"""Float8 weights: the four products of each layer, with a scale for each output channel."""
+"""Float8 weights: each layer's matmuls, experts included, with a scale for each output channel."""
 
 import functools
 
@@ -13,15 +13,11 @@ from jetjax.model.sharding import Placement, put
 from jetjax.model.weights import WEIGHTS, Weights, weight_shapes
 from pallas_kernels.norm import FLOAT8, to_float8
 
-PRODUCTS = [name for name, weight in WEIGHTS.items() if weight.float8]
+MATMULS = {name for name, weight in WEIGHTS.items() if weight.float8}
 
 
-def check_quantize(quantize: str | None, config: ModelConfig) -> bool:
-    if quantize is not None:
-        checks.one_of("quantize", quantize, ("fp8",))
-        if config.experts:
-            raise ValueError(f"quantize='fp8' takes dense models, and not {config.model_type!r}")
-    return quantize is not None
+def check_quantize(quantize: str | None) -> bool:
+    return quantize is not None and bool(checks.one_of("quantize", quantize, ("fp8",)))
 
 
 def is_float8(weights: Weights) -> bool:
@@ -29,29 +25,37 @@ def is_float8(weights: Weights) -> bool:
     layer = weights.get("layer_0") if isinstance(weights, dict) else None
     if not isinstance(layer, dict):
         return False
-    return "qkv_scale" in layer or getattr(layer.get("qkv"), "dtype", None) == FLOAT8
+    return "out_scale" in layer or getattr(layer.get("out"), "dtype", None) == FLOAT8
 
 
 @functools.lru_cache(maxsize=32)
 def float8_shapes(config: ModelConfig) -> Weights:
     """As `weight_shapes`. A dtype is `FLOAT8` where the weight's must be. Do not change it."""
-    shapes = jax.tree.map(lambda leaf: leaf, weight_shapes(config))
-    for layer in _layers(shapes):
-        for name in PRODUCTS:
-            shape = layer[name].shape
-            layer[name] = jax.ShapeDtypeStruct(shape, FLOAT8)
-            layer[f"{name}_scale"] = jax.ShapeDtypeStruct(shape[:-1], jnp.float32)
+    return as_float8_shapes(weight_shapes(config), Placement(None))
+
+
+def as_float8_shapes(shapes: Weights, placement: Placement) -> Weights:
+    """What `round_to_float8` makes of weights with these shapes."""
+    shapes = jax.tree.map(lambda leaf: leaf, shapes)
+    for layer, name in _matmuls(shapes):
+        wide, scales = layer[name], f"{name}_scale"
+        sharding = placement.mesh and placement.sharding(scales)
+        layer[name] = wide.update(dtype=FLOAT8)
+        layer[scales] = jax.ShapeDtypeStruct(wide.shape[:-1], jnp.float32, sharding=sharding)
     return shapes
 
 
 def round_to_float8(weights: Weights, dtype: DTypeLike, placement: Placement) -> None:
-    """Changes the tree in place, so each wide array that nothing else holds is freed at once."""
-    for layer in _layers(weights):
-        for name in PRODUCTS:
-            wide, scales = put(layer[name], placement.sharding(name)), f"{name}_scale"
+    """Changes the tree in place, so each wide array that nothing else holds is freed at once.
+
+    It takes a tree that is still being filled, and rounds the weights that are new.
+    """
+    for layer, name in _matmuls(weights):
+        if (scales := f"{name}_scale") not in layer:
             shardings = (placement.sharding(name), placement.sharding(scales))
             run = jax.jit(_round, static_argnums=1, out_shardings=shardings)
-            layer[name], layer[scales] = jax.block_until_ready(run(wide, dtype))
+            rounded = run(put(layer[name], placement.sharding(name)), dtype)
+            layer[name], layer[scales] = jax.block_until_ready(rounded)
 
 
 def _round(weight: Float[Array, "... features"], dtype: DTypeLike) -> tuple[Array, Array]:
@@ -62,5 +66,6 @@ def _round(weight: Float[Array, "... features"], dtype: DTypeLike) -> tuple[Arra
     return values, scales
 
 
-def _layers(weights: Weights) -> list[Weights]:
-    return [layer for name, layer in weights.items() if name.startswith("layer_")]
+def _matmuls(weights: Weights) -> list[tuple[Weights, str]]:
+    layers = (layer for name, layer in weights.items() if name.startswith("layer_"))
+    return [(layer, name) for layer in layers for name in sorted(MATMULS & layer.keys())]

@@ -22,8 +22,8 @@ from jetjax.model.shards import Shards
 from jetjax.model.transformer import Hook, Output, embed
 from jetjax.model.weights import Weights
 from pallas_kernels.attention import Pages
-from pallas_kernels.matmul import matmul
-from pallas_kernels.norm import rms_norm
+from pallas_kernels.matmul import Scales, matmul
+from pallas_kernels.norm import rms_norm, round_rows
 
 
 class Canvas(NamedTuple):
@@ -63,8 +63,12 @@ class _GemmaModule(Module):
         return rms_norm(x, gain, self.config.rms_norm_eps)
 
     def linear(self, name: str, x: Rows) -> Rows:
-        weight = self.weight(name).reshape(1, -1, x.shape[1])
-        return matmul(x, weight, dtype=x.dtype, backend="xla")[0]
+        weight, dtype = self.weight(name).reshape(1, -1, x.shape[1]), x.dtype
+        scales: Scales = ()
+        if self.has_variable("params", f"{name}_scale"):
+            x, row_scales = round_rows(x, backend="xla")
+            scales = (row_scales, self.weight(f"{name}_scale").reshape(1, -1))
+        return matmul(x, weight, scales, dtype=dtype, backend="xla")[0]
 
     def mlp(self, prefix: str, x: Rows) -> Rows:
         inner = gate_by_gelu(self.linear(f"{prefix}gate_up", x))
@@ -162,8 +166,7 @@ class GemmaLayer(_GemmaModule):
             self.normed(x, "experts_norm"),
             chosen,
             shares * self.weight("expert_gain")[chosen].astype(jnp.float32),
-            self.weight("experts_gate_up"),
-            self.weight("experts_down"),
+            self.variables["params"],
             self.shards,
             attention.backend,
             gelu=True,

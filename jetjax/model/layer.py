@@ -1,5 +1,6 @@
 """One layer of the transformer."""
 
+import dataclasses
 import functools
 from typing import NamedTuple
 
@@ -14,7 +15,7 @@ from jetjax.model.config import ModelConfig
 from jetjax.model.experts import route, run_experts
 from jetjax.model.rope import rotate
 from jetjax.model.shards import WHOLE, Shards
-from pallas_kernels.attention import Pages
+from pallas_kernels.attention import Biases, Float8Pages, Pages
 from pallas_kernels.backends import Backend
 from pallas_kernels.matmul import Scales, matmul
 from pallas_kernels.norm import Rounded, add_and_norm, rms_norm, round_rows
@@ -56,10 +57,12 @@ class Module(nn.Module):
         small = len(x.rows) <= SMALL_PASS and not self.float8
         return "xla" if small else attention.backend
 
-    def norm(self, name: str, x: Residual, backend: Backend) -> tuple[Rows, Rows | Rounded]:
-        """The hidden states, and their norm as the module's products take it."""
+    def norm(
+        self, name: str, x: Residual, backend: Backend, *, wide: bool = False
+    ) -> tuple[Rows, Rows | Rounded]:
+        """The hidden states, and their norm: as the module's matmuls take it, unless `wide`."""
         scale, epsilon = self.weight(name), self.config.rms_norm_eps
-        return add_and_norm(*x, scale, epsilon, float8=self.float8, backend=backend)
+        return add_and_norm(*x, scale, epsilon, float8=self.float8 and not wide, backend=backend)
 
 
 class DecoderLayer(Module):
@@ -82,6 +85,8 @@ class DecoderLayer(Module):
             heads = linear("qkv", normed).reshape(shape)
             if config.family.qkv_bias:
                 bias = self.weight("qkv_bias").astype(heads.dtype)
+                if isinstance(pages, Float8Pages):
+                    attention, bias = self._hold_back_biases(attention, bias)
                 heads += jnp.broadcast_to(bias, heads.shape)
             attended, pages = self._attend(heads, rotation, attention, pages)
             if isinstance(attention, PagedAttention) and attention.readers:
@@ -91,7 +96,7 @@ class DecoderLayer(Module):
             updates = linear("out", attended.reshape(len(rows), -1), split=True)
             x = self._add(rows, updates, backend, "tensor")
         with jax.named_scope("mlp"):
-            rows, normed = self.norm("mlp_norm", x, backend)
+            rows, normed = self.norm("mlp_norm", x, backend, wide=self.sparse)
             if self.sparse:
                 assert not isinstance(normed, Rounded)
                 update, hit = self._experts(normed, attention)
@@ -152,6 +157,20 @@ class DecoderLayer(Module):
         queries, keys = (rotate(each, rotation) for each in pair)
         return attention(queries, keys[..., 0, :], values[..., 0, :], pages)
 
+    def _hold_back_biases(
+        self, attention: Attention, bias: Float[Array, "kv_heads group+2 head_dim"]
+    ) -> tuple[Attention, Float[Array, "kv_heads group+2 head_dim"]]:
+        """Leaves the keys' and values' biases to attention, which adds them as it reads.
+
+        Qwen2's keys have biases in the hundreds, beside which float8 would round away the rest.
+        """
+        assert isinstance(attention, PagedAttention)
+        rope = self.config.rope
+        frequencies = jnp.asarray(rope.frequencies(self.config.head_dim), jnp.float32)
+        keys = bias[:, -2].astype(jnp.float32) * rope.attention_factor
+        biases = Biases(keys, bias[:, -1], frequencies)
+        return dataclasses.replace(attention, biases=biases), bias.at[:, -2:].set(0)
+
     def _experts(self, rows: Rows, attention: Attention) -> tuple[Rows, Int[Array, ""]]:
         settings = self.config.experts
         assert settings is not None
@@ -159,8 +178,7 @@ class DecoderLayer(Module):
         return run_experts(
             rows,
             *route(scores(rows, self.weight("router")), bias, attention.real, settings),
-            self.weight("experts_gate_up"),
-            self.weight("experts_down"),
+            self.variables["params"],
             self.shards,
             attention.backend,
         )

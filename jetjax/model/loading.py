@@ -4,12 +4,14 @@ import dataclasses
 import functools
 import json
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import jax
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
+from jaxtyping import Array
 
 from jetjax import checks, memory
 from jetjax.jax_settings import own_settings
@@ -21,7 +23,7 @@ from jetjax.model.checkpoint.saving import Saved, is_saved
 from jetjax.model.checkpoint.tensors import read_weights, with_tied_embedding
 from jetjax.model.config import ModelConfig, as_ids, with_overrides
 from jetjax.model.families import with_named_facts
-from jetjax.model.float8 import check_quantize, round_to_float8
+from jetjax.model.float8 import as_float8_shapes, check_quantize, round_to_float8
 from jetjax.model.params import Params, plan_weights, random_weights
 from jetjax.model.sharding import Placement
 from jetjax.model.tokenizer import Tokenizer, load_tokenizer, with_token_range
@@ -50,7 +52,7 @@ def load(
 
     It needs no torch and runs no code from the checkpoint. `dtype` defaults to bfloat16 on a GPU
     and float32 on a CPU. `overrides` fill or replace values of `config.json`, such as
-    `mask_token_id=` or `block_length=`. `quantize="fp8"` rounds the layers' products to float8.
+    `mask_token_id=` or `block_length=`. `quantize="fp8"` rounds the layers' matmuls to float8.
 
     `adapter` is a PEFT folder or hub id, which is merged in. One given as `source` finds its base.
     """
@@ -63,7 +65,9 @@ def load(
             )
         saved = Saved.open(checkpoint.folder)
         config, tokenizer = saved.describe(overrides)
-        return _make(config, tokenizer, saved.read_weights, dtype, mesh, quantize)
+        to_round = check_quantize(quantize) and not saved.float8
+        read_saved = functools.partial(saved.read_weights, by_layer=to_round)
+        return _make(config, tokenizer, read_saved, dtype, mesh, quantize, rounded=saved.float8)
     values = with_overrides(_config_values(checkpoint), overrides)
     base, tiles = ModelConfig.from_dict(values), scale_tiles(values.get("quantization_config"))
     folders = [lora.checkpoint.folder, checkpoint.folder] if lora else [checkpoint.folder]
@@ -71,7 +75,7 @@ def load(
     if "eos_token_id" in overrides:
         config = dataclasses.replace(config, stop_token_ids=as_ids(overrides["eos_token_id"]))
 
-    def read(targets: Weights) -> Weights:
+    def read(targets: Weights) -> Iterator[Array]:
         tensors = dequantized(list_tensors(checkpoint.weight_files(progress)), tiles)
         tensors = with_tied_embedding(tensors, base)
         return read_weights(
@@ -180,18 +184,28 @@ def _as_tokenizer(given: Any) -> Tokenizer | None:
 def _make(
     config: ModelConfig,
     tokenizer: Tokenizer | None,
-    fill: Callable[[Weights], Weights],
+    fill: Callable[[Weights], Iterator[Array]],
     dtype: DTypeLike | None,
     mesh: Mesh | None,
     quantize: str | None,
+    *,
+    rounded: bool = False,
 ) -> Params:
-    """`fill` gets each weight's shape, dtype and sharding, and returns the weights."""
-    to_float8 = check_quantize(quantize, config)
+    """`fill` gets each weight's shape, dtype and sharding, and yields the weights in that order.
+
+    Unless they come `rounded`, each is rounded before the next is made, so only one is ever wide.
+    """
+    float8, placement = check_quantize(quantize) or rounded, Placement.on(mesh, config)
+    shapes = plan_weights(config, dtype, mesh, float8=float8)
+    shapes, weights = as_float8_shapes(shapes, placement) if rounded else shapes, dict[str, Any]()
     with memory.advising("Use a 16-bit dtype or a mesh of more devices, or call jetjax.release()"):
-        params = Params(fill(plan_weights(config, dtype, mesh)), config, tokenizer)
-        if to_float8:
-            round_to_float8(params.weights, params.dtype, Placement.on(mesh, config))
-    return params
+        for ((*layer, name), _), array in zip(
+            jax.tree.leaves_with_path(shapes), fill(shapes), strict=True
+        ):
+            (weights.setdefault(layer[0].key, {}) if layer else weights)[name.key] = array
+            if float8 and not rounded:
+                round_to_float8(weights, shapes["embedding"].dtype, placement)
+    return Params(weights, config, tokenizer)
 
 
 def _demo_folder() -> Path:

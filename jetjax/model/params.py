@@ -3,7 +3,7 @@
 import dataclasses
 import logging
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import jax
@@ -16,7 +16,7 @@ from jaxtyping import Array, Float, Int, UInt32
 
 from jetjax import memory
 from jetjax.model.config import ModelConfig
-from jetjax.model.float8 import float8_shapes, is_float8
+from jetjax.model.float8 import as_float8_shapes, float8_shapes, is_float8
 from jetjax.model.sharding import Placement, bytes_on_a_device, placed_shapes
 from jetjax.model.tokenizer import Tokenizer
 from jetjax.model.weights import WEIGHTS, Weights, count_weights, weight_shapes
@@ -141,28 +141,30 @@ def check_dtype(dtype: DTypeLike) -> np.dtype:
     return jnp.dtype(name)
 
 
-def plan_weights(config: ModelConfig, dtype: DTypeLike | None, mesh: Mesh | None) -> Weights:
-    """Each weight's shape, dtype and sharding, once it is known that they fit in memory."""
+def plan_weights(
+    config: ModelConfig, dtype: DTypeLike | None, mesh: Mesh | None, *, float8: bool
+) -> Weights:
+    """Each weight's shape, dtype and sharding before any rounding, once they are known to fit."""
     placement = Placement.on(mesh, config)
     dtype = resolve_dtype(dtype, placement.device)
     shapes = placed_shapes(config, dtype, placement)
-    needed = sum(bytes_on_a_device(w.shape, w.dtype, w.sharding) for w in jax.tree.leaves(shapes))
+    kept = jax.tree.leaves(as_float8_shapes(shapes, placement) if float8 else shapes)
+    needed = sum(bytes_on_a_device(w.shape, w.dtype, w.sharding) for w in kept)
     advice = 'Use dtype="bfloat16"' if dtype.name == "float32" else "Use a mesh of more devices"
     advice += ", or free the cache that generate keeps with jetjax.release()"
-    what = f"the model's {count_weights(config):,} {dtype.name} weights"
+    what = f"the model's {count_weights(config):,} {'float8' if float8 else dtype.name} weights"
     memory.require_room(what, needed, placement.device, advice)
     return shapes
 
 
-def random_weights(config: ModelConfig, seed: int, shapes: Weights) -> Weights:
-    leaves, structure = jax.tree.flatten_with_path(shapes)
+def random_weights(config: ModelConfig, seed: int, shapes: Weights) -> Iterator[Array]:
+    """One for each leaf of `shapes`, in order."""
+    leaves = jax.tree.leaves_with_path(shapes)
     keys = np.asarray(jax.random.key_data(jax.random.split(jax.random.key(seed), len(leaves))))
-    weights = []
     for key, (path, leaf) in zip(keys, leaves, strict=True):
         # Each device makes only its own shard.
         make = jax.jit(_random_weight, static_argnums=(1, 2, 3, 4), out_shardings=leaf.sharding)
-        weights.append(make(key, config, path[-1].key, leaf.shape, leaf.dtype))
-    return jax.tree.unflatten(structure, weights)
+        yield make(key, config, path[-1].key, leaf.shape, leaf.dtype)
 
 
 def _random_weight(

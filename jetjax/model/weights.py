@@ -55,8 +55,10 @@ WEIGHTS = {
     "router": Weight("choices hidden_size", ("mlp.gate.weight",)),
     # In bfloat16 it would send tokens to other experts.
     "expert_bias": Weight("choices", ("mlp.gate.expert_bias",), "zeros", float32=True),
-    **_mlp("experts_", "moe_intermediate_size", "mlp.experts.{expert}", each="num_experts"),
-    **_mlp("shared_", "shared_intermediate_size", "mlp.shared_experts"),
+    **_mlp(
+        "experts_", "moe_intermediate_size", "mlp.experts.{expert}", each="num_experts", float8=True
+    ),
+    **_mlp("shared_", "shared_intermediate_size", "mlp.shared_experts", float8=True),
     # DiffusionGemma's own. Its kinds of layer have different numbers of KV heads, so every device
     # holds all of a key and a value.
     "conditioning_norm": _norm(f"{_CONDITIONING}.pre_norm.weight"),

@@ -3,17 +3,19 @@
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, Shaped
 
 from pallas_kernels.attention.layout import HIDDEN_SCORE, KEYS_PER_STEP, Layout, tokens_per_tile
+from pallas_kernels.attention.pages import Biases, Float8Pages, Pages
 
 type _Running = tuple[Float[Array, "..."], Float[Array, "..."], Float[Array, "..."]]
 
 
 def paged_attention(
     queries: Float[Array, "tokens kv_heads group head_dim"],
-    pages: Float[Array, "pages kv_heads 2 page_size head_dim"],
+    pages: Pages,
     layout: Layout,
+    biases: Biases | None = None,
 ) -> Float[Array, "tokens kv_heads group head_dim"]:
     """Loops over the tiles and keys in use, so time and memory follow the work, not the shapes."""
     at_once = min(2 if jax.default_backend() == "cpu" else 64, len(layout.tiles))
@@ -26,7 +28,7 @@ def paged_attention(
             tiles, index * at_once, at_once
         ).T
         token = first[:, None] + offsets
-        attended = _attend(queries, pages, layout, sequence, token, key_end.max())
+        attended = _attend(queries, pages, layout, biases, sequence, token, key_end.max())
         served = (offsets < count[:, None]) & (key_end[:, None] > 0)
         return out.at[jnp.where(served, token, len(out))].set(attended, mode="drop")
 
@@ -35,8 +37,9 @@ def paged_attention(
 
 def _attend(
     queries: Float[Array, "tokens kv_heads group head_dim"],
-    pages: Float[Array, "pages kv_heads 2 page_size head_dim"],
+    pages: Pages,
     layout: Layout,
+    biases: Biases | None,
     sequence: Int[Array, "tiles"],
     token: Int[Array, "tiles tile_tokens"],
     key_end: Int[Array, ""],
@@ -48,10 +51,6 @@ def _attend(
         bound.at[token].get(mode="clip")[:, None, :, None, None]
         for bound in (layout.prefix_end, layout.own_start, layout.own_end)
     )
-    # Rows of a matrix can be gathered without a change of layout, which would copy the cache.
-    matrix = pages.reshape(-1, head_dim)
-    planes = 2 * pages.shape[1]
-    plane = jnp.arange(planes, dtype=jnp.int32).reshape(1, -1, 2, 1)
 
     def product(spec: str, a: Float[Array, "..."], b: Float[Array, "..."]) -> Float[Array, "..."]:
         return jnp.einsum(spec, a, b, precision="highest", preferred_element_type=jnp.float32)
@@ -59,15 +58,15 @@ def _attend(
     def step(index: Int[Array, ""], running: _Running) -> _Running:
         peak, total, out = running
         key = index * KEYS_PER_STEP + jnp.arange(KEYS_PER_STEP, dtype=jnp.int32)
-        page = table.at[:, key // page_size].get(mode="clip")[:, None, None]
-        fetched = matrix[(page * planes + plane) * page_size + key[None, None, None] % page_size]
-        scores = product("thqgd,thkd->thqgk", tile_queries, fetched[:, :, 0]) * head_dim**-0.5
+        page = table.at[:, key // page_size].get(mode="clip")
+        keys, values = _fetch(pages, biases, page, key % page_size)
+        scores = product("thqgd,thkd->thqgk", tile_queries, keys) * head_dim**-0.5
         key = key[None, None, None, None]
         visible = (key < prefix_end) | ((own_start <= key) & (key < own_end))
         scores = jnp.where(visible, scores, HIDDEN_SCORE)
         new_peak = jnp.maximum(peak, scores.max(axis=-1, keepdims=True))
         decay, weights = jnp.exp(peak - new_peak), jnp.exp(scores - new_peak)
-        update = product("thqgk,thkd->thqgd", weights.astype(pages.dtype), fetched[:, :, 1])
+        update = product("thqgk,thkd->thqgd", weights.astype(values.dtype), values)
         return new_peak, total * decay + weights.sum(axis=-1, keepdims=True), out * decay + update
 
     zeros = jnp.zeros(tile_queries.shape, jnp.float32)
@@ -77,3 +76,30 @@ def _attend(
     steps = (first_key // KEYS_PER_STEP, -(-key_end // KEYS_PER_STEP))
     _, total, out = lax.fori_loop(*steps, step, start)
     return (out / jnp.maximum(total, 1)).astype(queries.dtype).transpose(0, 2, 1, 3, 4)
+
+
+def _fetch(
+    pages: Pages, biases: Biases | None, page: Int[Array, "tiles keys"], offset: Int[Array, "keys"]
+) -> tuple[
+    Float[Array, "tiles kv_heads keys head_dim"], Float[Array, "tiles kv_heads keys head_dim"]
+]:
+    """Keys and values. From float8 they come in float32."""
+
+    def gather(array: Shaped[Array, "pages kv_heads planes page_size n"]) -> Array:
+        # Rows of a matrix can be gathered without a change of layout, which would copy the cache.
+        _, heads, planes, page_size, size = array.shape
+        plane = jnp.arange(heads * planes, dtype=jnp.int32).reshape(1, heads, planes, 1)
+        first_row = (page[:, None, None] * (heads * planes) + plane) * page_size
+        return array.reshape(-1, size)[first_row + offset[None, None, None]]
+
+    fetched = jax.tree.map(gather, pages)
+    if not isinstance(pages, Float8Pages):
+        return fetched[:, :, 0], fetched[:, :, 1]
+    keys, values = jnp.unstack(fetched.values.astype(jnp.float32) * fetched.scales, axis=2)
+    if biases is None:
+        return keys, values
+    angles = fetched.positions[:, :, 0] * biases.frequencies[None, None, None]
+    cos, sin = jnp.cos(angles), jnp.sin(angles)
+    first, second = jnp.split(biases.keys[None, :, None], 2, axis=-1)
+    turned = jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
+    return keys + turned, values + biases.values[None, :, None]

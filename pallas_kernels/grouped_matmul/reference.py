@@ -1,5 +1,7 @@
 """The grouped product in plain XLA: the CPU path, and the one that gradients take."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -12,6 +14,7 @@ def grouped_matmul(
     rows: Float[Array, "rows features"],
     weights: Float[Array, "groups parts columns features"],
     tiles: Tiles,
+    scales: Float[Array, "groups parts columns"] | None = None,
 ) -> Float[Array, "rows columns"]:
     """A loop over tiles. `lax.ragged_dot` would multiply every row by every matrix."""
 
@@ -20,9 +23,13 @@ def grouped_matmul(
         own, group = tile
         # A gather, unlike a slice, has a gradient that XLA can add up in place.
         [matrices] = weights[group[None]]
-        first, *second = jnp.einsum(
-            "rf,pcf->prc", own, matrices, precision="highest", preferred_element_type=jnp.float32
-        )
+        options: Any = {"precision": "highest", "preferred_element_type": jnp.float32}
+        if scales is None:
+            products = jnp.einsum("rf,pcf->prc", own, matrices, **options)
+        else:
+            products = jnp.einsum("rf,pcf->prc", own, matrices.astype(own.dtype), **options)
+            products *= scales[group][:, None]
+        first, *second = products
         return (jax.nn.silu(first) * second[0] if second else first).astype(rows.dtype)
 
     by_tile = rows.reshape(-1, tiles.size, rows.shape[1])

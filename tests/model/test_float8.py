@@ -1,4 +1,5 @@
 import dataclasses
+import gc
 
 import jax
 import jax.numpy as jnp
@@ -6,8 +7,24 @@ import numpy as np
 import pytest
 
 import jetjax
+from jetjax.bench.workloads import SDAR_30B
 from jetjax.compilations import watch_compilations
-from tests.helpers import GOLDEN, assert_same, config, cpu_mesh, ids, small_engine
+from jetjax.model.experts import run_experts
+from jetjax.model.float8 import round_to_float8
+from jetjax.model.params import plan_weights
+from jetjax.model.sharding import Placement
+from jetjax.model.shards import WHOLE
+from jetjax.model.weights import weight_names
+from jetjax.samplers import EntropyRenoise
+from tests.helpers import (
+    GOLDEN,
+    assert_same,
+    assert_same_model,
+    config,
+    cpu_mesh,
+    ids,
+    small_engine,
+)
 
 
 def load(**settings):
@@ -73,15 +90,117 @@ def test_a_mesh_holds_the_same_weights_and_generates_what_its_logits_say(rounded
 
 
 def test_what_float8_cannot_do_is_refused(rounded, tmp_path):
-    for write in (jetjax.save, jetjax.export):
-        with pytest.raises(ValueError, match="takes params without quantize"):
-            write(rounded, tmp_path / "out")
+    with pytest.raises(ValueError, match="takes params without quantize"):
+        jetjax.export(rounded, tmp_path / "out")
     assert not any(tmp_path.iterdir())
     with pytest.raises(ValueError, match="no useful gradient"):
         jax.grad(lambda params: jetjax.logits(params, [ids(4)]).sum())(rounded)
     with pytest.raises(ValueError, match="not one of float8_e4m3fn"):
         jetjax.generate(jax.tree.map(lambda w: w.astype("float32"), rounded), [ids(4)])
-    with pytest.raises(ValueError, match="dense models"):
-        jetjax.load(GOLDEN / "sdar_moe", quantize="fp8")
     with pytest.raises(ValueError, match="unknown quantize"):
         jetjax.load("demo", quantize="int4")
+
+
+def widened(params):
+    """The same values in float32, without scales."""
+
+    def layer(own):
+        scales = {name[:-6]: own[name][..., None] for name in own if name.endswith("_scale")}
+        wide = {name: own[name].astype("float32") * scale for name, scale in scales.items()}
+        return {name: own[name] for name in own if not name.endswith("_scale")} | wide
+
+    weights = {k: layer(v) if isinstance(v, dict) else v for k, v in params.weights.items()}
+    return dataclasses.replace(params, weights=weights)
+
+
+@pytest.mark.parametrize(
+    "ways", [{}, pytest.param({"expert": 2, "tensor": 2}, marks=pytest.mark.slow)]
+)
+def test_each_expert_takes_its_own_scales_and_an_idle_one_changes_nothing(ways):
+    params = jetjax.load(GOLDEN / "sdar_moe", dtype="float32", quantize="fp8")
+    layer, settings = dict(params.weights["layer_0"]), params.config.experts
+    assert layer["experts_gate_up"].dtype == layer["experts_down"].dtype == jnp.float8_e4m3fn
+    assert layer["router"].dtype == jnp.float32
+    rng, count = np.random.default_rng(0), settings.num_experts
+    x = rng.normal(size=(9, params.config.hidden_size)).astype("float32")
+    chosen = np.array([rng.permutation(count - 1)[:2] for _ in x])
+    x[-1], chosen[-1] = np.nan, -1  # Padding.
+    inputs = (jnp.asarray(x), jnp.asarray(chosen), jnp.full((9, 2), 0.5))
+    expected, _ = run_experts(*inputs, widened(params).weights["layer_0"], WHOLE, "xla")
+
+    layer = {name: w for name, w in layer.items() if name.startswith("experts_")}
+    for name in ("experts_gate_up_scale", "experts_down_scale"):
+        layer[name] = layer[name].at[-1].set(jnp.nan)
+    placement = Placement.on(cpu_mesh(**ways) if ways else None, params.config)
+
+    def run(own):
+        update, _ = run_experts(*inputs, own, placement.shards, "xla")
+        return placement.shards.sum(update, "expert", "tensor")
+
+    got = jax.jit(placement.per_device(run, (weight_names(layer),), ""))(layer)
+    np.testing.assert_allclose(got[:-1], expected[:-1], atol=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["sdar_moe", "llada2", "diffusion_gemma"])
+def test_models_with_experts_generate_what_their_logits_say(family):
+    params = jetjax.load(GOLDEN / family, dtype="float32", quantize="fp8")
+    prompt = [5, 9, 17, 3] * 4
+    noise = {"sampler": EntropyRenoise(t_max=1, noise=[[[7] * 16]])} if params.config.gemma else {}
+    cfg = config(max_tokens=16, block_length=16, denoising_steps=1, temperature=0, **noise)
+    [got] = small_engine(params).generate([prompt], cfg)
+    row = [prompt + [params.config.mask_token_id or 7] * 16]
+    own, wide = (jetjax.logits(p, row, block_length=16)[0, 16:] for p in (params, widened(params)))
+    # An activation on the edge between two float8 values may round either way.
+    assert (
+        np.abs(
+            jax.nn.log_softmax(own)[np.arange(16), got.token_ids] - np.array(got.logprobs)
+        ).mean()
+        < 0.05
+    )
+    assert 0.9 < np.corrcoef(own.ravel(), wide.ravel())[0, 1] < 1
+
+
+@pytest.mark.parametrize("source", ["folder", "saved", "init"])
+def test_at_most_a_layer_is_ever_wide_while_loading(sdar, rounded, tmp_path, monkeypatch, source):
+    widest, shape = [], sdar.weights["layer_0"]["gate_up"].shape
+    jetjax.save(sdar, tmp_path / "saved") if source == "saved" else None
+
+    def count():
+        return sum(a.shape == shape and a.dtype == jnp.float32 for a in jax.live_arrays())
+
+    def watch(*arguments):
+        widest.append(count() - before)
+        round_to_float8(*arguments)
+
+    gc.collect()
+    before = count()
+    monkeypatch.setattr("jetjax.model.loading.round_to_float8", watch)
+    if source == "init":
+        jetjax.init(sdar.config, dtype="float32", quantize="fp8")
+    else:
+        folder = tmp_path / "saved" if source == "saved" else GOLDEN / "sdar"
+        assert_same_model(jetjax.load(folder, dtype="float32", quantize="fp8"), rounded)
+    assert max(widest) == 1 < sdar.config.num_hidden_layers
+
+
+def test_the_30b_is_planned_at_its_float8_size(monkeypatch):
+    asked = []
+    monkeypatch.setattr("jetjax.memory.require_room", lambda _, size, *__: asked.append(size))
+    plan_weights(jetjax.ModelConfig.from_dict(SDAR_30B), "bfloat16", None, float8=True)
+    assert 31e9 < asked[0] < 31.5e9
+
+
+def test_save_and_load_keep_float8(tmp_path):
+    params = jetjax.load(GOLDEN / "sdar_moe", dtype="float32", quantize="fp8")
+    jetjax.save(params, tmp_path / "saved")
+    assert_same_model(jetjax.load(tmp_path / "saved", dtype="float32"), params)
+    spread = jetjax.load(
+        tmp_path / "saved", dtype="float32", quantize="fp8", mesh=cpu_mesh(expert=2)
+    )
+    assert_same_model(spread, params)
+    narrow = jetjax.load(tmp_path / "saved", dtype="bfloat16")
+    assert (narrow.dtype, narrow.weights["layer_0"]["out_scale"].dtype) == (
+        jnp.bfloat16,
+        jnp.float32,
+    )

@@ -64,7 +64,8 @@ class Paging(NamedTuple):
         page = jnp.where(tokens.real, page_table[tokens.slot, stored // page_size], num_pages)
         tiles = cut_tiles(self.spans.length, jnp.maximum(prefix_end, own_end), group_size)
         keys = Layout(self.shards.own(page_table, "data"), tiles, prefix_end, own_start, own_end)
-        return PagedAttention(keys, page * page_size + stored % page_size, self.backend)
+        slots = page * page_size + stored % page_size
+        return PagedAttention(keys, slots, self.backend, positions=tokens.position)
 
 
 def spread_tokens(

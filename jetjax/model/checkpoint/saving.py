@@ -26,11 +26,11 @@ import jax
 from jetjax import checks, devices, hosts
 from jetjax.model.checkpoint.files import destination, read_json, write_json
 from jetjax.model.config import ModelConfig, with_overrides
+from jetjax.model.float8 import check_quantize
 from jetjax.model.params import (
     Params,
     check_weights,
     require_concrete,
-    require_unquantized,
     spans_hosts,
 )
 from jetjax.model.tokenizer import Tokenizer, load_tokenizer, save_tokenizer, with_token_range
@@ -38,7 +38,7 @@ from jetjax.model.weights import Weights
 
 MANIFEST = "jetjax.json"
 FORMAT_VERSION = 2
-_VERSIONS = (1, 2)  # The first has no checksums and no generation config.
+_VERSIONS = (1, 2)  # The first has no checksums, no generation config and no float8.
 _SNAPSHOT = re.compile(r"snapshot-[0-9a-f]{8}")
 
 
@@ -52,7 +52,6 @@ def save(params: Params, path: str | os.PathLike[str], *, overwrite: bool = Fals
 
     check_weights(params)
     require_concrete(params, "save")
-    require_unquantized(params, "save")
     folder, replaced = destination(path), None
     if (folder / MANIFEST).exists():
         if not checks.flag("overwrite", overwrite):
@@ -73,6 +72,7 @@ def save(params: Params, path: str | os.PathLike[str], *, overwrite: bool = Fals
         "tokenizer_length": params.config.tokenizer_length,
         "config": params.config.to_dict(),
         "generation_config": json.loads(params.config.generation_config),
+        "quantize": params.quantize,
     }
     snapshot.mkdir(parents=True, exist_ok=together)
     try:
@@ -142,8 +142,15 @@ class Saved(NamedTuple):
             return ranged, tokenizer
         return dataclasses.replace(config, tokenizer_length=length), tokenizer
 
-    def read_weights(self, shapes: Weights) -> Weights:
-        """Each device reads its own shard, however the weights were spread when they were saved."""
+    @property
+    def float8(self) -> bool:
+        return check_quantize(self.manifest.get("quantize"))
+
+    def read_weights(self, shapes: Weights, *, by_layer: bool) -> Iterator[jax.Array]:
+        """Each device reads its own shard, however the weights were spread when they were saved.
+
+        `by_layer` is slower, and lets the caller shrink each layer before the next is read.
+        """
         from orbax.checkpoint import v1 as orbax
 
         changed = self._changed_files()
@@ -162,8 +169,11 @@ class Saved(NamedTuple):
                     f"{stored.get(name, 'absent')}, and should be {expected.get(name, 'absent')}"
                 )
         self._refuse(changed)  # After the shapes, which say more about an edited config.
-        with _reading(folder):
-            return orbax.load(folder, wanted)
+        skipped = jax.tree.map(lambda _: orbax.PLACEHOLDER, wanted)
+        for names in [[name] for name in wanted] if by_layer else [list(wanted)]:
+            with _reading(folder):
+                loaded = orbax.load(folder, skipped | {name: wanted[name] for name in names})
+            yield from jax.tree.leaves([loaded.pop(name) for name in names])
 
     def _changed_files(self) -> set[str]:
         if self.manifest["format_version"] == 1 and not self.manifest.get("sha256"):

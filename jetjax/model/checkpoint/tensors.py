@@ -106,9 +106,9 @@ def with_tied_embedding(tensors: Mapping[str, Tensor], config: ModelConfig) -> d
 
 def read_weights(
     tensors: Mapping[str, Tensor], config: ModelConfig, targets: Weights, progress: bool | None
-) -> Weights:
-    """Checks every tensor's header, then moves one weight at a time to where `targets` says."""
-    places, structure = jax.tree.flatten(targets)
+) -> Iterator[jax.Array]:
+    """Checks every tensor's header, then yields each weight in turn, placed as `targets` says."""
+    places = jax.tree.leaves(targets)
     wanted = list(sources(config, tensors))
     shapes = {name: shape for source in wanted for name, shape in source.tensors.items()}
     for name in filter(tensors.__contains__, shapes):
@@ -125,13 +125,12 @@ def read_weights(
             )
     check_names("checkpoint", tensors, shapes, config, lambda name: tensors[name].read())
 
-    leaves, total = [], sum(place.size * place.dtype.itemsize for place in places)
+    total = sum(place.size * place.dtype.itemsize for place in places)
     with progress_bar(progress, desc="Loading", total=total, unit="B", unit_scale=True) as bar:
         for source, place in zip(wanted, places, strict=True):
             joined = source.join((tensors[name].read() for name in source.tensors), place.dtype)
-            leaves.append(put(joined, place.sharding).block_until_ready())
+            yield put(joined, place.sharding).block_until_ready()
             bar.update(joined.nbytes)
-    return jax.tree.unflatten(structure, leaves)
 
 
 def check_names(
