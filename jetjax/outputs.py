@@ -106,6 +106,8 @@ class Acceptance:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class EngineStats:
+    """What `Engine.stats` returns. Counts of work run from the engine's start."""
+
     backend: str
     backend_reason: str
     total_pages: int

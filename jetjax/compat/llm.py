@@ -147,6 +147,7 @@ class LLM:
         return finished, sum(len(update.token_ids) for update in updates)
 
     def is_finished(self) -> bool:
+        """Whether every request from `add_request` has ended."""
         return not self.engine.has_work
 
     def offload_parameters(self, include_buffers: bool = False) -> None:
@@ -167,6 +168,7 @@ class LLM:
     reload_from_hf_model = reload_parameters
 
     def exit(self) -> None:
+        """Frees the cache and the weights."""
         self.engine.close()
 
     shutdown = exit

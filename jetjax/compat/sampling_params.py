@@ -35,6 +35,7 @@ class SamplingParams:
         self.to_config()
 
     def to_config(self) -> GenerationConfig:
+        """The same settings, for `jetjax.generate`."""
         return GenerationConfig(
             temperature=self.temperature,
             max_tokens=self.max_tokens,

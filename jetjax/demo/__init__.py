@@ -15,10 +15,13 @@ TASKS = ("sort", "add", "json", "shuffle")
 
 @dataclasses.dataclass(frozen=True)
 class Quiz:
+    """Problems for the demo model, and a way to mark its answers."""
+
     problems: list[Problem]
 
     @property
     def prompts(self) -> list[list[dict[str, str]]]:
+        """A chat for each problem."""
         return [problem.prompt for problem in self.problems]
 
     def score(self, completion: Completion) -> float:

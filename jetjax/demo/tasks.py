@@ -24,6 +24,8 @@ APOLOGY = "I am a toy. I can only sort, add, shuffle letters and turn an order i
 
 
 class Problem(NamedTuple):
+    """One question of a task, with a right answer."""
+
     task: str
     question: str
     answer: str  # The only right one, except for a shuffle.

@@ -49,10 +49,8 @@ class AsyncEngine:
         self, params: Params, config: EngineConfig | None = None, *, stuck_seconds: float = 600
     ) -> None:
         self._stuck_seconds = checks.real_number("stuck_seconds", stuck_seconds, 0, above_low=True)
-        self._arguments: Any = (
-            params,
-            config,
-        )  # Let go of at the start, so that `sleep` frees them.
+        # Dropped on entry, so that `sleep` can free the weights.
+        self._arguments: Any = (params, config)
         self._commands: queue.SimpleQueue[Callable[[], Any] | None] = queue.SimpleQueue()
         self._waiting: set[_Call] = set()  # The event loop's.
         self._running: set[_Call] = set()  # The thread's.
@@ -102,8 +100,13 @@ class AsyncEngine:
                 yield update
 
     async def warm_up(self, cfg: Configs = None) -> None:
-        """As `Engine.warm_up`."""
-        await self._ask(lambda: self._engine.warm_up(cfg))
+        """As `Engine.warm_up`. It compiles many programs, so `stuck_seconds` does not apply."""
+
+        def warm_up() -> None:
+            self._busy_since = None
+            self._engine.warm_up(cfg)
+
+        await self._ask(warm_up)
 
     async def update_params(self, params: Params) -> None:
         """As `Engine.update_params`."""
@@ -114,15 +117,17 @@ class AsyncEngine:
         await self._ask(lambda: self._engine.sleep(keep_weights=keep_weights))
 
     async def wake(self, params: Params | None = None) -> None:
+        """As `Engine.wake`."""
         await self._ask(lambda: self._engine.wake(params))
 
     @property
     def max_length(self) -> int:
+        """As `Engine.max_length`."""
         return self._engine.max_length
 
     @property
     def max_sequences(self) -> int:
-        """That run at once, over all replicas."""
+        """How many sequences can run at once, over all replicas."""
         return self._engine.core.config.max_sequences * self._engine.core.config.replicas
 
     @property
@@ -142,6 +147,7 @@ class AsyncEngine:
     async def run(
         self, tasks: Sequence[Task], *, streaming: bool, every_step: bool = False
     ) -> AsyncGenerator[Update]:
+        """Yields the updates of tasks from `make_tasks`. Without `streaming`, each one's last."""
         self._require_open()
         call = _Call(Inbox(streaming=streaming, every_step=every_step))
         # There is no `await` before the `try`, and the thread takes commands in order. So however

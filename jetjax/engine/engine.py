@@ -159,6 +159,7 @@ class Engine:
 
     @property
     def stats(self) -> EngineStats:
+        """The backend, the pages and queues as they stand, and counts of the work so far."""
         return self.core.stats()
 
     def close(self) -> None:

@@ -55,10 +55,12 @@ class Params(WeightTree):
 
     @property
     def dtype(self) -> np.dtype:
+        """The type of the activations, and of the weights that are not float8."""
         return self.weights["embedding"].dtype
 
     @property
     def quantize(self) -> str | None:
+        """Is "fp8" if the matmuls' weights are float8, and else None."""
         return "fp8" if is_float8(self.weights) else None
 
     def __repr__(self) -> str:

@@ -25,6 +25,8 @@ _MOST_SAMPLES = 2**16
 
 
 class Score(NamedTuple):
+    """What `score` returns for one continuation."""
+
     logprob: float  # Of the whole continuation, in nats.
     standard_error: float  # 0 where it is exact.
     is_greedy: bool  # Whether greedy decoding from left to right writes the continuation.

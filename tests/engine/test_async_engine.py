@@ -1,5 +1,6 @@
 import asyncio
 import threading
+import time
 
 import jax
 import pytest
@@ -120,3 +121,14 @@ def test_it_works_only_within_its_block(sdar):
                 await call
 
     asyncio.run(main())
+
+
+def test_a_long_warm_up_is_not_taken_for_a_stuck_step(sdar, monkeypatch):
+    monkeypatch.setattr(jetjax.Engine, "warm_up", lambda *_: time.sleep(1))
+
+    async def main():
+        async with AsyncEngine(sdar, LIMITS, stuck_seconds=0.3) as engine:
+            await engine.warm_up()
+            return engine.problem
+
+    assert asyncio.run(main()) is None

@@ -38,7 +38,7 @@ class KVCache:
         self.free()
         with memory.advising("In an EngineConfig, lower memory_fraction or num_pages"):
             layers = jax.tree.map(
-                lambda array: jnp.zeros_like(array, device=self._sharding), self._shapes
+                lambda each: jnp.zeros(each.shape, each.dtype, device=self._sharding), self._shapes
             )
             jax.block_until_ready(layers)
             if self._placement.device.platform == "gpu":
