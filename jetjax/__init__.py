@@ -21,8 +21,8 @@ from jetjax.rollouts.replay import replay
 from jetjax.scoring.score import Score, score
 from jetjax.text.template import Hole, Template
 from jetjax.workbench.compare import compare_samplers
-from jetjax.workbench.html import show
 from jetjax.workbench.report import Comparison
+from jetjax.workbench.show import show
 
 __version__ = "0.1.0"
 __all__ = [

@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from jetjax.completion_html import render
 from jetjax.config import GenerationConfig
 
 type FinishReason = Literal["stop", "length", "abort"]
@@ -66,9 +67,7 @@ class Completion:
     metrics: Metrics | None = dataclasses.field(default=None, repr=False, compare=False)
 
     def _repr_html_(self) -> str:
-        from jetjax.workbench.html import show  # It imports this module.
-
-        return show(self)._repr_html_()
+        return render(self, "step")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -2,17 +2,20 @@
 
 import ast
 import graphlib
+import re
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 
 
-def imports_in(folder):
+def imports_in(folder, *, typing=True):
     """Each module, with all that it imports anywhere: modules, and names within them."""
     found = {}
     for path in (ROOT / folder).rglob("*.py"):
         names = found[".".join(path.relative_to(ROOT).with_suffix("").parts)] = set()
-        for node in ast.walk(ast.parse(path.read_text())):
+        text = path.read_text()
+        text = text if typing else re.sub(r"if TYPE_CHECKING:\n(    .*\n)+", "", text)
+        for node in ast.walk(ast.parse(text)):
             if isinstance(node, ast.Import):
                 names.update(alias.name for alias in node.names)
             elif isinstance(node, ast.ImportFrom):
@@ -23,6 +26,12 @@ def imports_in(folder):
 def test_the_engine_has_no_circle_of_imports():
     order = list(graphlib.TopologicalSorter(imports_in("jetjax/engine")).static_order())
     assert order.index("jetjax.engine.loop") < order.index("jetjax.engine.engine")
+
+
+def test_no_modules_import_one_another_in_a_circle_at_run_time():
+    found = imports_in("jetjax", typing=False) | imports_in("pallas_kernels", typing=False)
+    order = list(graphlib.TopologicalSorter(found).static_order())
+    assert order.index("jetjax.completion_html") < order.index("jetjax.outputs")
 
 
 def test_only_the_engines_constructor_names_a_feature():

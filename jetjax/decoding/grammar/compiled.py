@@ -3,15 +3,18 @@
 import functools
 import itertools
 import os
+from typing import TYPE_CHECKING
 
 import llguidance
 
-from jetjax.decoding.grammar.grammar import Grammar
 from jetjax.decoding.grammar.lark import Rules
 from jetjax.decoding.grammar.matcher import Matcher
 from jetjax.decoding.grammar.vocabulary import Vocabulary
 from jetjax.model.params import Params
 from jetjax.text.codec import Codec
+
+if TYPE_CHECKING:
+    from jetjax.decoding.grammar.grammar import Grammar
 
 _LIMITS = llguidance.LLParserLimits(verbose_errors=False)
 _COPIES_EACH = 256  # A lexer keeps every state that it meets, up to a limit, so it is renewed.
@@ -26,7 +29,7 @@ class Compiled:
     across originals.
     """
 
-    def __init__(self, grammar: Grammar, vocabulary: Vocabulary) -> None:
+    def __init__(self, grammar: "Grammar", vocabulary: Vocabulary) -> None:
         self.vocabulary, self._source = vocabulary, grammar.source
         self._width = 1 if len(grammar.source) > _LARGE else min(2 * (os.cpu_count() or 1), 32)
         self._copies = itertools.count()
@@ -52,7 +55,7 @@ class Compiled:
         self._originals: dict[int, llguidance.LLMatcher] = {}
 
 
-def compile_for(grammar: Grammar, params: Params) -> Compiled:
+def compile_for(grammar: "Grammar", params: Params) -> Compiled:
     if not isinstance(params, Params):
         raise ValueError(f"expected params from jetjax.load, not {params!r:.80}")
     if params.tokenizer is None:
@@ -65,7 +68,7 @@ def compile_for(grammar: Grammar, params: Params) -> Compiled:
 
 
 @functools.lru_cache(maxsize=64)
-def _named_tokens(grammar: Grammar, codec: Codec) -> frozenset[int]:
+def _named_tokens(grammar: "Grammar", codec: Codec) -> frozenset[int]:
     """The ordinary added tokens, such as `<tool_call>`, that a Lark grammar names as tokens."""
     names = Rules(grammar.text).special_tokens.difference(codec.special_ids)
     return frozenset(index for index, token in codec.added.items() if token.content in names)

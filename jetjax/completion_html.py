@@ -1,16 +1,15 @@
-"""Completions as HTML, with each token coloured by its step or its confidence."""
+"""A completion as HTML, with each token coloured by its step or its confidence."""
 
-import dataclasses
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterable
 from html import escape
-from typing import Literal
+from typing import TYPE_CHECKING
 
-from jetjax import checks
 from jetjax.decoding.policies import first_block_start, from_zero
-from jetjax.outputs import Completion, list_completions
+
+if TYPE_CHECKING:
+    from jetjax.outputs import Completion
 
 # Styles are inline, since notebook viewers drop style sheets.
 _TEXT = "font-family:monospace;white-space:pre-wrap;overflow-wrap:anywhere;line-height:1.9"
@@ -18,33 +17,7 @@ _BLOCK = "border-left:2px solid #888;margin-left:2px"
 _CAPTION = "font-family:sans-serif;font-size:85%;margin:2px 0 10px"
 
 
-@dataclasses.dataclass(frozen=True, repr=False)
-class Page:
-    html: str
-    text: str
-
-    def _repr_html_(self) -> str:
-        return self.html
-
-    def __repr__(self) -> str:
-        return self.text
-
-
-def show(
-    completions: Completion | Iterable[Completion], color: Literal["step", "confidence"] = "step"
-) -> Page:
-    """For a notebook to display. A bar starts each block, and hovering gives a token's figures.
-
-    `"step"` colours a token by when its block revealed it, and `"confidence"` by its probability.
-    Forced and given tokens are grey. One that took the place of others is underlined.
-    """
-    checks.one_of("color", color, ("step", "confidence"))
-    listed = list_completions(completions)
-    html = "".join(_render(completion, color) for completion in listed)
-    return Page(html, "\n".join(completion.text for completion in listed))
-
-
-def _render(completion: Completion, color: str) -> str:
+def render(completion: "Completion", color: str) -> str:
     block_length = completion.config.block_length or 1
     texts = completion.token_texts or [f"{token} " for token in completion.token_ids]
     steps, start = completion.steps + completion.cut_steps, len(completion.prompt_token_ids)
