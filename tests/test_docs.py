@@ -13,6 +13,7 @@ import optax
 import pytest
 
 import jetjax
+from jetjax.compilations import watch_compilations
 from tests.helpers import GOLDEN, config, cpu_mesh, golden_model, ids, small_engine
 from tests.server.harness import running
 
@@ -62,6 +63,16 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
 
 
+@pytest.mark.parametrize("module", ["", "samplers", "speculation", "lora", "compat", "demo"])
+def test_every_public_name_is_in_the_docs_and_has_a_docstring(module):
+    home = getattr(jetjax, module, jetjax)
+    text = "".join(path.read_text("utf-8") for path in PAGES.values())
+    for name in home.__all__:
+        assert re.search(rf"\b{name}\b", text), name
+        # A dataclass without a docstring gets its signature as one.
+        assert not (getattr(home, name).__doc__ or f"{name}(").startswith(f"{name}("), name
+
+
 def test_the_readme(run):
     assert run("README.md")["completion"].prompt_index == 1
 
@@ -70,6 +81,29 @@ def test_the_interface_page(run, sdar, capsys):
     names = run("interface.md", params=sdar, cfg=config(grammar=["abc"]))
     assert [answer.text for [answer] in names["answers"]] == ["abc"] * 2
     assert capsys.readouterr().out.split() == ["0", "abc", "1", "abc"]
+
+
+@pytest.mark.slow
+def test_the_contributors_page(run, sdar):
+    sampler = run("contributing.md")["WideMargin"]
+    cfgs = [config(sampler=each) for each in (sampler(1.0), "top2_margin", sampler(0.0))]
+    never, by_quota, always = jetjax.generate(sdar, [ids(4)] * 3, cfgs)
+    assert (never.token_ids, never.steps) == (by_quota.token_ids, by_quota.steps)
+    assert always.forward_passes == 3
+
+
+@pytest.mark.slow
+def test_the_gpu_page(run, sdar):
+    with run("gpus.md", params=sdar)["engine"] as engine, watch_compilations() as compiled:
+        engine.generate([ids(5), ids(40)], config(top_p=0.5))
+    assert compiled.count == 0
+
+
+@pytest.mark.slow
+def test_the_models_page(run):
+    with run("models.md")["engine"] as engine:
+        [completion] = engine.generate(jetjax.demo.quiz(1, "sort").prompts, config(temperature=0))
+    assert jetjax.demo.quiz(1, "sort").score(completion)
 
 
 @pytest.mark.slow

@@ -67,9 +67,29 @@ def test_bench_times_a_start_and_float8(capsys):
 def test_float8_costs_smollm2_a_little_perplexity(capsys):
     smollm2()
     float8.main(["perplexity", "--windows", "2"])
-    exact, rounded = (float(row.split()[1]) for row in capsys.readouterr().out.splitlines()[1:])
+    rows = capsys.readouterr().out.splitlines()[1:]
+    exact, cache, weights, both = (float(row.split()[1]) for row in rows)
     assert 1 < exact < 30
-    assert 0 < abs(rounded / exact - 1) < 0.1
+    assert abs(cache / exact - 1) < 0.01
+    assert all(0 < abs(rounded / exact - 1) < 0.1 for rounded in (weights, both))
+
+
+@pytest.mark.slow
+def test_bench_runs_any_workload_in_float8(capsys):
+    flags = ["--quantize", "fp8", "--cache-dtype", "fp8", *MODEL, "--shrink", "32", "--runs", "1"]
+    assert main(["bench", "single", *flags]) == 0
+    assert "weights, fp8" in capsys.readouterr().out
+    assert main(["bench", "score", *flags]) != 0
+    assert "do not apply to score" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_bench_times_the_first_hour(capsys):
+    assert main(["bench", "first-hour", *MODEL, "--shrink", "64", "--json"]) == 0
+    *calls, total = json.loads(capsys.readouterr().out)
+    assert total["seconds"] == pytest.approx(sum(call["seconds"] for call in calls))
+    assert all(call["tokens"] for call in calls)
+    assert [call["compilations"] for call in calls if "again" in call["workload"]] == [0] * 7
 
 
 @pytest.mark.slow
