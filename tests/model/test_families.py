@@ -307,4 +307,4 @@ def test_a_span_past_the_budget_runs_whole_and_its_logits_in_chunks(monkeypatch)
     logits = jetjax.logits(params, [ids(4) + [params.config.mask_token_id] * 1100])
     top = np.asarray(jax.nn.log_softmax(logits))[0, 3:-1, : params.config.mask_token_id].max(axis=1)
     np.testing.assert_allclose(got.logprobs, top, atol=1e-3)
-    assert max(len(call.args[-1]) for call in calls if call.name == "head") == DRAW_ROWS
+    assert max(len(call.args[3]) for call in calls if call.name == "head") == DRAW_ROWS

@@ -137,7 +137,7 @@ def test_each_expert_takes_its_own_scales_and_an_idle_one_changes_nothing(ways):
         update, _ = run_experts(*inputs, own, placement.shards, "xla")
         return placement.shards.sum(update, "expert", "tensor")
 
-    got = jax.jit(placement.per_device(run, (weight_names(layer),), ""))(layer)
+    got = jax.jit(placement.per_device(run, (weight_names(layer),), ""))(jax.device_get(layer))
     np.testing.assert_allclose(got[:-1], expected[:-1], atol=1e-4)
 
 
