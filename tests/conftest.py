@@ -36,6 +36,13 @@ def pytest_runtest_setup(item):
         pytest.skip("needs an NVIDIA GPU")
 
 
+def pytest_runtest_teardown(item, nextitem):
+    """Files of slow tests share few programs, and keeping them all takes gigabytes a worker."""
+    if item.get_closest_marker("slow") and nextitem and nextitem.path != item.path:
+        jetjax.release()
+        jax.clear_caches()
+
+
 @pytest.fixture(scope="session")
 def sdar():
     return golden_model("sdar")

@@ -58,7 +58,7 @@ def measure_server(params: Params, workload: Workload, backend: Any, runs: int) 
 async def _run(params: Params, limits: EngineConfig, workload: Workload, runs: int) -> list[Any]:
     from jetjax.server.running import ServerConfig, open_server, share_the_interpreter
 
-    config, results = ServerConfig(name="bench", access_log=False), []
+    config, results = ServerConfig(name="bench"), []
     with socket.create_server(("127.0.0.1", 0), backlog=2048) as listener, share_the_interpreter():
         async with open_server(lambda: params, limits, config, listener) as (server, _):
             running = asyncio.create_task(server.serve([listener]))

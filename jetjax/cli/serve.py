@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import logging
 import os
 import signal
 import socket
@@ -61,7 +62,15 @@ def run(arguments: argparse.Namespace) -> None:
 
     port = checks.whole_number("--port", arguments.port, 0, 65535)
     with _bind(arguments.host, port) as listener, share_the_interpreter():
+        _log_requests()
         asyncio.run(main(listener))
+
+
+def _log_requests() -> None:
+    logger = logging.getLogger("uvicorn")
+    logger.setLevel(logging.INFO)
+    logger.addHandler(logging.StreamHandler())
+    logger.propagate = False
 
 
 def _bind(host: str, port: int) -> socket.socket:

@@ -28,7 +28,6 @@ class ServerConfig:
     max_queue: int = 1024  # Samples that wait, beyond those that run.
     stuck_seconds: float = 600
     examples: Sequence[str] = ()
-    access_log: bool = True
 
 
 @contextlib.contextmanager
@@ -55,11 +54,9 @@ async def open_server(
         app = Guard(app, config.api_key, config.origins, is_loopback(listener.getsockname()[0]))
         if config.origins:
             app = CORSMiddleware(app, config.origins, ("GET", "POST"), allow_headers=("*",))
-        level = "info" if config.access_log else "warning"
-        yield (
-            uvicorn.Server(uvicorn.Config(app, lifespan="off", ws="none", log_level=level)),
-            service,
-        )
+        # uvicorn's own `log_config` closes every logging handler of the process.
+        settings = uvicorn.Config(app, lifespan="off", ws="none", log_config=None)
+        yield uvicorn.Server(settings), service
 
 
 async def serve(

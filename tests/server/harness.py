@@ -22,7 +22,7 @@ LIMITS = {"page_size": 16, "num_pages": 32, "max_sequences": 8, "max_step_tokens
 @contextlib.contextmanager
 def running(params, limits=None, **options):
     config, ready = (
-        ServerConfig(access_log=False, **{"name": "tiny", "api_key": KEY} | options),
+        ServerConfig(**{"name": "tiny", "api_key": KEY} | options),
         Future(),
     )
 

@@ -1,6 +1,7 @@
 """The `serve` command, and the server under load."""
 
 import json
+import logging
 import os
 import re
 import signal
@@ -57,29 +58,21 @@ def test_it_serves_the_demo_and_sigterm_lets_a_request_finish():
                 json.loads(last.removeprefix(b"data: "))["choices"][0]["finish_reason"] == "length"
             )
             assert (done, process.wait(60)) == (b"data: [DONE]", 0)
-            assert "Sort" not in process.stdout.read()
+            log = process.stdout.read()
+            assert "POST /v1/chat/completions" in log
+            assert "Sort" not in log
         finally:
             process.kill()
 
 
 @pytest.mark.slow
-def test_bench_reports_speed_and_latency(capsys):
-    assert (
-        main(
-            [
-                "bench",
-                "serve",
-                "--model",
-                str(GOLDEN / "sdar"),
-                "--shrink",
-                "32",
-                "--runs",
-                "1",
-                "--json",
-            ]
-        )
-        == 0
-    )
+def test_bench_reports_speed_and_latency_and_leaves_the_processs_logging_alone(capsys):
+    closed = []
+    handler = logging.Handler()
+    handler.close = lambda: closed.append(handler)
+    flags = ["--model", str(GOLDEN / "sdar"), "--shrink", "32", "--runs", "1", "--json"]
+    assert main(["bench", "serve", *flags]) == 0
+    assert not closed
     [result] = json.loads(capsys.readouterr().out)
     assert result["tokens_per_second"] > 0
     for name in ("first_token_seconds", "between_blocks_seconds"):

@@ -9,7 +9,7 @@ import pytest
 import jetjax
 from pallas_kernels.attention import Layout, cut_tiles, page_shapes, paged_attention, write_pages
 from pallas_kernels.backends import Problem, choose_backend
-from pallas_kernels.norm import FLOAT8
+from pallas_kernels.norm import FLOAT8, Rounded, to_float8
 from tests.helpers import (
     GOLDEN,
     assert_same,
@@ -128,16 +128,28 @@ def test_it_holds_about_twice_the_tokens(monkeypatch):
         ("diffusion_gemma", {"denoising_steps": 2}),
     ],
 )
-def test_each_kind_of_cache_survives_preemption_and_stays_near(family, settings):
+def test_each_kind_of_cache_survives_preemption_and_differs_only_by_rounding(
+    family, settings, monkeypatch
+):
     params, prompts, cfg = (
         golden_model(family),
         [ids(20), ids(30), ids(31)],
         config(max_tokens=40, **settings),
     )
     roomy, tight = fp8_engine(params), fp8_engine(params, num_pages=7)
-    assert_same(tight.generate(prompts, cfg), roomy.generate(prompts, cfg))
-    near, exact = first_step(roomy).ravel(), first_step(small_engine(params)).ravel()
-    assert 0.8 < np.corrcoef(near, exact)[0, 1] < 1
+    rounded, exact = roomy.generate(prompts, cfg), small_engine(params).generate(prompts, cfg)
+    assert_same(tight.generate(prompts, cfg), rounded)
+    assert rounded[0].logprobs != exact[0].logprobs
+
+    def scale_only(rows):
+        scales = to_float8(rows).scales
+        return Rounded(rows / scales[..., None], scales)
+
+    # The same scales and biases, around values that keep all their bits.
+    for module in ("jetjax.engine.sizing", "pallas_kernels.attention.pages"):
+        monkeypatch.setattr(f"{module}.FLOAT8", jnp.float32)
+    monkeypatch.setattr("pallas_kernels.attention.pages.to_float8", scale_only)
+    assert_same(fp8_engine(params).generate(prompts, cfg), exact)
 
 
 @slow
