@@ -170,7 +170,7 @@ def test_generation_refuses_idle_expert_shards_and_foreign_meshes(sdar):
 def calls_of_a_step(params, monkeypatch):
     """Each program of a step with its arguments."""
     calls = record_programs(monkeypatch)
-    engine_for(params).generate([ids(3)], config(max_tokens=1))
+    engine_for(params).generate([ids(3)], config(max_tokens=1, top_p=0.9, repetition_penalty=1.1))
     calls = {call.name: (call.jitted, call.args) for call in calls}
     assert {"edit", "head", "penalise", "search_threshold", "draw", "advance"} < calls.keys()
     return calls
