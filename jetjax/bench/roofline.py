@@ -18,7 +18,7 @@ from jetjax.outputs import Completion
 
 
 class Ceilings(NamedTuple):
-    flops: float  # Per second, in a large matrix product.
+    flops: float  # Per second, in a large matmul.
     bandwidth: float  # Bytes per second, read plus written, in a large copy.
 
 
@@ -60,7 +60,7 @@ def floor_seconds(
     at_once = min(at_once, len(completions))
     step_tokens = at_once * (completions[0].config.block_length or 1)
     used, read = (body - idle_weights(model, tokens) for tokens in (1, step_tokens))
-    if float8:  # The layers' products run at twice the rate, on half the bytes of 16 bits.
+    if float8:  # The layers' matmuls run at twice the rate, on half the bytes of 16 bits.
         used, read = used // 2, read // itemsize
     attention = 4 * model.num_hidden_layers * model.num_attention_heads * model.head_dim
     work = _Work(*np.sum([_work(model, completion) for completion in completions], axis=0))

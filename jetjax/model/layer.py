@@ -49,11 +49,15 @@ class Module(nn.Module):
 
     @property
     def float8(self) -> bool:
-        """Whether it has products with float8 weights."""
+        """Whether it has matmuls with float8 weights."""
         return self.has_variable("params", "qkv_scale")
 
     def backend_for(self, x: Residual, attention: Attention) -> Backend:
-        """Of norms and dense products. A small pass waits on the host, and XLA's cost it less."""
+        """The backend for norms and dense matmuls.
+
+        In a small pass, Mosaic's save an H200 0.12 ms over 36 layers, and cost a slow host 0.5 ms.
+        Fusing the norms into the matmuls, or the layer's second half into one kernel, saves less.
+        """
         small = len(x.rows) <= SMALL_PASS and not self.float8
         return "xla" if small else attention.backend
 
@@ -66,7 +70,7 @@ class Module(nn.Module):
 
 
 class DecoderLayer(Module):
-    """Projections that share an input are stored as one weight, and so run as one product.
+    """Projections that share an input are stored as one weight, and so run as one matmul.
 
     On a mesh, attention and the MLP each end in one all-reduce, and need no other exchange.
     """

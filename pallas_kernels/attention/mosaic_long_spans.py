@@ -1,4 +1,4 @@
-"""The attention kernel for prompts and whole canvases, where the products are the work.
+"""The attention kernel for prompts and whole canvases, where the matmuls are the work.
 
 A bundle is up to three neighbouring tiles of one sequence. Each has a warpgroup, and a fourth
 fetches the keys once for all of them. A program stays on its multiprocessor and takes one bundle

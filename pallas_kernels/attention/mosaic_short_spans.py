@@ -2,6 +2,9 @@
 
 A program is one warpgroup, which fetches its own keys. A batch too small to fill the card shares
 each tile's keys out among several programs, and XLA joins their results.
+
+On an H200, fetching alone would make a layer only 2 to 3% faster. Smaller fetches, four stages,
+persistent programs and separate barriers for keys and values gain nothing.
 """
 
 import contextlib

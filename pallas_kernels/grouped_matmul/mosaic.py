@@ -1,4 +1,4 @@
-"""The grouped product in Pallas Mosaic GPU, for Hopper: one warpgroup to a block of the result.
+"""The grouped matmul in Pallas Mosaic GPU, for Hopper: one warpgroup to a block of the result.
 
 A decoding step gives each matrix a few dozen rows, so its time goes into reading the weights. The
 programs that share a tile run side by side, and find its rows in the L2 cache.

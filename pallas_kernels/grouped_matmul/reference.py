@@ -1,4 +1,4 @@
-"""The grouped product in plain XLA: the CPU path, and the one that gradients take."""
+"""The grouped matmul in plain XLA: the CPU path, and the one that gradients take."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""The grouped product in Triton, for NVIDIA GPUs from Ampere on. Tiled as the Mosaic kernel is."""
+"""The grouped matmul in Triton, for NVIDIA GPUs from Ampere on. Tiled as the Mosaic kernel is."""
 
 import jax
 import triton

@@ -1,4 +1,4 @@
-"""The product of rows with a dense layer's weights, in 16 bits or in float8."""
+"""Multiplies rows by a dense layer's weights, in 16 bits or in float8."""
 
 import jax.numpy as jnp
 from jax.typing import DTypeLike
@@ -25,8 +25,8 @@ def matmul(
 ) -> Float[Array, "splits rows columns"]:
     """With two parts, `silu(first) * second`. Float8 operands come with the `scales` of both.
 
-    With `split`, Mosaic may return several partial sums, which lets a narrow product fill the card.
-    Other backends, and shapes that Mosaic cannot tile, take XLA's own product.
+    With `split`, Mosaic may return several partial sums, which lets a narrow matmul fill the card.
+    Other backends, and shapes that Mosaic cannot tile, take XLA's own matmul.
     """
     (parts, columns, features), itemsize = weights.shape, rows.dtype.itemsize
     suits = rows.dtype == weights.dtype and jnp.dtype(dtype).itemsize == 2

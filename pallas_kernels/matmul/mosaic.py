@@ -1,7 +1,9 @@
-"""The dense product in Pallas Mosaic GPU, for Hopper.
+"""The dense matmul in Pallas Mosaic GPU, for Hopper.
 
 Each program stays on its multiprocessor and takes one block of the result after another. Its last
 warpgroup fetches, and the others multiply. Fetching runs ahead into the next block.
+
+On an H200, multicast, programmatic dependent launch and prefetching to L2 gain nothing.
 """
 
 import functools

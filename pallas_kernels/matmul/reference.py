@@ -1,4 +1,4 @@
-"""The dense product in plain XLA: the CPU path, and cuBLAS on a GPU."""
+"""The dense matmul in plain XLA: the CPU path, and cuBLAS on a GPU."""
 
 import jax
 import jax.numpy as jnp

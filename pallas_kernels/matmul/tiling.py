@@ -1,4 +1,4 @@
-"""How the dense product is cut into blocks, chosen by a model of its time."""
+"""How the dense matmul is cut into blocks, chosen by a model of its time."""
 
 import functools
 import itertools
@@ -10,7 +10,7 @@ _SPAN_BYTES = 128  # Of a row, in one fetch: what the swizzle covers.
 _MOST_STAGES = 8
 
 # In microseconds on one multiprocessor, for 16-bit operands. Fitted to an H200 under sustained
-# load, where power sets the clock: so fetches cost time even though they overlap the products.
+# load, where power sets the clock: so fetches cost time even though they overlap the matmuls.
 _PER_PRODUCT = 2.3e-7
 _PER_FETCHED_VALUE = 1.25e-5
 _PER_WEIGHT_FROM_MEMORY = 6.3e-5

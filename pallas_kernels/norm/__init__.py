@@ -1,4 +1,4 @@
-"""The work on each row between two products: the residual sum, RMS norm and rounding to float8."""
+"""The work on each row between two matmuls: the residual sum, RMS norm and rounding to float8."""
 
 from jaxtyping import Array, Float
 
