@@ -102,7 +102,8 @@ def test_the_gpu_page(run, sdar):
 @pytest.mark.slow
 def test_the_models_page(run):
     with run("models.md")["engine"] as engine:
-        [completion] = engine.generate(jetjax.demo.quiz(1, "sort").prompts, config(temperature=0))
+        cfg = jetjax.GenerationConfig(max_tokens=64, temperature=0)
+        [completion] = engine.generate(jetjax.demo.quiz(1, "sort").prompts, cfg)
     assert jetjax.demo.quiz(1, "sort").score(completion)
 
 
@@ -116,10 +117,9 @@ def test_the_server_page(run, monkeypatch):
 
 
 @pytest.mark.slow
-def test_the_training_page(run, sdar):
-    names = run("training.md", params=sdar, dataset=[(np.array([ids(8)]), np.ones((1, 8), bool))])
-    tuned = jetjax.load(GOLDEN / "sdar", adapter="my-adapter")
-    assert not np.allclose(jetjax.logits(tuned, [ids(8)]), names["inside"].logits, atol=1e-3)
+def test_the_training_page(run):
+    names = run("training.md")
+    assert [answer.text for answer in names["answers"]] == list(names["examples"].values())
     np.testing.assert_allclose(names["lens"][-1], names["inside"].logits, atol=1e-3)
 
 

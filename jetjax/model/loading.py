@@ -135,9 +135,7 @@ def _open(
     access: HubAccess,
 ) -> tuple[Checkpoint, Adapter | None]:
     """The base model, and its adapter. As in transformers, one beside the weights counts."""
-    checkpoint = Checkpoint(
-        _demo_folder() if source == "demo" else source, revision, subfolder, access
-    )
+    checkpoint = Checkpoint(_locate(source), revision, subfolder, access)
     if not checkpoint.is_adapter:
         return checkpoint, None if adapter is None else Adapter(Checkpoint(adapter, access=access))
     if adapter is not None:
@@ -145,11 +143,12 @@ def _open(
     lora = Adapter(checkpoint)
     if checkpoint.has_weights():
         return checkpoint, lora
-    name, advice = lora.settings.get("base_model_name_or_path"), "call load(base, adapter=...)"
+    name = lora.settings.get("base_model_name_or_path")
+    advice = "call load(base, adapter=...), or pass --model BASE --adapter PATH"
     if not name or not isinstance(name, str):
         raise ValueError(f"the adapter in {source} does not name its base model: {advice}")
     beside = checkpoint.folder.absolute().parent / name
-    place = beside if beside.is_dir() and not Path(name).is_dir() else name
+    place = beside if beside.is_dir() and not Path(name).is_dir() else _locate(name)
     try:
         revision = None if Path(place).is_dir() else lora.settings.get("revision")
         base = Checkpoint(place, revision, access=access)
@@ -208,8 +207,10 @@ def _make(
     return Params(weights, config, tokenizer)
 
 
-def _demo_folder() -> Path:
-    """As with a hub id, the user's own checkpoint in a folder of that name comes first."""
+def _locate(source: Source) -> Source:
+    """Turns "demo" into its folder. A checkpoint in a local folder of that name comes first."""
+    if source != "demo":
+        return source
     local = Path("demo")
     has_weights = any(local.glob("*.safetensors")) and (local / "config.json").exists()
     return local if has_weights or is_saved(local) else DEMO_FOLDER

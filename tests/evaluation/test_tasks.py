@@ -101,6 +101,17 @@ def test_the_manuals_examples(demo):
     assert names["results"]["results"]["quiz_answer"]["forward_passes,none"] >= 1
 
 
+def test_the_manuals_task(demo, tmp_path, monkeypatch):
+    from jetjax.evaluation import evaluate
+
+    page = (ROOT / "docs/evaluation.md").read_text("utf-8")
+    monkeypatch.chdir(tmp_path)
+    Path("sorting.yaml").write_text(re.search(r"```yaml\n(.*?)```", page, re.DOTALL)[1])
+    Path("sorting.jsonl").write_text('{"question": "Sort: 42, 7, 19", "answer": "7, 19, 42"}')
+    results = evaluate(demo, ["sorting.yaml"], apply_chat_template=True)
+    assert results["results"]["sorting"]["exact_match,none"] == 1
+
+
 def test_jetjax_and_its_command_import_no_extra():
     code = (
         "import sys, jetjax.cli; print({'lm_eval', 'pyarrow', 'ray', 'torch'} & set(sys.modules))"
