@@ -105,6 +105,7 @@ def test_in_a_terminal_it_outlives_ctrl_c_and_a_message_that_is_too_long(chat, m
     chat(typed, "--engine", "max_length=64", status=1)
 
 
+@pytest.mark.slow
 def test_the_demo_model_gets_one_question_at_a_time(monkeypatch, capsys):
     monkeypatch.setattr("sys.stdin", io.StringIO("Sort: 4, 2, 9\nSort: 9, 8, 1\n"))
     assert main(["chat", "--temperature", "0"]) == 0

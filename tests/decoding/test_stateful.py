@@ -150,6 +150,7 @@ def mixed_batch():
     return [ids(length) for length in (5, 12, 14, 9, 15, 7)], [*configs, config()]
 
 
+@pytest.mark.slow
 def test_a_mixed_batch_preemption_and_replay_change_nothing(sdar):
     (prompts, configs), engine = mixed_batch(), small_engine(sdar)
     alone = [engine.generate([p], [c])[0] for p, c in zip(prompts, configs, strict=True)]

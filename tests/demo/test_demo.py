@@ -22,6 +22,7 @@ def sit(params, count, backend="auto", **settings):
     return np.mean(list(map(quiz.score, got))), sum(len(c.token_ids) for c in got) / passes
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("block_length", [4, 8, 16])
 def test_it_answers_unseen_prompts_at_several_tokens_a_pass(demo, block_length):
     accuracy, tokens_per_pass = sit(demo, 60, block_length=block_length)

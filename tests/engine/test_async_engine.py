@@ -42,6 +42,7 @@ def test_calls_run_together_and_a_bad_one_fails_alone(sdar):
     assert (str(error), nothing) == ("prompt 0 is empty", [])
 
 
+@pytest.mark.slow
 def test_cancelling_at_each_await_leaves_nothing_and_ends_no_other(sdar):
     long = config(max_tokens=200, sampler="sequential")
 

@@ -170,6 +170,7 @@ def test_numpy_weights_that_change_afterwards_do_not_change_the_engine(sdar, rou
     assert_same(engine.generate([ids(9)], config()), expected)
 
 
+@pytest.mark.slow
 def test_nothing_runs_on_a_device_that_is_not_the_models(sdar, monkeypatch):
     from jax._src import compiler
 

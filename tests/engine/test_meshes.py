@@ -133,6 +133,7 @@ def test_a_mesh_with_explicit_axes_takes_weights_and_generates():
     assert_same(engine.generate(PROMPTS[:1], CONFIGS[:1]), on_one_device("sdar")[:1])
 
 
+@pytest.mark.slow
 def test_new_weights_and_sleep_on_a_mesh(sdar):
     engine = engine_for(jax.tree.map(jnp.negative, load("sdar", tensor=4)))
     engine.sleep()

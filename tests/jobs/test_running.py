@@ -379,6 +379,7 @@ def test_a_prompt_that_fails_does_not_stop_the_rest(job, sdar, monkeypatch, caps
     assert [index for index, *_ in job.results()] == [60, 61]
 
 
+@pytest.mark.slow
 def test_only_a_window_of_the_prompts_is_held(job, monkeypatch):
     job.write([{"prompt": ids(4, number), "max_tokens": 1} for number in range(400)])
     gc.collect()

@@ -258,6 +258,7 @@ def test_replay_matches_the_rollout_and_has_a_gradient(family):
     assert all(0 < np.abs(leaf).max() < np.inf for leaf in jax.tree.leaves(gradient))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("filters", "kept"),
     [({}, [0.4, 0.3, 0.2, 0.1]), ({"top_k": 2, "top_p": 0.5}, [4 / 7, 3 / 7])],
@@ -280,6 +281,7 @@ def test_dream_ranks_after_top_p_and_then_top_k(filters, kept):
     np.testing.assert_allclose(figures, expected, atol=1e-3)
 
 
+@pytest.mark.slow
 def test_the_context_cuts_the_canvas_and_the_config_still_repeats_the_result():
     params = golden_model("dream")
     [cut] = small_engine(params, max_length=20).generate([ids(12)], config(max_tokens=99))

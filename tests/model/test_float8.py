@@ -60,6 +60,7 @@ def test_the_demo_model_still_answers(demo):
     assert [c.logprobs for c in near] != [c.logprobs for c in exact]
 
 
+@pytest.mark.slow
 def test_new_weights_are_rounded_as_load_rounds_them(sdar, rounded):
     other = jetjax.init(sdar.config, dtype="float32", quantize="fp8")
     with small_engine(rounded) as engine:

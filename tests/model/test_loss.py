@@ -73,6 +73,7 @@ def test_cart_weighs_a_mask_by_the_known_tokens_near_it():
     assert wanted == mean_loss(params, TOKENS[1:], ANSWER[1:], None, weighting="cart")
 
 
+@pytest.mark.slow
 def test_a_causal_model_adapts_to_blocks_in_a_train_state():
     base = GOLDEN / "checkpoints" / "base"
     params = jetjax.load(base, attention="block_causal", block_length=4, mask_token_id=1)

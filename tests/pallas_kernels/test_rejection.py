@@ -107,6 +107,7 @@ def test_the_output_follows_the_target_and_not_the_draft(backend, interpreted):
     assert (got.token[got.accepted == 1] == -1).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("with_probabilities", [True, False])
 def test_runs_of_tokens_follow_a_filtered_target(backend, interpreted, with_probabilities):
     if interpreted:

@@ -63,17 +63,18 @@ def varied_runs(params, count, max_tokens):
     return names, configs
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "count"),
     [
         ("sdar", 60),
-        pytest.param("sdar", 150, marks=pytest.mark.slow),
+        ("sdar", 150),
         ("causal", 60),
-        pytest.param("sdar_moe", 60, marks=pytest.mark.slow),
-        pytest.param("llada", 75, marks=pytest.mark.slow),
-        pytest.param("dream", 60, marks=pytest.mark.slow),
-        pytest.param("demo", 90, marks=pytest.mark.slow),
-        pytest.param("smollm2", 45, marks=[pytest.mark.slow, pytest.mark.hub]),
+        ("sdar_moe", 60),
+        ("llada", 75),
+        ("dream", 60),
+        ("demo", 90),
+        pytest.param("smollm2", 45, marks=pytest.mark.hub),
     ],
 )
 def test_every_output_is_valid_or_a_valid_prefix(family, count, request):

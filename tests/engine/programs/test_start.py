@@ -124,6 +124,7 @@ def test_the_oldest_lowered_programs_go_when_the_folder_is_full(home, monkeypatc
     assert two - later == {first}
 
 
+@pytest.mark.slow
 def test_only_the_newest_samplers_keep_their_programs(sdar, monkeypatch):
     fewer = functools.lru_cache(maxsize=2)(program._jit_for_sampler.__wrapped__)
     monkeypatch.setattr(program, "_jit_for_sampler", fewer)

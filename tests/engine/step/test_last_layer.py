@@ -50,6 +50,7 @@ def assert_same_as_in_short_passes(params, configs, prompts=PROMPTS):
     assert_idle(engine)
 
 
+@pytest.mark.slow
 def test_blocks_that_run_beside_prompts_come_out_the_same(sdar, shapes):
     configs = [
         config(sampler=coin_flip),

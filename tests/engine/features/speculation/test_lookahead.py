@@ -77,14 +77,13 @@ def coin_flip(block):
     return jax.random.bernoulli(block.key, 0.3, block.masked.shape)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "sampler",
     [
         coin_flip,
-        *(
-            pytest.param(s, marks=pytest.mark.slow)
-            for s in ("low_confidence_static", loudest_logit)
-        ),
+        "low_confidence_static",
+        loudest_logit,
     ],
 )
 def test_sampled_output_is_the_same_with_any_sampler_and_any_neighbours(sdar, sampler):
@@ -151,6 +150,7 @@ def test_it_halves_the_passes_of_the_demo_model(demo):
     assert passes(got) <= passes(expected) / 2
 
 
+@pytest.mark.slow
 def test_a_tiny_model_has_one_program_for_up_to_eight_requests(sdar):
     engine, cfg = small_engine(sdar), looking(config())
     engine.generate([ids(4)], cfg)
@@ -164,6 +164,7 @@ def test_a_tiny_model_has_one_program_for_up_to_eight_requests(sdar):
     assert compiled.count == 0
 
 
+@pytest.mark.slow
 def test_it_backs_off_in_a_large_batch_and_comes_back_in_a_small_one(sdar):
     engine = small_engine(sdar, speculation_tokens=64)
     cfg = looking(config(sampler="sequential", temperature=50))
@@ -172,6 +173,7 @@ def test_it_backs_off_in_a_large_batch_and_comes_back_in_a_small_one(sdar):
     assert passes(engine.generate([ids(8)], cfg)) < 12
 
 
+@pytest.mark.slow
 def test_it_backs_off_when_its_guesses_keep_failing(sdar):
     def unforeseeable(block):
         noise = (block.entropy.sum() * 1e4).astype(jnp.int32) % 400

@@ -103,6 +103,7 @@ def test_a_step_that_the_sampler_nearly_finishes_is_not_verified(sdar):
     assert engine.stats.acceptance["SelfVerify"].passes == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("limits", [{"num_pages": 4}, {"max_step_tokens": 9}])
 def test_neither_the_batch_nor_a_lack_of_room_changes_the_output(sdar, limits):
     methods = itertools.cycle([SelfVerify(), SelfVerify(), None, Lookahead()])
