@@ -37,7 +37,7 @@ def pytest_runtest_setup(item):
 
 
 def pytest_runtest_teardown(item, nextitem):
-    """Files of slow tests share few programs, and keeping them all takes gigabytes a worker."""
+    """Frees compiled programs after each file of slow tests: they add up to gigabytes."""
     if item.get_closest_marker("slow") and nextitem and nextitem.path != item.path:
         jetjax.release()
         jax.clear_caches()

@@ -55,8 +55,8 @@ class Module(nn.Module):
     def backend_for(self, x: Residual, attention: Attention) -> Backend:
         """The backend for norms and dense matmuls.
 
-        In a small pass, Mosaic's save an H200 0.12 ms over 36 layers, and cost a slow host 0.5 ms.
-        Fusing the norms into the matmuls, or the layer's second half into one kernel, saves less.
+        A small pass uses XLA. Over 36 layers, Mosaic's kernels would save an H200 0.12 ms, but take
+        a slow host 0.5 ms longer to launch. Fusing them into fewer kernels saves the GPU less.
         """
         small = len(x.rows) <= SMALL_PASS and not self.float8
         return "xla" if small else attention.backend

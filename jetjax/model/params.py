@@ -60,7 +60,7 @@ class Params(WeightTree):
 
     @property
     def quantize(self) -> str | None:
-        """Is "fp8" if the matmuls' weights are float8, and else None."""
+        """The weights' quantisation: "fp8", or None."""
         return "fp8" if is_float8(self.weights) else None
 
     def __repr__(self) -> str:
