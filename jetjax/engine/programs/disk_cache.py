@@ -42,19 +42,22 @@ def turn_on() -> None:
 
 
 def lowered_once(function: Callable[..., Any], platform: str, *arguments: Any) -> Any:
-    """`function(*arguments)`, under `jit` on one device. It must return plain containers."""
+    """`function(*arguments)`, under `jit` on one device."""
     config: Any = jax.config
     folder = config.jax_enable_compilation_cache and config.jax_compilation_cache_dir
     if not folder or "://" in folder:
         return function(*arguments)
     leaves, structure = jax.tree.flatten(arguments)
     shapes = [jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in leaves]
-    flat = jax.jit(lambda *arrays: function(*jax.tree.unflatten(structure, arrays)))
-    path = Path(folder) / "lowered" / _key(flat.trace(*shapes).jaxpr, platform)
+    jitted = jax.jit(lambda *arrays: function(*jax.tree.unflatten(structure, arrays)))
+    traced = jitted.trace(*shapes)
+    path = Path(folder) / "lowered" / _key(traced.jaxpr, platform)
     if (exported := _read(path)) is None:
+        # Only leaves, since `serialize` refuses a pytree of our own classes.
+        flat = jax.jit(lambda *arrays: jax.tree.leaves(jitted(*arrays)))
         exported = jax.export.export(flat, platforms=[platform], disabled_checks=_MOSAIC)(*shapes)
         _write(path, bytes(exported.serialize()))
-    return exported.call(*leaves)
+    return jax.tree.unflatten(jax.tree.structure(traced.out_info), exported.call(*leaves))
 
 
 def _key(jaxpr: Any, platform: str) -> str:

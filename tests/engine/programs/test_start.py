@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 
 from jetjax.engine.programs import disk_cache, notice, program
+from pallas_kernels.attention import Float8Pages
 from tests.helpers import (
     assert_same,
     config,
@@ -106,6 +107,15 @@ def test_a_lowered_program_is_reused_only_while_it_is_the_same_and_sound(home, m
     for file in (home / "jetjax" / "lowered").iterdir():
         file.write_bytes(file.read_bytes()[:-9])
     assert run(np.float32([1, 2])) == run(np.float32([1, 2])) == ([1, 2], 3)
+
+
+def test_a_lowered_program_returns_a_float8_cache(home):
+    disk_cache.turn_on()
+    pages, platform = Float8Pages(np.ones(2), np.zeros(1)), jax.export.default_export_platform()
+    [result] = jax.jit(lambda x: disk_cache.lowered_once(lambda x: [x], platform, x))(pages)
+    assert jax.tree.map(np.ndarray.tolist, jax.device_get(result)) == Float8Pages([1, 1], [0])
+    assert isinstance(result, Float8Pages)
+    assert len(list((home / "jetjax" / "lowered").iterdir())) == 1
 
 
 def test_the_oldest_lowered_programs_go_when_the_folder_is_full(home, monkeypatch):
