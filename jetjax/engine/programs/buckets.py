@@ -13,7 +13,7 @@ class Buckets:
 
     def size(self, count: int) -> int:
         """The bucket that serves `count` tokens or rows."""
-        if self.smallest >= 32 and count <= 512:  # Padding is cheaper than compiling.
+        if self.tiny_model and count <= 512:  # Padding is cheaper than compiling.
             return next(size for size in (32, 128, 512) if size >= max(count, self.smallest))
         if self.smallest < count <= 64 < self.free_tokens:
             return 64

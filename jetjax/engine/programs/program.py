@@ -20,6 +20,8 @@ MOST_SAMPLER_PROGRAMS = 128  # That are kept. A notebook makes new samplers with
 CUBLAS = {"xla_gpu_enable_triton_gemm": False}
 # A short program's buffers move between calls, so its CUDA graph would be updated each time.
 NO_GRAPH = {"xla_gpu_enable_command_buffer": ""}
+# For every program. Else XLA first compiles each fusion alone in two ways, and picks by the clock.
+_UNTUNED_FUSIONS = {"xla_gpu_experimental_enable_fusion_autotuner": False}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -81,7 +83,7 @@ def _jit(program: Program, placement: Placement, *_key: Any) -> Any:
         # Left to XLA, results come back under equal shardings of another name, and compile again.
         out_shardings=placement.mesh and jax.tree.map(placement.sharding, program.gives),
         donate_argnums=program.donate,
-        compiler_options=dict(program.options) if on_gpu else None,
+        compiler_options={**_UNTUNED_FUSIONS, **program.options} if on_gpu else None,
     )
     return releasable(jitted)
 
