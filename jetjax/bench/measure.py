@@ -109,7 +109,11 @@ def measure(
     ceilings = Ceilings(*(devices * rate for rate in ceilings))
     shape = (model, params.dtype.itemsize, completions, workload.at_once)
     floor = floor_seconds(
-        *shape, ceilings, float8=bool(params.quantize), float8_cache=bool(config.cache_dtype)
+        *shape,
+        ceilings,
+        float8=bool(params.quantize),
+        float8_cache=bool(config.cache_dtype),
+        experts_hit=stats.experts_hit,
     )
     peak = (device.memory_stats() or {}).get("peak_bytes_in_use")
     speed = statistics.median(speeds)

@@ -48,17 +48,21 @@ def floor_seconds(
     *,
     float8: bool = False,
     float8_cache: bool = False,
+    experts_hit: float | None = None,
 ) -> float:
     """Matrix work (or reading the weights, where that takes longer) plus reading the cache.
 
     A block that takes S steps costs S + 1 passes over its tokens, S reads of the cache before it,
     and the head on the positions that are masked in each step. Under full attention the passes are
-    those of the cache mode. A token works on its own experts, and a step reads all that it can hit.
+    those of the cache mode. A token works on its own experts. A step reads `experts_hit` of a
+    layer's, or else all that it can hit.
     """
     head = model.vocab_size * model.hidden_size
     body = count_weights(model) - head * (1 if model.tie_word_embeddings else 2)
     at_once = min(at_once, len(completions))
-    step_tokens = at_once * (completions[0].config.block_length or 1)
+    step_tokens: float = at_once * (completions[0].config.block_length or 1)
+    if model.experts and experts_hit:
+        step_tokens = min(step_tokens, experts_hit / model.experts.num_experts_per_tok)
     used, read = (body - idle_weights(model, tokens) for tokens in (1, step_tokens))
     if float8:  # The layers' matmuls run at twice the rate, on half the bytes of 16 bits.
         used, read = used // 2, read // itemsize
@@ -93,7 +97,7 @@ def _work(model: ModelConfig, completion: Completion) -> _Work:
     # The prompt's tokens in the first block count as revealed at step 0.
     steps = [0] * (prompt - first) + completion.steps + completion.cut_steps
     blocks = np.reshape(steps, (-1, length))
-    before = np.append(0, blocks.max(axis=1)[:-1])
+    before = np.concatenate([[0], blocks.max(axis=1)[:-1]])
     taken, starts = blocks.max(axis=1) - before, first + length * np.arange(len(blocks))
     rows = np.maximum(blocks - before[:, None], 0).sum()
     if not model.full_attention:

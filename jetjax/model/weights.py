@@ -143,11 +143,11 @@ def count_weights(config: ModelConfig) -> int:
     return sum(math.prod(leaf.shape) for leaf in jax.tree.leaves(weight_shapes(config)))
 
 
-def idle_weights(model: ModelConfig, tokens: int) -> int:
+def idle_weights(model: ModelConfig, tokens: float) -> int:
     """The weights of the experts that so few tokens cannot reach."""
     if (experts := model.experts) is None:
         return 0
-    idle = max(experts.num_experts - tokens * experts.num_experts_per_tok, 0)
+    idle = max(round(experts.num_experts - tokens * experts.num_experts_per_tok), 0)
     return len(model.sparse_layers) * idle * 3 * experts.moe_intermediate_size * model.hidden_size
 
 

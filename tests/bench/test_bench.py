@@ -153,6 +153,19 @@ def test_the_h200_rooflines(name, roofline):
     assert len(prompts) * len(steps) / seconds == pytest.approx(roofline, rel=0.01)
 
 
+def test_the_roofline_reads_only_the_experts_that_were_hit():
+    model = jetjax.ModelConfig.from_dict(WORKLOADS["single-llada2"].model)
+    cfg = jetjax.GenerationConfig().for_model(model)
+    completion = SimpleNamespace(
+        prompt_token_ids=[], config=cfg, steps=[1] * 32, cut_steps=[], forward_passes=1
+    )
+    every, some = (
+        floor_seconds(model, 2, [completion], 1, Ceilings(1e30, 1), experts_hit=hit)
+        for hit in (None, 50)
+    )
+    assert every - some == pytest.approx(19 * (256 - 50) * 3 * 512 * 2048 * 2)
+
+
 @pytest.mark.slow
 def test_bench_times_the_gradient_with_and_without_lora(capsys):
     flags = ["--model", str(GOLDEN / "sdar"), "--shrink", "32", "--runs", "1", "--json"]
