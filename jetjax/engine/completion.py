@@ -111,7 +111,7 @@ def _last_steps(
     )
     if history.block_ends:
         ends = np.array([history.block_ends.get(start, 0) for start in starts.tolist()], int)
-    return np.maximum.accumulate(np.append(0, ends))
+    return np.maximum.accumulate(np.concatenate([[0], ends]))
 
 
 def _trace(

@@ -139,7 +139,7 @@ class Mirror:
             return np.empty((4, 0), np.int32)
         field, slot = changed.nonzero()
         self.on_device[field, slot] = values = self.table[field, slot]
-        parts = [np.stack([np.full_like(slot, Table.FIELDS), slot, field, values])]
+        parts: list[Edits] = [np.stack([np.full_like(slot, Table.FIELDS), slot, field, values])]
         for (table, own), (first, run) in self._runs.items():
             parts.append(part := np.empty((4, len(run)), np.int32))
             part[0], part[1], part[2], part[3] = table, own, np.arange(first, first + len(run)), run
