@@ -12,7 +12,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int
 from jetjax import checks, memory
 from jetjax.compilations import releasable
 from jetjax.jax_settings import own_settings
-from jetjax.model.attention import DenseAttention
+from jetjax.model.cache_free import DenseAttention
 from jetjax.model.config import ModelConfig
 from jetjax.model.gemma import Canvas, Gemma, soft_embeddings, visible_range
 from jetjax.model.inputs import as_array, padded_rows

@@ -12,7 +12,7 @@ from jetjax import checks, memory
 from jetjax.compilations import releasable
 from jetjax.jax_settings import own_settings
 from jetjax.model import transformer
-from jetjax.model.attention import DenseAttention
+from jetjax.model.cache_free import DenseAttention
 from jetjax.model.chunks import map_in_chunks
 from jetjax.model.config import ModelConfig
 from jetjax.model.inputs import as_array, padded_rows

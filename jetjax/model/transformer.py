@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -12,12 +13,13 @@ from jaxtyping import Array, Float, Int
 from jetjax.compilations import releasable
 from jetjax.model.attention import Attention, PagedAttention, Selection
 from jetjax.model.config import ModelConfig
-from jetjax.model.layer import DecoderLayer, Module, Residual, scores
+from jetjax.model.layer import DecoderLayer, Module, Residual, Rotation, scores
 from jetjax.model.shards import Shards
-from jetjax.model.weights import Weights
+from jetjax.model.weights import Weights, count_weights
 from pallas_kernels.attention import Pages
 
 MOST_KEPT_VALUES = 2**29  # Activations that a gradient may keep.
+MOST_STACKED_WEIGHTS = 2**32  # Of which a gradient may hold two more copies, to compile faster.
 
 type Hidden = Float[Array, "*tokens hidden"]
 type Hook = Callable[[int, Hidden], Hidden]  # Of the number of layers so far, and the stream.
@@ -61,7 +63,10 @@ class Transformer(Module):
         x = hooked(0, Residual(rows))
         rotation = config.rope.rotation(jnp.broadcast_to(positions, tokens.shape), config.head_dim)
         new_cache, hits, sparse_layers = [], [], config.sparse_layers
-        for index in range(config.num_hidden_layers):
+        layers = range(config.num_hidden_layers)
+        if self.recompute and hook is None and _can_stack(config):
+            x, layers = self._scan(x, rotation, attention), range(0)
+        for index in layers:
             name, kind = f"layer_{index}", (config, self.shards, index in sparse_layers)
             if wanted and index == config.num_hidden_layers - 1:
                 assert isinstance(attention, PagedAttention)
@@ -73,17 +78,51 @@ class Transformer(Module):
             new_cache.append(pages)
             hits.append(hit)
         hidden: Any = self.norm("final_norm", x, self.backend_for(x, attention))[1]
-        return Output(hidden if wanted else hidden.reshape(*tokens.shape, -1), new_cache, sum(hits))
+        return Output(
+            hidden if wanted else hidden.reshape(*tokens.shape, -1),
+            new_cache,
+            jnp.int32(hits).sum(),
+        )
+
+    def _scan(self, x: Residual, rotation: Rotation, attention: Attention) -> Residual:
+        """All layers as one loop, whose gradient compiles in the time of one layer's."""
+        config = self.config
+        kind = (config, self.shards, bool(config.sparse_layers))
+        layers = (self.weight(f"layer_{index}") for index in range(config.num_hidden_layers))
+
+        def apply(x: Residual, weights: Weights) -> tuple[Residual, None]:
+            return _apply_layer(kind, weights, x, rotation, attention, None)[0], None
+
+        stacked = jax.tree.map(lambda *each: jnp.stack(each), *layers)
+        return jax.lax.scan(jax.checkpoint(apply, prevent_cse=False), x, stacked)[0]
+
+
+def _can_stack(config: ModelConfig) -> bool:
+    alike = len(config.sparse_layers) in (0, config.num_hidden_layers)
+    head = config.vocab_size * config.hidden_size * (2 - config.tie_word_embeddings)
+    return alike and count_weights(config) - head <= MOST_STACKED_WEIGHTS
 
 
 def embed(
     table: Float[Array, "vocab hidden"], tokens: Int[Array, "*tokens"], shards: Shards
 ) -> Hidden:
     if shards.tensor == 1:
-        return jnp.take(table, tokens, axis=0, mode="fill")
+        return _take(table, tokens, math.nan)
     row = tokens - shards.index("tensor") * len(table)
-    own = table.at[row].get(mode="fill", fill_value=0, wrap_negative_indices=False)
-    return shards.sum(own, "tensor")
+    return shards.sum(_take(table, jnp.where(row < 0, len(table), row), 0), "tensor")
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
+def _take(table: Float[Array, "vocab hidden"], row: Int[Array, "*tokens"], absent: float) -> Hidden:
+    return table.at[row].get(mode="fill", fill_value=absent)
+
+
+@_take.defjvp
+def _take_in_float32(absent: float, inputs: Any, tangents: Any) -> tuple[Hidden, Hidden]:
+    """The mask's gradient is a sum of thousands of terms, most of which 16 bits would lose."""
+    (table, row), change = inputs, tangents[0].astype(jnp.float32)
+    taken = change.at[row].get(mode="fill", fill_value=0)
+    return _take(table, row, absent), taken.astype(table.dtype)
 
 
 # Under its own jit a layer is traced and lowered once, and XLA still inlines every call.

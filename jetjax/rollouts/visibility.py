@@ -10,7 +10,7 @@ from jetjax.decoding.logprobs import guide
 from jetjax.decoding.outcome import MASKED
 from jetjax.decoding.policies import CACHES
 from jetjax.model import transformer
-from jetjax.model.attention import BranchAttention, DenseAttention
+from jetjax.model.cache_free import BranchAttention, DenseAttention
 from jetjax.model.config import ModelConfig
 from jetjax.model.weights import Weights
 from jetjax.rollouts.batch import pick

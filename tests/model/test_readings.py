@@ -11,7 +11,7 @@ from scipy.special import log_softmax
 import jetjax
 from jetjax import GenerationConfig, Grammar, Hole, Template, samplers
 from jetjax.model import transformer
-from jetjax.model.attention import DenseAttention
+from jetjax.model.cache_free import DenseAttention
 from tests.helpers import GOLDEN, assert_idle, assert_same, config, golden_model, ids, small_engine
 from tests.plain_loop import assert_replays
 

@@ -8,6 +8,8 @@ import pytest
 import jetjax
 from jetjax import ReplayBatch, samplers
 from jetjax.compilations import watch_compilations
+from jetjax.model.shards import WHOLE
+from jetjax.model.transformer import embed
 from tests.helpers import GOLDEN, MASK, config, cpu_mesh, ids, small_engine
 
 SETTINGS = [
@@ -109,6 +111,7 @@ def test_the_gradient_is_right_also_in_chunks_and_recomputed(sdar, rollouts, mon
     assert float(ahead - behind) / 2e-3 == pytest.approx(float(norm), rel=0.02)
 
     monkeypatch.setattr("jetjax.model.chunks.MOST_VALUES", 20_000)
+    monkeypatch.setattr("jetjax.model.cache_free.MOST_SCORES_PER_FEATURE", 0)
     monkeypatch.setattr("jetjax.model.transformer.MOST_KEPT_VALUES", 0)
     untraced = dataclasses.replace(sdar.config, max_position_embeddings=999)  # Not in jit's cache.
     lean = jax.jit(jax.value_and_grad(loss)).trace(
@@ -118,6 +121,14 @@ def test_the_gradient_is_right_also_in_chunks_and_recomputed(sdar, rollouts, mon
     got = lean.lower().compile()(dataclasses.replace(sdar, config=untraced), batch)
     for one, other in zip(jax.tree.leaves(got), jax.tree.leaves((value, gradient)), strict=True):
         np.testing.assert_allclose(one, other, atol=1e-4 * np.abs(other).max())
+
+
+def test_a_frequent_tokens_gradient_is_summed_without_loss_in_bfloat16():
+    def total(table):
+        return embed(table, jnp.ones(4096, int), WHOLE).sum()
+
+    gradient = jax.jit(jax.grad(total))(jnp.zeros((2, 1), jnp.bfloat16))
+    assert gradient.tolist() == [[0], [4096]]
 
 
 def test_replay_runs_on_sharded_weights(rollouts):

@@ -9,7 +9,7 @@ import pytest
 import jetjax
 from jetjax.decoding.logprobs import penalise
 from jetjax.model import transformer
-from jetjax.model.attention import DenseAttention
+from jetjax.model.cache_free import DenseAttention
 from jetjax.speculation import Lookahead, SelfVerify
 from tests.helpers import (
     MASK,
