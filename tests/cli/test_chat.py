@@ -44,6 +44,7 @@ def answer(params, *contents):
     return jetjax.generate(params, [messages], config(max_tokens=4))[0].text
 
 
+@pytest.mark.slow
 def test_each_turn_sees_the_earlier_ones_until_a_reset(chat, sdar, capsys):
     seen = chat("hi\n\ntwo\\\nlines\n/reset\n/what\nnew\n/exit\nnever\n", "--system", "S")
     first = answer(sdar, "S", "hi")

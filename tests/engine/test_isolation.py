@@ -63,6 +63,7 @@ class FailsLater:
 
 
 @pytest.mark.parametrize("how", ["without jit", "on logits", "in a callback"])
+@pytest.mark.slow
 def test_a_sampler_that_fails_in_a_step_fails_its_own_request_alone(sdar, how):
     engine, sampler, updates = small_engine(sdar), FailsLater(how), []
     expected = engine.generate([ids(6)], config())

@@ -264,6 +264,7 @@ def test_from_the_hub_only_the_needed_files_are_fetched(sdar, folder, tmp_path, 
     assert not list(snapshot.glob("*.py"))
 
 
+@pytest.mark.slow
 def test_loading_is_quiet_and_runs_no_code_from_the_checkpoint(folder):
     auto_map = {"AutoTokenizer": ["custom.Tokenizer", None]}
     edit_json(folder / "tokenizer_config.json", auto_map=auto_map)

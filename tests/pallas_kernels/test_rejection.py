@@ -95,6 +95,7 @@ def with_cut(target, allowed):
     return target._replace(cut=np.float32(cut))
 
 
+@pytest.mark.slow
 def test_the_output_follows_the_target_and_not_the_draft(backend, interpreted):
     draws = 200 if interpreted else 100_000
     target, draft = [0.6, 0.4, 0], [0.1, 0.1, 0.8]

@@ -71,6 +71,7 @@ def test_aborted_completions_replay(sdar):
     assert_replays(sdar, completions)
 
 
+@pytest.mark.slow
 def test_a_batch_gives_a_padded_array_and_compiles_once_for_a_bucket(sdar):
     def batch_for(lengths, at_least=None, **settings):
         cfg = config(sampler="sequential", **settings)

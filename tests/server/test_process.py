@@ -16,6 +16,7 @@ from tests.server import load
 from tests.server.harness import KEY, ask, send
 
 
+@pytest.mark.slow
 def test_a_short_load_loses_and_changes_nothing():
     assert min(load.run(80, 16).values()) >= 4
 

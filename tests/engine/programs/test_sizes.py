@@ -136,19 +136,15 @@ def with_logits(block):
     ("family", "settings"),
     [
         ("sdar", {"top_k": 5}),
-        *(
-            pytest.param(*case, marks=slow)
-            for case in [
-                ("sdar", {"sampler": with_logits, "repetition_penalty": 1.2, "top_logprobs": 2}),
-                ("sdar", {"speculation": "self_verify", "top_p": 0.9}),
-                ("sdar", {"sampler": "token_editing", "cfg_scale": 1.0, "block_length": 8}),
-                ("causal", {"speculation": NGram(min_n=1), "temperature": 0.0}),
-                ("demo", {"grammar": jetjax.Grammar.regex("[a-z ]+"), "speculation": "lookahead"}),
-                ("llada", {"cache": "dual", "block_length": 8}),
-            ]
-        ),
+        ("sdar", {"sampler": with_logits, "repetition_penalty": 1.2, "top_logprobs": 2}),
+        ("sdar", {"speculation": "self_verify", "top_p": 0.9}),
+        ("sdar", {"sampler": "token_editing", "cfg_scale": 1.0, "block_length": 8}),
+        ("causal", {"speculation": NGram(min_n=1), "temperature": 0.0}),
+        ("demo", {"grammar": jetjax.Grammar.regex("[a-z ]+"), "speculation": "lookahead"}),
+        ("llada", {"cache": "dual", "block_length": 8}),
     ],
 )
+@slow
 def test_after_warm_up_nothing_compiles_and_no_result_has_changed(
     as_on_a_gpu, request, family, settings
 ):

@@ -56,6 +56,7 @@ def test_importing_loads_no_gpu_library():
         ("jetjax.make_mesh()", "[None] False None"),
     ],
 )
+@pytest.mark.slow
 def test_launches_are_asynchronous_if_jetjax_starts_jax_for_one_device(first, expected):
     code = f"""
 import os, jax.extend, jetjax

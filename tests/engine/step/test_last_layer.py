@@ -89,6 +89,7 @@ def test_a_pass_with_more_logits_than_usual_finishes_every_token(family, setting
     assert (4096, None) in shapes
 
 
+@pytest.mark.slow
 def test_a_draw_from_an_unfinished_token_fails(sdar, monkeypatch):
     def too_few(runner, size, _, forward=ModelRunner.forward):
         return forward(runner, size, 128 if size == 4096 else None)
@@ -104,6 +105,7 @@ def test_unfinished_tokens_do_not_set_off_a_search_for_nans(sdar, shapes):
     assert (4096, 128) in shapes
 
 
+@pytest.mark.slow
 def test_the_other_tokens_skip_the_last_layers_products(sdar, monkeypatch):
     calls = record_programs(monkeypatch)
     small_engine(sdar, max_step_tokens=4096, **ROOM).generate(PROMPTS[:9], config(max_tokens=1))

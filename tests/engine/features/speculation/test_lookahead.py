@@ -116,6 +116,7 @@ def test_llada_in_the_modes_where_a_block_sees_nothing_after_it(cache):
     assert passes(got) < passes(expected)
 
 
+@pytest.mark.slow
 def test_a_stream_still_shows_every_step(sdar):
     engine, cfg = small_engine(sdar), config(block_length=8, sampler="low_confidence_static")
     got, expected = (
