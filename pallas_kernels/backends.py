@@ -17,12 +17,12 @@ class Problem(NamedTuple):
     """What the kernels will be asked to do."""
 
     dtype: DTypeLike
-    head_dim: int
-    group_size: int
+    head_dims: tuple[int, ...]  # Of all kinds of layer.
+    group_size: int  # The largest.
     page_size: int
     expert_shape: tuple[int, ...] = ()  # Of one expert's matrix, as one device holds it.
-    sliding: bool = False  # Whether some layers see only a window of the latest keys.
     float8_cache: bool = False
+    biased: bool = False  # Whether keys and values have biases, which a float8 cache leaves out.
 
 
 class Choice(NamedTuple):
@@ -62,10 +62,6 @@ def _obstacle(backend: Backend, device: Any, problem: Problem) -> str | None:
     capability = str(getattr(device, "compute_capability", ""))
     if device.platform != "gpu" or not capability[:1].isdigit():  # AMD's read "gfx90a".
         return f"needs an NVIDIA GPU, not {device.device_kind}"
-    if problem.sliding:
-        return "has no kernel for sliding-window attention"
-    if problem.float8_cache:
-        return "has no kernel for a float8 cache"
     if problem.group_size > TILE_ROWS:
         return f"takes at most {TILE_ROWS} query heads per KV head, not {problem.group_size}"
     check = _mosaic_obstacle if backend == "mosaic" else _triton_obstacle
@@ -77,10 +73,12 @@ def _mosaic_obstacle(generation: int, card: str, problem: Problem) -> str | None
         return f"needs a Hopper GPU, not {card}"
     if (dtype := jnp.dtype(problem.dtype).name) not in ("bfloat16", "float16"):
         return f"needs bfloat16 or float16 weights, not {dtype}"
-    if problem.head_dim not in (64, 128):
-        return f"needs a head size of 64 or 128, not {problem.head_dim}"
-    if problem.page_size % 8:
-        return f"needs a page_size that is a multiple of 8, not {problem.page_size}"
+    if others := set(problem.head_dims) - {64, 128, 256, 512}:
+        return f"needs a head size of 64, 128, 256 or 512, not {min(others)}"
+    if problem.float8_cache and problem.biased and max(problem.head_dims) > 128:
+        return "adds biases to a float8 cache only up to a head size of 128"
+    if problem.page_size % (grain := 64 if problem.float8_cache else 8):
+        return f"needs a page_size that is a multiple of {grain}, not {problem.page_size}"
     if any(size % 32 for size in problem.expert_shape):
         return f"needs expert sizes that are multiples of 32, not {problem.expert_shape}"
     return None
@@ -89,8 +87,8 @@ def _mosaic_obstacle(generation: int, card: str, problem: Problem) -> str | None
 def _triton_obstacle(generation: int, card: str, problem: Problem) -> str | None:
     if generation < 8:
         return f"needs an Ampere GPU or a later one, not {card}"
-    if problem.head_dim not in (16, 32, 64, 128):
-        return f"needs a head size of 16, 32, 64 or 128, not {problem.head_dim}"
+    if others := set(problem.head_dims) - {16, 32, 64, 128}:
+        return f"needs a head size of 16, 32, 64 or 128, not {min(others)}"
     try:
         bridge = importlib.import_module("jax_triton.triton_lib")
     except (ImportError, AttributeError) as error:  # The latter when it does not match jax.

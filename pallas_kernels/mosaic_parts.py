@@ -1,18 +1,26 @@
 """What the Mosaic kernels share."""
 
+import math
 from typing import Any
 
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
-from jaxtyping import Array, Int, Shaped
+from jaxtyping import Array, Float, Int, Shaped
 
 type Ref = Any
 type Index = Int[Array, ""]
 
 MATRIX = plgpu.Layout.WGMMA
 PER_ROW, PER_COLUMN = MATRIX.reduce(1), MATRIX.reduce(0)
+WARPS, LANES = 4, 32
+
+
+def warp_rows(run: int) -> Any:
+    """A layout that gives each row to one warp, whose lanes take `run` neighbours in turn."""
+    tiling = plgpu.Tiling(((WARPS, LANES * run), (run,)))
+    return plgpu.Layout.TILED(tiling, warp_dims=(-3,), lane_dims=(-2,), vector_dim=-1)
 
 
 def operand(dtype: DTypeLike, *shape: int) -> Any:
@@ -25,6 +33,25 @@ def operand(dtype: DTypeLike, *shape: int) -> Any:
 
 def load(ref: Ref, layout: Any = MATRIX) -> Any:
     return plgpu.load(ref, layout=layout, optimized=False)
+
+
+def finished(sums: Float[Array, "rows columns"]) -> Float[Array, "rows columns"]:
+    """For every value read from an accumulator.
+
+    Reading one waits for the tensor cores. But in jax 0.11.2 nothing ties the value to that wait,
+    and the compiler may use it earlier, without its last products.
+    """
+    return lax.optimization_barrier(sums)
+
+
+def load_row(ref: Ref) -> Float[Array, "features"]:
+    """In float32, shared among all of a warpgroup's threads."""
+    layout = plgpu.Layout.WG_STRIDED(ref.shape, vec_size=math.gcd(ref.shape[0] // 128, 8))
+    return load(ref, layout).astype(jnp.float32)
+
+
+def column_numbers(layout: Any, rows: int, columns: int) -> Int[Array, "rows columns"]:
+    return plgpu.broadcasted_iota(jnp.int32, (rows, columns), 1, layout=layout)
 
 
 def across(per_row: Shaped[Array, "rows"], like: Any) -> Shaped[Array, "rows columns"]:

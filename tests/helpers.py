@@ -23,7 +23,7 @@ EOS, END_OF_TURN, MASK, VOCAB = 496, 498, 499, 520  # Of the golden SDAR model.
 
 def require_backend(name):
     try:
-        choose_backend(name, jax.devices()[0], Problem("bfloat16", 128, 4, 64))
+        choose_backend(name, jax.devices()[0], Problem("bfloat16", (128,), 4, 64))
     except ValueError as error:
         pytest.skip(str(error))
 

@@ -36,7 +36,9 @@ class Timing(NamedTuple):
 def measure_rejection(
     requested: Backend | Literal["auto"], device: Any, runs: int, shrink: int
 ) -> Iterator[Timing]:
-    backend, _ = choose_backend(requested, device, Problem(jnp.bfloat16, 128, 4, 64))  # The 4B's.
+    backend, _ = choose_backend(
+        requested, device, Problem(jnp.bfloat16, (128,), 4, 64)
+    )  # The 4B's.
     requests, vocab = (max(size // shrink, 2) for size in (_REQUESTS, SDAR_4B["vocab_size"]))
     drafts, target, bonus = _inputs(requests, vocab)
     allowed = jnp.ones((1, vocab), jnp.int8)

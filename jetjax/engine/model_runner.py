@@ -125,15 +125,8 @@ class ModelRunner:
         logits = shape("logits", "float32", self.model.vocab_size)
         rows = shape("rows", "int32", len(Rows._fields))
         scored = draw.Scored._make([logits, rows, shape("rows", "float32")])
-        weight = head_weight(self.weights.on_device())
+        weight, index = head_weight(self.weights.on_device()), shape("rows", "int32")
         return [
-            (
-                draw.head,
-                weight,
-                state.hidden,
-                state.rows,
-                shape("rows", "int32"),
-                self.model.logit_cap,
-            ),
+            (draw.head, weight, state.hidden, state.rows, index, self.model.logit_cap, backend),
             (draw.draw, state.draws, scored, state.allowed, backend),
         ]

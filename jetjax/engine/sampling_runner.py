@@ -228,9 +228,8 @@ class SamplingRunner:
         runner.compiler.wait_for(Job("draw", len(index) // self._config.replicas))
         weight = head_weight(runner.weights.on_device())
         sent = runner.upload(index.astype(np.int32), "rows")
-        logits, rows = runner.run(
-            draw.head, weight, state.hidden, state.rows, sent, runner.model.logit_cap
-        )
+        static = (runner.model.logit_cap, self._config.backend)
+        logits, rows = runner.run(draw.head, weight, state.hidden, state.rows, sent, *static)
         return self._processor.adjust(step.mirror, step.drawing, logits, rows), rows
 
     def _run_sampler(self, requests: Iterable[Request], program: Program, *arguments: Any) -> Any:

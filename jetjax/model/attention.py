@@ -73,7 +73,8 @@ class PagedAttention:
     ) -> tuple[Float[Array, "rows kv_heads group head_dim"], Pages]:
         """As a call, but from heads that have yet to be normed and rotated."""
         assert pages is not None
-        return self._read(*prepare_heads(heads, norms, epsilon, rotation, pages, self.slots))
+        places = (self.slots, self.positions)
+        return self._read(*prepare_heads(heads, norms, epsilon, rotation, pages, *places))
 
     def _read(
         self, queries: Float[Array, "tokens kv_heads group head_dim"], pages: Pages

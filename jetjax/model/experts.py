@@ -4,14 +4,16 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from jetjax import checks
 from jetjax.model.shards import Shards
 from pallas_kernels.backends import Backend
-from pallas_kernels.grouped_matmul import grouped_matmul, sort_into_tiles
+from pallas_kernels.grouped_matmul import Scales, grouped_matmul
+from pallas_kernels.matmul.activation import USUAL, Activation
+from pallas_kernels.norm import Rounded, round_rows
+from pallas_kernels.routing import Rule, choose_experts, dispatch
 
 _REQUIRED = ("num_experts", "num_experts_per_tok", "moe_intermediate_size")
 
@@ -91,35 +93,14 @@ def route(
     bias: Float[Array, "experts"] | None,
     real: Bool[Array, "#tokens"],
     settings: Experts,
+    backend: Backend,
 ) -> tuple[Int[Array, "tokens choices"], Float[Array, "tokens choices"]]:
     """Each token's experts, and their shares of its output. Padding gets -1, and costs nothing."""
     count = settings.num_experts_per_tok
-    if bias is None:
-        shares, chosen = jax.lax.top_k(jax.nn.softmax(scores), count)
-    else:  # The bias has a say in who is chosen, and none in the shares.
-        scores = jax.nn.sigmoid(scores)
-        _, chosen = jax.lax.top_k(_in_best_groups(scores + bias[None], settings), count)
-        shares = jnp.take_along_axis(scores, chosen, axis=1)
-    if settings.norm_topk_prob and (bias is None or count > 1):
-        shares /= shares.sum(axis=1, keepdims=True) + (0 if bias is None else 1e-20)
+    normalise = settings.norm_topk_prob and (bias is None or count > 1)
+    rule = Rule(count, normalise, settings.n_group, settings.topk_group)
+    chosen, shares = choose_experts(scores, bias, rule, backend=backend)
     return jnp.where(real[:, None], chosen, -1), shares * settings.routed_scaling_factor
-
-
-def _in_best_groups(
-    ranks: Float[Array, "tokens experts"], settings: Experts
-) -> Float[Array, "tokens experts"]:
-    """A group of neighbours is worth its two best. The experts of the other groups get -inf."""
-    groups = ranks.reshape(len(ranks), settings.n_group, -1)
-    is_best = jnp.arange(groups.shape[2])[None, None] == groups.argmax(axis=2, keepdims=True)
-    worth = groups.max(axis=2) + jnp.where(is_best, -jnp.inf, groups).max(axis=2)
-    kept = _places(worth) < settings.topk_group
-    return jnp.where(kept[..., None], groups, -jnp.inf).reshape(ranks.shape)
-
-
-def _places(values: Float[Array, "tokens n"]) -> Int[Array, "tokens n"]:
-    """How many of its row come before each value. For so few, this is quicker than a sort."""
-    index, own, other = jnp.arange(values.shape[1]), values[..., None], values[:, None]
-    return jnp.where(own == other, (index[None] < index[:, None])[None], other > own).sum(axis=2)
 
 
 def run_experts(
@@ -129,8 +110,7 @@ def run_experts(
     weights: Mapping[str, Float[Array, "..."]],
     shards: Shards,
     backend: Backend,
-    *,
-    gelu: bool = False,
+    activation: Activation = USUAL,
 ) -> tuple[Float[Array, "tokens hidden"], Int[Array, ""]]:
     """What this device's experts add to the output, and how many of them had a token.
 
@@ -138,24 +118,23 @@ def run_experts(
     """
     count = len(weights["experts_down"])
     own = chosen - shards.index("expert") * count
-    tiles, source, place, sizes = sort_into_tiles(own, count, backend=backend)
+    float8 = "experts_down_scale" in weights
+    rows, tiles, place, hit = dispatch(x, own, count, float8=float8, backend=backend)
 
-    def matmul(name: str, rows: Float[Array, "rows features"], parts: int) -> Array:
+    def matmul(name: str, rows: Float[Array, "rows features"] | Rounded, parts: int) -> Array:
+        scales: Scales = ()
+        if float8:
+            rows, of_rows = rows if isinstance(rows, Rounded) else round_rows(rows, backend=backend)
+            scales = (of_rows, weights[f"{name}_scale"].reshape(count, parts, -1))
+        assert not isinstance(rows, Rounded)
         matrices = weights[name].reshape(count, parts, -1, rows.shape[1])
-        if (scales := weights.get(f"{name}_scale")) is not None:
-            scales = scales.reshape(count, parts, -1)
-        return grouped_matmul(rows, matrices, tiles, scales, backend=backend)
+        return grouped_matmul(
+            rows, matrices, tiles, scales, dtype=x.dtype, backend=backend, activation=activation
+        )
 
-    # The kernels gate by SiLU, so for GELU both halves run as one part.
-    inner = matmul("experts_gate_up", x[source], parts=1 if gelu else 2)
-    outer = matmul("experts_down", gate_by_gelu(inner) if gelu else inner, parts=1)
+    outer = matmul("experts_down", matmul("experts_gate_up", rows, parts=2), parts=1)
     results = outer.at[place].get(mode="clip", wrap_negative_indices=False)
     if shards.expert > 1:  # Else only padding lacks a row, and nothing reads its result.
-        results = jnp.where(place[..., None] < len(source), results, 0)
+        results = jnp.where(place[..., None] < len(outer), results, 0)
     mixed = (results.astype(jnp.float32) * shares[..., None]).sum(axis=1)
-    return mixed.astype(x.dtype), jnp.count_nonzero(sizes)
-
-
-def gate_by_gelu(halves: Float[Array, "rows 2*features"]) -> Float[Array, "rows features"]:
-    gate, up = jnp.split(halves.astype(jnp.float32), 2, axis=1)
-    return (jax.nn.gelu(gate, approximate=True) * up).astype(halves.dtype)
+    return mixed.astype(x.dtype), hit

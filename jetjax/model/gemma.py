@@ -6,24 +6,26 @@ The *decoder* reads a canvas of noisy tokens, which sees the text and all of its
 
 import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
 from jetjax.compilations import releasable
-from jetjax.model.attention import Attention
+from jetjax.model.attention import Attention, PagedAttention
 from jetjax.model.config import ModelConfig
-from jetjax.model.experts import gate_by_gelu, route, run_experts
-from jetjax.model.layer import Module, Rotation, Rows, scores
+from jetjax.model.experts import route, run_experts
+from jetjax.model.layer import Module, Residual, Rotation, Rows, scores
 from jetjax.model.rope import Rope, rotate
 from jetjax.model.shards import Shards
 from jetjax.model.transformer import Hook, Output, embed
 from jetjax.model.weights import Weights
 from pallas_kernels.attention import Pages
-from pallas_kernels.matmul import Scales, matmul
-from pallas_kernels.norm import rms_norm, round_rows
+from pallas_kernels.backends import Backend
+from pallas_kernels.matmul import Activation
+from pallas_kernels.norm import Rounded, rms_norm
 
 
 class Canvas(NamedTuple):
@@ -58,21 +60,20 @@ def soft_embeddings(
 
 
 class _GemmaModule(Module):
+    activation: ClassVar[Activation] = Activation(gelu=True)
+
     def normed(self, x: Float[Array, "... n"], name: str | None = None) -> Float[Array, "... n"]:
         gain = jnp.ones(x.shape[-1]) if name is None else self.weight(name)
         return rms_norm(x, gain, self.config.rms_norm_eps)
 
-    def linear(self, name: str, x: Rows) -> Rows:
-        weight, dtype = self.weight(name).reshape(1, -1, x.shape[1]), x.dtype
-        scales: Scales = ()
-        if self.has_variable("params", f"{name}_scale"):
-            x, row_scales = round_rows(x, backend="xla")
-            scales = (row_scales, self.weight(f"{name}_scale").reshape(1, -1))
-        return matmul(x, weight, scales, dtype=dtype, backend="xla")[0]
+    def mlp(self, prefix: str, x: Rows | Rounded, dtype: DTypeLike, backend: Backend) -> Rows:
+        [inner] = self.linear(f"{prefix}gate_up", x, dtype=dtype, backend=backend)
+        return self.project(f"{prefix}down", inner, dtype, backend)
 
-    def mlp(self, prefix: str, x: Rows) -> Rows:
-        inner = gate_by_gelu(self.linear(f"{prefix}gate_up", x))
-        return self.shards.sum(self.linear(f"{prefix}down", inner), "tensor")
+    def project(self, name: str, x: Rows, dtype: DTypeLike, backend: Backend) -> Rows:
+        """Back to the hidden size, summed over the matmul's splits and the tensor shards."""
+        updates = self.linear(name, x, dtype=dtype, backend=backend, split=True)
+        return self.shards.sum(sum(updates[1:], updates[0]), "tensor")  # Unrolled, so XLA fuses it.
 
 
 class Gemma(_GemmaModule):
@@ -95,7 +96,9 @@ class Gemma(_GemmaModule):
         scale = jnp.asarray(config.hidden_size**0.5, x.dtype)  # Rounded, as transformers has it.
         hint = self.normed(canvas.conditioning.reshape(x.shape) * scale, "conditioning_norm")
         x *= scale
-        x = hooked(0, jnp.where(inside, self.normed(x + self.mlp("conditioning_", hint)), x))
+        backend = self.backend_for(Residual(x), canvas.full or canvas.sliding)
+        conditioned = self.normed(x + self.mlp("conditioning_", hint, x.dtype, backend))
+        x = hooked(0, jnp.where(inside, conditioned, x))
         positions = jnp.broadcast_to(positions, tokens.shape)
         views = {
             False: (_full_rotation(config, positions), canvas.full),
@@ -109,7 +112,11 @@ class Gemma(_GemmaModule):
             x = hooked(index + 1, x)
             new_cache.append(pages)
             hits.append(hit)
-        return Output(self.normed(x, "final_norm").reshape(*tokens.shape, -1), new_cache, sum(hits))
+        return Output(
+            self.normed(x, "final_norm").reshape(*tokens.shape, -1),
+            new_cache,
+            jnp.int32(hits).sum(),
+        )
 
 
 class GemmaLayer(_GemmaModule):
@@ -123,32 +130,46 @@ class GemmaLayer(_GemmaModule):
         attention: Attention,
         pages: Pages | None,
     ) -> tuple[Rows, Pages | None, Int[Array, ""]]:
+        backend = self.backend_for(Residual(x), attention)
         with jax.named_scope("attention"):
-            update, pages = self._attend(
-                self.normed(x, "attention_norm"), rotation, attention, pages
-            )
+            attended, pages = self._attend(x, rotation, attention, pages, backend)
+            update = self.project("out", attended.reshape(len(x), -1), x.dtype, backend)
             x += self.normed(update, "after_attention_norm")
         with jax.named_scope("mlp"):
-            dense = self.normed(self.mlp("", self.normed(x, "mlp_norm")), "after_mlp_norm")
+            _, normed = self.norm("mlp_norm", Residual(x), backend)
+            dense = self.normed(self.mlp("", normed, x.dtype, backend), "after_mlp_norm")
             sparse, hit = self._experts(x, attention)
             x += self.normed(dense + self.normed(sparse, "after_experts_norm"), "after_both_norm")
         gain = jnp.where(in_canvas, self.weight("decoder_gain")[0], self.weight("encoder_gain")[0])
         return (x * gain).astype(x.dtype), pages, hit
 
     def _attend(
-        self, x: Rows, rotation: Rotation, attention: Attention, pages: Pages | None
-    ) -> tuple[Rows, Pages | None]:
+        self,
+        x: Rows,
+        rotation: Rotation,
+        attention: Attention,
+        pages: Pages | None,
+        backend: Backend,
+    ) -> tuple[Float[Array, "*tokens kv_heads group head_dim"], Pages | None]:
+        linear = functools.partial(self.linear, dtype=x.dtype, backend=backend)
+        _, normed = self.norm("attention_norm", Residual(x), backend)
         tokens, size = rotation.shape[1:-1], 2 * rotation.shape[-1]
-        keys = values = self._own_heads(self.linear("key", x).reshape(*tokens, -1, size))
-        if self.has_variable("params", "value"):
-            values = self._own_heads(self.linear("value", x).reshape(*tokens, -1, size))
-        queries = self.linear("query", x).reshape(*keys.shape[:-1], -1, size)
+        group, epsilon = self.config.group_size, self.config.rms_norm_eps
         # Its scores are not scaled, so this undoes the scale that `attention` applies.
         gain = self.weight("query_norm").astype(jnp.float32) * size**0.5
-        queries = rotate(rms_norm(queries, gain, self.config.rms_norm_eps), rotation)
+        if self.has_variable("params", "qkv"):
+            heads = linear("qkv", normed).reshape(*tokens, -1, group + 2, size)
+            if isinstance(attention, PagedAttention) and attention.fuses(heads):
+                norms = (gain, self.weight("key_norm"), jnp.ones(size))
+                return attention.fused(heads, norms, epsilon, rotation, pages)
+            queries = self.shards.own(heads[..., :group, :], "kv_copy", axis=-2)
+            keys, values = heads[..., group, :], heads[..., group + 1, :]
+        else:
+            keys = values = self._own_heads(linear("key", normed).reshape(*tokens, -1, size))
+            queries = linear("query", normed).reshape(*keys.shape[:-1], -1, size)
+        queries = rotate(rms_norm(queries, gain, epsilon), rotation)
         keys = rotate(self.normed(keys, "key_norm")[..., None, :], rotation)[..., 0, :]
-        attended, pages = attention(queries, keys, self.normed(values), pages)
-        return self.shards.sum(self.linear("out", attended.reshape(len(x), -1)), "tensor"), pages
+        return attention(queries, keys, self.normed(values), pages)
 
     def _own_heads(self, heads: Float[Array, "... kv_heads size"]) -> Float[Array, "... own size"]:
         """The KV heads that this device's query heads read."""
@@ -160,7 +181,11 @@ class GemmaLayer(_GemmaModule):
         assert config.experts is not None
         logits = scores(self.normed(x, "router_norm"), self.weight("router"))
         chosen, shares = route(
-            logits * config.hidden_size**-0.5, None, attention.real, config.experts
+            logits * config.hidden_size**-0.5,
+            None,
+            attention.real,
+            config.experts,
+            attention.backend,
         )
         update, hit = run_experts(
             self.normed(x, "experts_norm"),
@@ -169,7 +194,7 @@ class GemmaLayer(_GemmaModule):
             self.variables["params"],
             self.shards,
             attention.backend,
-            gelu=True,
+            self.activation,
         )
         return self.shards.sum(update, "expert", "tensor"), hit
 

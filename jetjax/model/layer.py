@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import flax.linen as nn
 import jax
@@ -17,7 +17,7 @@ from jetjax.model.rope import rotate
 from jetjax.model.shards import WHOLE, Shards
 from pallas_kernels.attention import Biases, Float8Pages, Pages
 from pallas_kernels.backends import Backend
-from pallas_kernels.matmul import Scales, matmul
+from pallas_kernels.matmul import Activation, Scales, matmul
 from pallas_kernels.norm import Rounded, add_and_norm, rms_norm, round_rows
 
 SMALL_PASS = 128  # Tokens. Up to here, a GPU spends its time on reading the weights.
@@ -42,6 +42,7 @@ def scores(rows: Rows, weight: Float[Array, "choices features"]) -> Float[Array,
 class Module(nn.Module):
     config: ModelConfig
     shards: Shards = WHOLE
+    activation: ClassVar[Activation] = Activation()
 
     def weight(self, name: str) -> Float[Array, "..."]:
         """As `weights.py` declares it. Under `shard_map`, this is a shard of it."""
@@ -50,7 +51,7 @@ class Module(nn.Module):
     @property
     def float8(self) -> bool:
         """Whether it has matmuls with float8 weights."""
-        return self.has_variable("params", "qkv_scale")
+        return self.has_variable("params", "out_scale")
 
     def backend_for(self, x: Residual, attention: Attention) -> Backend:
         """The backend for norms and dense matmuls.
@@ -68,6 +69,27 @@ class Module(nn.Module):
         scale, epsilon = self.weight(name), self.config.rms_norm_eps
         return add_and_norm(*x, scale, epsilon, float8=self.float8 and not wide, backend=backend)
 
+    def linear(
+        self,
+        name: str,
+        x: Rows | Rounded,
+        *,
+        dtype: DTypeLike,
+        backend: Backend,
+        split: bool = False,
+    ) -> Updates:
+        """A `gate_up` gives the product of its two parts."""
+        parts = 1 + name.endswith("gate_up")
+        scales: Scales = ()
+        if self.has_variable("params", f"{name}_scale"):
+            x, row_scales = x if isinstance(x, Rounded) else round_rows(x, backend=backend)
+            scales = (row_scales, self.weight(f"{name}_scale").reshape(parts, -1))
+        assert not isinstance(x, Rounded)
+        weight, activation = self.weight(name).reshape(parts, -1, x.shape[1]), self.activation
+        return matmul(
+            x, weight, scales, dtype=dtype, backend=backend, split=split, activation=activation
+        )
+
 
 class DecoderLayer(Module):
     """Projections that share an input are stored as one weight, and so run as one matmul.
@@ -81,7 +103,7 @@ class DecoderLayer(Module):
         self, x: Residual, rotation: Rotation, attention: Attention, pages: Pages | None
     ) -> tuple[Residual, Pages | None, Int[Array, ""] | int]:
         config, backend = self.config, self.backend_for(x, attention)
-        linear = functools.partial(self._linear, dtype=x.rows.dtype, backend=backend)
+        linear = functools.partial(self.linear, dtype=x.rows.dtype, backend=backend)
         with jax.named_scope("attention"):
             rows, normed = self.norm("attention_norm", x, backend)
             # Each KV head's query heads, then its key, then its value.
@@ -112,25 +134,6 @@ class DecoderLayer(Module):
             [inner] = linear("gate_up", normed)
             updates = linear("down", inner, split=True)
             return self._add(rows, updates, backend, "tensor"), pages, 0
-
-    def _linear(
-        self,
-        name: str,
-        x: Rows | Rounded,
-        *,
-        dtype: DTypeLike,
-        backend: Backend,
-        split: bool = False,
-    ) -> Updates:
-        """A `gate_up` gives the product of its two parts."""
-        parts = 1 + name.endswith("gate_up")
-        scales: Scales = ()
-        if self.float8:
-            x, row_scales = x if isinstance(x, Rounded) else round_rows(x, backend=backend)
-            scales = (row_scales, self.weight(f"{name}_scale").reshape(parts, -1))
-        assert not isinstance(x, Rounded)
-        weight = self.weight(name).reshape(parts, -1, x.shape[1])
-        return matmul(x, weight, scales, dtype=dtype, backend=backend, split=split)
 
     def _add(self, rows: Rows, updates: Updates, backend: Backend, *ways: str) -> Residual:
         """`updates` are this device's, among the shards of `ways`."""
@@ -179,10 +182,6 @@ class DecoderLayer(Module):
         settings = self.config.experts
         assert settings is not None
         bias = self.weight("expert_bias") if settings.sigmoid else None
-        return run_experts(
-            rows,
-            *route(scores(rows, self.weight("router")), bias, attention.real, settings),
-            self.variables["params"],
-            self.shards,
-            attention.backend,
-        )
+        logits, backend = scores(rows, self.weight("router")), attention.backend
+        chosen, shares = route(logits, bias, attention.real, settings, backend)
+        return run_experts(rows, chosen, shares, self.variables["params"], self.shards, backend)

@@ -138,8 +138,13 @@ def problem_of(model: ModelConfig, dtype: np.dtype, shards: Shards, page_size: i
     expert_shape: tuple[int, ...] = ()
     if model.experts:
         expert_shape = (model.experts.moe_intermediate_size // shards.tensor, model.hidden_size)
-    group_size = model.group_size // shards.kv_copy
-    return Problem(dtype, model.head_dim, group_size, page_size, expert_shape, bool(model.gemma))
+    kv_heads, head_dims = zip(
+        *set(map(model.kv_shape, range(model.num_hidden_layers))), strict=True
+    )
+    group_size = model.num_attention_heads // max(min(kv_heads), shards.tensor)
+    return Problem(
+        dtype, head_dims, group_size, page_size, expert_shape, biased=model.family.qkv_bias
+    )
 
 
 def logical_axes(name: str) -> Sequence[str]:

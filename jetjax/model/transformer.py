@@ -13,10 +13,12 @@ from jaxtyping import Array, Float, Int
 from jetjax.compilations import releasable
 from jetjax.model.attention import Attention, PagedAttention, Selection
 from jetjax.model.config import ModelConfig
-from jetjax.model.layer import DecoderLayer, Module, Residual, Rotation, scores
+from jetjax.model.layer import DecoderLayer, Module, Residual, Rotation
 from jetjax.model.shards import Shards
 from jetjax.model.weights import Weights, count_weights
 from pallas_kernels.attention import Pages
+from pallas_kernels.backends import Backend
+from pallas_kernels.matmul import Activation, matmul
 
 MOST_KEPT_VALUES = 2**29  # Activations that a gradient may keep.
 MOST_STACKED_WEIGHTS = 2**32  # Of which a gradient may hold two more copies, to compile faster.
@@ -140,12 +142,20 @@ def head_weight(weights: Weights) -> Float[Array, "vocab hidden"]:
 
 
 def head(
-    weight: Float[Array, "vocab hidden"], hidden: Hidden, cap: float | None = None
+    weight: Float[Array, "vocab hidden"],
+    hidden: Hidden,
+    cap: float | None = None,
+    backend: Backend = "xla",
 ) -> Float[Array, "*tokens vocab"]:
-    """With `cap`, the logits are squashed to lie within it on either side of 0."""
+    """With `cap`, the logits are squashed to lie within it on either side of 0.
+
+    Only then is `backend` used, whose kernel saves a pass over them. Else cuBLAS is as fast.
+    """
     with jax.named_scope("head"):
-        logits = scores(hidden.reshape(-1, hidden.shape[-1]), weight)
-        logits = cap * jnp.tanh(logits / cap) if cap else logits
+        rows, backend = hidden.reshape(-1, hidden.shape[-1]), backend if cap else "xla"
+        logits = matmul(
+            rows, weight[None], dtype=jnp.float32, backend=backend, activation=Activation(cap=cap)
+        )
         return logits.reshape(*hidden.shape[:-1], -1)
 
 

@@ -59,13 +59,12 @@ WEIGHTS = {
         "experts_", "moe_intermediate_size", "mlp.experts.{expert}", each="num_experts", float8=True
     ),
     **_mlp("shared_", "shared_intermediate_size", "mlp.shared_experts", float8=True),
-    # DiffusionGemma's own. Its kinds of layer have different numbers of KV heads, so every device
-    # holds all of a key and a value.
+    # DiffusionGemma's own.
     "conditioning_norm": _norm(f"{_CONDITIONING}.pre_norm.weight"),
     **_mlp("conditioning_", "intermediate_size", _CONDITIONING),
+    # Its full layers have so few KV heads that every device holds them all. Keys serve as values.
     "query": Weight("attention_size hidden_size", ("self_attn.q_proj.weight",), float8=True),
     "key": Weight("kv_size hidden_size", ("self_attn.k_proj.weight",), float8=True),
-    "value": Weight("kv_size hidden_size", ("self_attn.v_proj.weight",), float8=True),
     "after_attention_norm": _norm("post_attention_layernorm.weight"),
     "after_mlp_norm": _norm("post_feedforward_layernorm_1.weight"),
     "experts_norm": _norm("pre_feedforward_layernorm_2.weight"),
@@ -79,7 +78,7 @@ WEIGHTS = {
     ),
 }
 _GEMMA_LAYER = (
-    *("attention_norm", "query", "key", "query_norm", "key_norm", "out", "after_attention_norm"),
+    *("attention_norm", "query_norm", "key_norm", "out", "after_attention_norm"),
     *("mlp_norm", "gate_up", "down", "after_mlp_norm", "after_both_norm"),
     *("router_norm", "router", "expert_gain", "decoder_gain", "encoder_gain"),
     *("experts_norm", "experts_gate_up", "experts_down", "after_experts_norm"),
@@ -112,8 +111,8 @@ def axis_sizes(config: ModelConfig, layer: int) -> dict[str, int]:
 
 def layer_weights(config: ModelConfig, layer: int) -> list[str]:
     family, experts = config.family, config.experts
-    if config.gemma:  # In a full layer, the key's weight gives the value too.
-        return [*_GEMMA_LAYER, *["value"] * config.slides(layer)]
+    if config.gemma:
+        return [*_GEMMA_LAYER, *(["qkv"] if config.slides(layer) else ["query", "key"])]
     names = ["attention_norm", "qkv", "out", "mlp_norm"]
     names += ["qkv_bias"] * family.qkv_bias + ["query_norm", "key_norm"] * family.qk_norm
     if experts is None or not experts.in_layer(layer):

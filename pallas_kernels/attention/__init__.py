@@ -2,7 +2,6 @@
 
 from jaxtyping import Array, Float, Int
 
-from pallas_kernels.attention import reference
 from pallas_kernels.attention.layout import HEADS_AT_ONCE, Layout, cut_tiles, spread
 from pallas_kernels.attention.pages import Biases, Float8Pages, Pages, page_shapes, write_pages
 from pallas_kernels.backends import Backend, implementation
@@ -21,7 +20,7 @@ __all__ = [
     "write_pages",
 ]
 
-_MOST_HEADS = 34  # For one KV head, since a warp holds them all in registers.
+_MOST_VALUES = 34 * 128  # For one KV head, since a warp holds them all in registers.
 
 
 def paged_attention(
@@ -35,16 +34,18 @@ def paged_attention(
     """Softmax attention with scores scaled by `head_dim ** -0.5`.
 
     Whole pages are read, so every value in `pages` must be finite. `write_pages` keeps it so.
-    Only the XLA backend reads `Float8Pages`, and with them `biases`.
+    `biases` go with `Float8Pages`.
     """
-    if backend == "xla":
-        return reference.paged_attention(queries, pages, layout, biases)
-    return implementation(__name__, backend).paged_attention(queries, pages, layout)
+    return implementation(__name__, backend).paged_attention(queries, pages, layout, biases)
 
 
 def can_prepare(heads: Float[Array, "tokens kv_heads group+2 head_dim"], backend: Backend) -> bool:
-    _, kv_heads, size, _ = heads.shape
-    return backend == "mosaic" and kv_heads % HEADS_AT_ONCE == 0 and size <= _MOST_HEADS
+    _, kv_heads, size, head_dim = heads.shape
+    return (
+        backend == "mosaic"
+        and kv_heads % HEADS_AT_ONCE == 0
+        and size * max(head_dim, 128) <= _MOST_VALUES
+    )
 
 
 def prepare_heads(
@@ -54,13 +55,13 @@ def prepare_heads(
     rotation: Float[Array, "2 tokens pairs"],
     pages: Pages,
     slots: Int[Array, "tokens"],
+    positions: Int[Array, "tokens"] | None = None,
 ) -> tuple[Float[Array, "tokens kv_heads group head_dim"], Pages]:
     """Norms and rotates, then does as `write_pages`. Returns the queries and the pages.
 
     Each KV head has its queries, its key and its value. `norms` is empty, or holds the scales of
-    the queries' and the keys' RMS norm. See `can_prepare` first.
+    the RMS norm of the queries, the keys and perhaps the values. See `can_prepare` first.
     """
     from pallas_kernels.attention import mosaic_prepare  # A CPU never needs Mosaic.
 
-    assert not isinstance(pages, Float8Pages)
-    return mosaic_prepare.prepare_heads(heads, norms, epsilon, rotation, pages, slots)
+    return mosaic_prepare.prepare_heads(heads, norms, epsilon, rotation, pages, slots, positions)

@@ -8,18 +8,23 @@ from jaxtyping import Array, Float
 
 from pallas_kernels.attention import mosaic_long_spans, mosaic_short_spans
 from pallas_kernels.attention.layout import Layout, tokens_per_tile
+from pallas_kernels.attention.mosaic_inputs import MOST_COLUMNS
+from pallas_kernels.attention.pages import Biases, Pages
 from pallas_kernels.backends import count_cores
 
 
 def paged_attention(
     queries: Float[Array, "tokens kv_heads group head_dim"],
-    pages: Float[Array, "pages kv_heads 2 page_size head_dim"],
+    pages: Pages,
     layout: Layout,
+    biases: Biases | None,
 ) -> Float[Array, "tokens kv_heads group head_dim"]:
-    tokens, kv_heads, group, _ = queries.shape
+    tokens, kv_heads, group, head_dim = queries.shape
+    if head_dim > MOST_COLUMNS:  # Several programs share a tile already.
+        return mosaic_short_spans.attend(queries, pages, layout, biases, 1)
     if has_long_spans(tokens // tokens_per_tile(group), kv_heads, len(layout.page_table)):
-        return mosaic_long_spans.attend(queries, pages, layout, count_cores())
-    return mosaic_short_spans.attend(queries, pages, layout, count_splits(tokens, kv_heads))
+        return mosaic_long_spans.attend(queries, pages, layout, biases, count_cores())
+    return mosaic_short_spans.attend(queries, pages, layout, biases, count_splits(tokens, kv_heads))
 
 
 def has_long_spans(full_tiles: int, kv_heads: int, sequences: int) -> bool:

@@ -1,16 +1,18 @@
-"""What the Mosaic attention kernels are given, and how they find a tile's keys in it."""
+"""What the Mosaic attention kernels are given."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
-from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Int
 
-from pallas_kernels.attention.layout import KEYS_PER_STEP, Layout, tokens_per_tile
+from pallas_kernels.attention.layout import KEYS_PER_STEP, Layout, spread, tokens_per_tile
+from pallas_kernels.attention.pages import Biases, Float8Pages, Pages
 from pallas_kernels.backends import TILE_ROWS
-from pallas_kernels.mosaic_parts import Index, Ref, div, operand, rem
+from pallas_kernels.mosaic_parts import Index, Ref, div
+
+MOST_COLUMNS = 128  # Of the values, in one program: their sums must fit in its registers.
 
 
 class Tile(NamedTuple):
@@ -19,6 +21,7 @@ class Tile(NamedTuple):
     num_tokens: Index
     key_end: Index
     common: Index  # The keys before this are seen by all of its tokens.
+    key_start: Index  # The keys before this are seen by none, as they lie outside a window.
 
 
 class Inputs(NamedTuple):
@@ -35,6 +38,14 @@ class Inputs(NamedTuple):
     # For each of those, the `prefix_end`, `own_start` and `own_end` of its rows. In one list for
     # all tiles, a tile could start at an odd row, and a load of pairs would then be misaligned.
     bounds: Ref
+    scales: Ref = None  # These three are for a float8 cache. Each piece has a row of the first two.
+    positions: Ref = None
+    biases: Any = None
+
+    @property
+    def columns(self) -> int:
+        """Of the values and the result, in one program. Several share out a larger head."""
+        return min(self.pieces.shape[2], MOST_COLUMNS)
 
     def tile(self, bundle: Index, member: Index | int) -> Tile:
         return Tile(*(self.tiles[bundle, member, field] for field in range(len(Tile._fields))))
@@ -42,79 +53,66 @@ class Inputs(NamedTuple):
 
 def make_inputs(
     queries: Float[Array, "tokens kv_heads group head_dim"],
-    pages: Float[Array, "pages kv_heads 2 page_size head_dim"],
+    pages: Pages,
     layout: Layout,
-    tiles: Int[Array, "bundles members 5"],
+    biases: Biases | None,
+    tiles: Int[Array, "bundles members 6"],
+    height: int = TILE_ROWS,
 ) -> Inputs:
     _, kv_heads, group, head_dim = queries.shape
     rows = queries.swapaxes(0, 1).reshape(kv_heads, -1, head_dim)
-    if rows.shape[1] < TILE_ROWS:  # They are read eight at a time. No pass needs this padding.
+    if rows.shape[1] < height:  # They are read eight at a time. No pass needs this padding.
         rows = jnp.pad(rows, ((0, 0), (0, -rows.shape[1] % 8), (0, 0)))
-    start = first_row(Tile(*jnp.moveaxis(tiles, -1, 0)), group, rows)
-    token = (start[..., None] + jnp.arange(TILE_ROWS)[None, None]) // group
+    start = first_row(Tile(*jnp.moveaxis(tiles, -1, 0)), group, rows, height)
+    token = (start[..., None] + jnp.arange(height)[None, None]) // group
     bounds = (layout.prefix_end, layout.own_start, layout.own_end)
+    piece, extras = math.gcd(pages.shape[3], KEYS_PER_STEP), {}
+    if isinstance(pages, Float8Pages):
+        per_key = {"scales": pages.scales, "positions": pages.positions if biases else None}
+        extras = jax.tree.map(lambda array: array.reshape(-1, piece), per_key)
+        extras["biases"] = jax.tree.map(lambda bias: bias.astype(jnp.float32), biases)
+        pages = pages.values
     return Inputs(
         rows=rows,
-        pieces=pages.reshape(-1, math.gcd(pages.shape[3], KEYS_PER_STEP), head_dim),
+        pieces=pages.reshape(-1, piece, head_dim),
         page_table=jnp.clip(layout.page_table, 0, len(pages) - 1),
         tiles=tiles,
         bounds=jnp.stack([bound.at[token].get(mode="clip") for bound in bounds], axis=2),
+        **extras,
     )
 
 
-def tile_fields(layout: Layout, group: int) -> Int[Array, "tiles 5"]:
+def tile_fields(layout: Layout, group: int) -> Int[Array, "tiles 6"]:
     offsets = jnp.minimum(jnp.arange(tokens_per_tile(group))[None], layout.tiles[:, 2:3] - 1)
-    common = layout.prefix_end.at[layout.tiles[:, 1:2] + offsets].get(mode="clip").min(axis=1)
-    return jnp.column_stack([layout.tiles, common])
+    key_start = jnp.where(layout.prefix_end > 0, 0, layout.own_start)
+    lowest = (
+        bound.at[layout.tiles[:, 1:2] + offsets].get(mode="clip").min(axis=1)
+        for bound in (layout.prefix_end, key_start)
+    )
+    return jnp.column_stack([layout.tiles, *lowest])
 
 
-def longest_first(bundles: Int[Array, "bundles members 5"]) -> Int[Array, "bundles members 5"]:
+def cut_smaller(layout: Layout, group: int, height: int) -> Layout:
+    """The same layout, with each tile cut into tiles of at most `height` query rows."""
+    size, tokens = height // group, len(layout.prefix_end)
+    counts = (layout.tiles[:, 2] + (size - 1)) // size
+    tile, piece = spread(counts, min(tokens, len(counts) + tokens // size))
+    sequence, first, count, key_end = layout.tiles.at[tile].get(mode="fill", fill_value=0).T
+    count = jnp.clip(count - piece * size, 0, size)
+    first += jnp.where(count > 0, piece * size, 0)
+    return layout._replace(tiles=jnp.stack([sequence, first, count, key_end], axis=1))
+
+
+def longest_first(bundles: Int[Array, "bundles members 6"]) -> Int[Array, "bundles members 6"]:
     """So that the card does not end on a few long ones. Those without tokens go last."""
     fields = Tile(*jnp.moveaxis(bundles, -1, 0))
     return bundles[jnp.argsort(jnp.where(fields.num_tokens > 0, -fields.key_end, 1).min(axis=1))]
 
 
-def first_row(tile: Tile, group: int, rows: Ref) -> Index:
-    """Of the 64 that are read. Near the end of the batch it steps back from the tile's own."""
-    return jnp.minimum(tile.first_token * group, max(rows.shape[1] - TILE_ROWS, 0))
+def first_row(tile: Tile, group: int, rows: Ref, height: int) -> Index:
+    """Of the `height` that are read. Near the batch's end it steps back from the tile's own."""
+    return jnp.minimum(tile.first_token * group, max(rows.shape[1] - height, 0))
 
 
 def count_steps(key_end: Index) -> Index:
     return div(key_end + (KEYS_PER_STEP - 1), KEYS_PER_STEP)
-
-
-class Stages(NamedTuple):
-    """Shared memory for several steps' keys and values, and a barrier for each step."""
-
-    keys: Ref
-    values: Ref
-    arrived: Ref
-
-    @classmethod
-    def types(cls, inputs: Inputs, count: int) -> "Stages":
-        _, piece, head_dim = inputs.pieces.shape
-        buffer = operand(inputs.pieces.dtype, count, KEYS_PER_STEP, head_dim)
-        copies = 2 * KEYS_PER_STEP // piece
-        return cls(buffer, buffer, plgpu.Barrier(num_arrivals=copies, num_barriers=count))
-
-    def fetch(self, stage: Index, inputs: Inputs, found: list[tuple[Index, Index]]) -> None:
-        piece = inputs.pieces.shape[1]
-        for part, sources in enumerate(found):
-            for buffer, source in zip((self.keys, self.values), sources, strict=True):
-                target = buffer.at[stage, pl.ds(part * piece, piece)]
-                plgpu.copy_gmem_to_smem(inputs.pieces.at[source], target, self.arrived.at[stage])
-
-
-def find_pieces(
-    inputs: Inputs, page_size: int, sequence: Index, head: Index, step: Index
-) -> list[tuple[Index, Index]]:
-    """Those with a step's keys and values."""
-    kv_heads, piece = inputs.rows.shape[0], inputs.pieces.shape[1]
-    per_step, per_page = KEYS_PER_STEP // piece, page_size // piece
-    found = []
-    for index in (step * per_step + part for part in range(per_step)):
-        column = jnp.minimum(div(index, per_page), inputs.page_table.shape[1] - 1)
-        plane = (inputs.page_table[sequence, column] * kv_heads + head) * 2
-        keys = plane * per_page + rem(index, per_page)
-        found.append((keys, keys + per_page))
-    return found

@@ -2,12 +2,13 @@
 
 A bundle is up to three neighbouring tiles of one sequence. Each has a warpgroup, and a fourth
 fetches the keys once for all of them. A program stays on its multiprocessor and takes one bundle
-after another, so fetching runs ahead into the next.
+after another, so fetching runs ahead into the next. The fourth also widens a float8 cache.
 """
 
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,43 +17,54 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Int
 
+from pallas_kernels.attention import mosaic_float8
 from pallas_kernels.attention.layout import Layout
 from pallas_kernels.attention.mosaic_inputs import (
     Inputs,
-    Stages,
     Tile,
     count_steps,
-    find_pieces,
     longest_first,
     make_inputs,
     tile_fields,
 )
-from pallas_kernels.attention.mosaic_tile import TileWork
+from pallas_kernels.attention.mosaic_keys import Keys, Stages, buffer_types
+from pallas_kernels.attention.mosaic_tile import Fetched, TileWork
+from pallas_kernels.attention.pages import Biases, Float8Pages, Pages
 from pallas_kernels.backends import TILE_ROWS
 from pallas_kernels.mosaic_parts import Index, Ref, div, operand, rem
 
 READERS = 3
-_STAGES = 4  # As many as shared memory holds.
+# As many as shared memory holds: of the cache as it is, or in float8 and widened.
+_STAGES, _FLOAT8_STAGES, _WIDENED_STAGES = 4, 3, 2
+_REGISTERS, _FLOAT8_REGISTERS = (160, 32), (152, 56)  # A reader's thread's, and the fetcher's.
 
 
-@functools.partial(jax.jit, static_argnums=3)  # So that each shape is lowered once.
+@functools.partial(jax.jit, static_argnums=4)  # So that each shape is lowered once.
 def attend(
     queries: Float[Array, "tokens kv_heads group head_dim"],
-    pages: Float[Array, "pages kv_heads 2 page_size head_dim"],
+    pages: Pages,
     layout: Layout,
+    biases: Biases | None,
     programs: int,
 ) -> Float[Array, "tokens kv_heads group head_dim"]:
     (tokens, kv_heads, group, head_dim), dtype = queries.shape, queries.dtype
     bundles = _bundles(tile_fields(layout, group), len(layout.page_table))
-    inputs = make_inputs(queries, pages, layout, bundles)
+    inputs = make_inputs(queries, pages, layout, biases, bundles)
+    stages = Stages.for_cache(inputs, _STAGES)
+    narrow: Any = None  # The stages of a float8 cache, from which `stages` are filled.
+    if isinstance(pages, Float8Pages):
+        arrived = plgpu.Barrier(num_barriers=_WIDENED_STAGES)
+        stages = Stages(*buffer_types(inputs, mosaic_float8.WIDE, _WIDENED_STAGES), arrived)
+        narrow = Stages.for_cache(inputs, _FLOAT8_STAGES)
     return plgpu.kernel(
         functools.partial(_kernel, page_size=pages.shape[3], programs=programs),
         out_type=jax.ShapeDtypeStruct((tokens * kv_heads, group, head_dim), dtype),
         scratch_types={
-            "queries": operand(dtype, READERS, TILE_ROWS, head_dim),
-            "stages": Stages.types(inputs, _STAGES),
+            "queries": operand(stages.keys.dtype, READERS, TILE_ROWS, head_dim),
+            "stages": stages,
+            "narrow": narrow,
             "results": plgpu.SMEM((READERS, TILE_ROWS, head_dim), dtype, transforms=()),
-            "freed": plgpu.Barrier(num_arrivals=READERS, num_barriers=_STAGES),
+            "freed": plgpu.Barrier(num_arrivals=READERS, num_barriers=stages.keys.shape[0]),
         },
         grid=(programs,),
         grid_names=("program",),
@@ -63,7 +75,7 @@ def attend(
     )(inputs).reshape(queries.shape)
 
 
-def _bundles(tiles: Int[Array, "tiles 5"], sequences: int) -> Int[Array, "bundles members 5"]:
+def _bundles(tiles: Int[Array, "tiles 6"], sequences: int) -> Int[Array, "bundles members 6"]:
     """`tiles` are in order of sequence. Members that a bundle lacks are all zeros."""
     sequence, index = Tile(*tiles.T).sequence, jnp.arange(len(tiles))
     leads = (index - jnp.searchsorted(sequence, sequence, method="compare_all")) % READERS == 0
@@ -79,29 +91,46 @@ def _kernel(
     *,
     queries: Ref,
     stages: Stages,
+    narrow: Stages | None,
     results: Ref,
     freed: Ref,
     page_size: int,
     programs: int,
 ) -> None:
-    member = lax.axis_index("warpgroup")
+    member, count = lax.axis_index("warpgroup"), stages.keys.shape[0]
+    registers = _REGISTERS if narrow is None else _FLOAT8_REGISTERS
+
+    def free_stage(turn: Index) -> Index:
+        pl.when(turn >= count)(lambda: plgpu.barrier_wait(freed.at[rem(turn, count)]))
+        return rem(turn, count)
 
     def fetch(bundle: Index, head: Index, key_end: Index, done: Index) -> None:
-        sequence = inputs.tile(bundle, 0).sequence
+        keys = Keys(inputs, stages, page_size, inputs.tile(bundle, 0).sequence, head)
 
         @pl.loop(jnp.int32(0), count_steps(key_end))
         def _(step: Index) -> None:
-            stage = rem(done + step, _STAGES)
-            found = find_pieces(inputs, page_size, sequence, head, step)
-            pl.when(done + step >= _STAGES)(lambda: plgpu.barrier_wait(freed.at[stage]))
-            stages.fetch(stage, inputs, found)
+            found = keys.find(step)
+            keys.fetch(free_stage(done + step), found)
+
+    def fetch_and_widen(bundle: Index, head: Index, key_end: Index, done: Index) -> None:
+        assert narrow is not None
+        keys = Keys(inputs, narrow, page_size, inputs.tile(bundle, 0).sequence, head)
+        keys.start(jnp.int32(0), end := count_steps(key_end))
+
+        @pl.loop(jnp.int32(0), end)
+        def _(step: Index) -> None:
+            with keys.stage_of(step, end) as source:
+                stage = free_stage(done + step)
+                for plane, wide in enumerate((stages.keys, stages.values)):
+                    mosaic_float8.read(keys, source, plane)(wide.at[stage])
+                plgpu.barrier_arrive(stages.arrived.at[stage])
 
     def read(bundle: Index, head: Index, key_end: Index, done: Index) -> None:
         @contextlib.contextmanager
-        def fetched(step: Index) -> Iterator[tuple[Ref, Ref]]:
-            stage = rem(done + step, _STAGES)
+        def fetched(step: Index) -> Iterator[Fetched]:
+            stage = rem(done + step, count)
             plgpu.barrier_wait(stages.arrived.at[stage])
-            yield stages.keys.at[stage], stages.values.at[stage]
+            yield stages.keys.at[stage], lambda: stages.values.at[stage]
             plgpu.barrier_arrive(freed.at[stage])
 
         tile, bounds = inputs.tile(bundle, member), inputs.bounds.at[bundle, member]
@@ -123,16 +152,16 @@ def _kernel(
 
     @pl.when(member == READERS)
     def fetcher() -> None:
-        plgpu.set_max_registers(32, action="decrease")
-        done = _each_bundle(inputs, programs, fetch)
+        plgpu.set_max_registers(registers[1], action="decrease")
+        done = _each_bundle(inputs, programs, fetch if narrow is None else fetch_and_widen)
 
-        @pl.loop(jnp.maximum(done - _STAGES, 0), done)
+        @pl.loop(jnp.maximum(done - count, 0), done)
         def _(step: Index) -> None:  # Every arrival must be waited for.
-            plgpu.barrier_wait(freed.at[rem(step, _STAGES)])
+            plgpu.barrier_wait(freed.at[rem(step, count)])
 
     @pl.when(member < READERS)
     def reader() -> None:
-        plgpu.set_max_registers(160, action="increase")
+        plgpu.set_max_registers(registers[0], action="increase")
         _each_bundle(inputs, programs, read)
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 

@@ -4,6 +4,7 @@ One warp serves one KV head of one token: its queries, its key and its value.
 """
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +14,9 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Int
 
 from pallas_kernels.attention.layout import HEADS_AT_ONCE
-from pallas_kernels.mosaic_parts import Ref, across, div, down, load, rem
+from pallas_kernels.attention.pages import Float8Pages, Pages
+from pallas_kernels.mosaic_parts import LANES, Ref, across, div, down, load, rem, warp_rows
+from pallas_kernels.norm.reference import scale_for
 
 type _Halves = list[Float[Array, "warps pairs"]]
 
@@ -24,16 +27,22 @@ def prepare_heads(
     norms: tuple[Float[Array, "head_dim"], ...],
     epsilon: float,
     rotation: Float[Array, "2 tokens pairs"],
-    pages: Float[Array, "pages kv_heads 2 page_size head_dim"],
+    pages: Pages,
     slots: Int[Array, "tokens"],
-) -> tuple[Float[Array, "tokens kv_heads group head_dim"], Float[Array, "pages ..."]]:
+    positions: Int[Array, "tokens"] | None,
+) -> tuple[Float[Array, "tokens kv_heads group head_dim"], Pages]:
     (tokens, kv_heads, size, head_dim), (num_pages, _, _, page_size, _) = heads.shape, pages.shape
-    group, pairs, pages_ref = size - 2, head_dim // 2, jax.new_ref(pages)
+    group, pairs, cache = size - 2, head_dim // 2, jax.tree.map(jax.new_ref, pages)
+    float8: Any = cache if isinstance(cache, Float8Pages) else None
+    pages_ref = float8.values if float8 else cache
+    if float8 is None or float8.positions is None:
+        positions = None
     halves = (pl.ds(0, pairs), pl.ds(pairs, pairs))
-    tiling = plgpu.Tiling(((HEADS_AT_ONCE, pairs), (pairs // 32,)))
-    layout = plgpu.Layout.TILED(tiling, warp_dims=(-3,), lane_dims=(-2,), vector_dim=-1)
+    layout = warp_rows(pairs // LANES)
 
-    def kernel(heads_ref: Ref, rotation_ref: Ref, slots_ref: Ref, *refs: Ref) -> None:
+    def kernel(
+        heads_ref: Ref, rotation_ref: Ref, slots_ref: Ref, positions_ref: Ref, *refs: Ref
+    ) -> None:
         *norm_refs, queries_ref = refs
         program = lax.axis_index("program")
         token = div(program, kv_heads // HEADS_AT_ONCE)
@@ -46,18 +55,22 @@ def prepare_heads(
         def for_each_head(ref: Ref) -> Float[Array, "warps pairs"]:
             return down(load(ref, layout.reduce(0)).astype(jnp.float32), key[0])
 
+        def normed(head: _Halves, scale: _Halves | None) -> _Halves:
+            if not scale:
+                return head
+            mean = (head[0] * head[0] + head[1] * head[1]).sum(axis=1) * (1 / head_dim)
+            factor = across(lax.rsqrt(mean + epsilon), head[0])
+            return [half * factor * own for half, own in zip(head, scale, strict=True)]
+
         def turn(head: _Halves, scale: _Halves | None) -> _Halves:
-            first, second = head
-            if scale:
-                mean = (first * first + second * second).sum(axis=1) * (1 / head_dim)
-                factor = across(lax.rsqrt(mean + epsilon), first)
-                first, second = first * factor * scale[0], second * factor * scale[1]
+            first, second = normed(head, scale)
             return [first * cos - second * sin, second * cos + first * sin]
 
         slot, (*queries, key, value) = slots_ref[token], map(read, range(size))
         cos, sin = (for_each_head(rotation_ref.at[index, token]) for index in (0, 1))
         scales = [[for_each_head(ref.at[half]) for half in halves] for ref in norm_refs]
-        query_scale, key_scale = scales or (None, None)
+        query_scale, key_scale, value_scale = [*scales, None, None, None][:3]
+        value = normed(value, value_scale)
         for index, query in enumerate(queries):
             for half, part in zip(halves, turn(query, query_scale), strict=True):
                 queries_ref[own, token * group + index, half] = part.astype(heads.dtype)
@@ -65,11 +78,20 @@ def prepare_heads(
         @pl.when(slot < num_pages * page_size)
         def write() -> None:
             page, offset = div(slot, page_size), rem(slot, page_size)
-            for half, keys, values in zip(halves, turn(key, key_scale), value, strict=True):
-                finite = jnp.abs(values) < jnp.inf
-                pair = (jnp.where(finite, keys, jnp.nan), jnp.where(finite, values, 0))
-                for plane, part in enumerate(pair):
-                    pages_ref[page, own, plane, offset, half] = part.astype(pages.dtype)
+            finite = [jnp.abs(half) < jnp.inf for half in value]
+            keys = [*map(jnp.where, finite, turn(key, key_scale), (jnp.nan, jnp.nan))]
+            for plane, head in enumerate((keys, [*map(jnp.where, finite, value, (0, 0))])):
+                if float8:
+                    scale = scale_for(jnp.maximum(*map(jnp.abs, head)).max(axis=1))
+                    float8.scales[page, own, plane, offset, 0] = scale
+                    head = [half * across(1 / scale, half) for half in head]
+                for half, part in zip(halves, head, strict=True):
+                    pages_ref[page, own, plane, offset, half] = part.astype(pages_ref.dtype)
+            if float8 and positions is not None:
+                position = jnp.broadcast_to(positions_ref[token], HEADS_AT_ONCE)
+                float8.positions[page, own, 0, offset, 0] = plgpu.layout_cast(
+                    position, layout.reduce(1)
+                )
 
     queries = plgpu.kernel(
         kernel,
@@ -78,6 +100,7 @@ def prepare_heads(
         grid_names=("program",),
         kernel_name="prepare_heads",
         compiler_params=plgpu.CompilerParams(approx_math=True, unsafe_no_auto_barriers=True),
-    )(heads, rotation, slots, *norms)
+    )(heads, rotation, slots, positions, *norms)
     # The attention kernel swaps the axes back, so XLA moves nothing.
-    return queries.reshape(kv_heads, tokens, group, head_dim).swapaxes(0, 1), jax.freeze(pages_ref)
+    queries = queries.reshape(kv_heads, tokens, group, head_dim).swapaxes(0, 1)
+    return queries, jax.tree.map(jax.freeze, cache)

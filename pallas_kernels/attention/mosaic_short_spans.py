@@ -3,8 +3,11 @@
 A program is one warpgroup, which fetches its own keys. A batch too small to fill the card shares
 each tile's keys out among several programs, and XLA joins their results.
 
-On an H200, fetching alone would make a layer only 2 to 3% faster. Smaller fetches, four stages,
-persistent programs and separate barriers for keys and values gain nothing.
+A float8 cache is widened here, and a warpgroup is then too slow to keep up with memory. So its
+programs take tiles of half the height, and hold so little that four share a multiprocessor.
+
+On an H200, in 16 bits, fetching alone would make a layer only 2 to 3% faster. Smaller fetches,
+four stages, persistent programs and separate barriers for keys and values gain nothing.
 """
 
 import contextlib
@@ -19,50 +22,66 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
+from pallas_kernels.attention import mosaic_float8
 from pallas_kernels.attention.layout import KEYS_PER_STEP, Layout
 from pallas_kernels.attention.mosaic_inputs import (
+    MOST_COLUMNS,
     Inputs,
-    Stages,
     count_steps,
-    find_pieces,
+    cut_smaller,
     longest_first,
     make_inputs,
     tile_fields,
 )
-from pallas_kernels.attention.mosaic_tile import FEW_ROWS, TileWork
+from pallas_kernels.attention.mosaic_keys import Keys, Stages
+from pallas_kernels.attention.mosaic_tile import Fetched, TileWork
+from pallas_kernels.attention.pages import Biases, Float8Pages, Pages
 from pallas_kernels.backends import TILE_ROWS
 from pallas_kernels.mosaic_parts import MATRIX, Index, Ref, across, div, operand, rem
 
 _STAGES = 2  # Fetches in flight. With two, two programs fit in one multiprocessor's shared memory.
+_ONE_STAGE = 512  # A head of this size leaves room for no more.
+_FEW_ROWS, _HALF_TILE = 16, 32  # The heights that are multiplied transposed.
+_REGISTERS = 128  # Of a thread, so that four programs fit.
 _LEVEL_COPIES = 32  # Of each row's log-sum, since a store moves 128 bytes or more.
 
 
-@functools.partial(jax.jit, static_argnums=3)  # So that each shape is lowered once.
+@functools.partial(jax.jit, static_argnums=4)  # So that each shape is lowered once.
 def attend(
     queries: Float[Array, "tokens kv_heads group head_dim"],
-    pages: Float[Array, "pages kv_heads 2 page_size head_dim"],
+    pages: Pages,
     layout: Layout,
+    biases: Biases | None,
     splits: int,
 ) -> Float[Array, "tokens kv_heads group head_dim"]:
     (tokens, kv_heads, group, head_dim), dtype = queries.shape, queries.dtype
+    float8, height = isinstance(pages, Float8Pages), TILE_ROWS
+    if float8 and splits == 1 and head_dim <= MOST_COLUMNS and group <= _HALF_TILE:
+        height = _HALF_TILE
+        layout = cut_smaller(layout, group, height)
     tiles = tile_fields(layout, group)[:, None]
-    inputs = make_inputs(queries, pages, layout, longest_first(tiles) if splits == 1 else tiles)
+    ordered = longest_first(tiles) if splits == 1 else tiles
+    inputs = make_inputs(queries, pages, layout, biases, ordered, height)
+    wide = mosaic_float8.WIDE if float8 else dtype
+    stages = 1 if head_dim >= _ONE_STAGE or height == _HALF_TILE else _STAGES
 
-    def output(width: int, dtype: Any) -> tuple[jax.ShapeDtypeStruct, Any]:
+    def output(width: int, own: int, dtype: Any) -> tuple[jax.ShapeDtypeStruct, Any]:
         whole = jax.ShapeDtypeStruct((splits * tokens * kv_heads, group, width), dtype)
-        return whole, plgpu.SMEM((TILE_ROWS, width), dtype, transforms=())
+        return whole, plgpu.SMEM((height, own), dtype, transforms=())
 
-    outputs = [output(head_dim, dtype)] + [output(_LEVEL_COPIES, jnp.float32)] * (splits > 1)
+    outputs = [output(head_dim, inputs.columns, dtype)]
+    outputs += [output(_LEVEL_COPIES, _LEVEL_COPIES, jnp.float32)] * (splits > 1)
     out, *levels = plgpu.kernel(
         functools.partial(_kernel, tokens=tokens, page_size=pages.shape[3], splits=splits),
         out_type=[whole for whole, _ in outputs],
         scratch_types={
-            "queries": operand(dtype, TILE_ROWS, head_dim),
-            "stages": Stages.types(inputs, _STAGES),
-            "weights": operand(dtype, FEW_ROWS, KEYS_PER_STEP),
-            "results": [buffer for _, buffer in outputs],
+            # The results take the place of the queries.
+            "shared": plgpu.RefUnion(operand(wide, height, head_dim), [own for _, own in outputs]),
+            "stages": Stages.for_cache(inputs, stages),
+            "widened": operand(wide, 1, KEYS_PER_STEP, head_dim) if float8 else (),
+            "weights": operand(wide, _HALF_TILE if float8 else _FEW_ROWS, KEYS_PER_STEP),
         },
-        grid=(len(tiles) * kv_heads * splits,),
+        grid=(len(tiles) * kv_heads * splits * head_dim // inputs.columns,),
         grid_names=("program",),
         kernel_name="attend_short_spans",
         compiler_params=plgpu.CompilerParams(approx_math=True),
@@ -79,30 +98,45 @@ def attend(
 def _kernel(
     inputs: Inputs,
     *out_refs: Ref,
-    queries: Ref,
+    shared: tuple[Ref, list[Ref]],
     stages: Stages,
+    widened: Ref,
     weights: Ref,
-    results: list[Ref],
     tokens: int,
     page_size: int,
     splits: int,
 ) -> None:
-    kv_heads, group, program = inputs.rows.shape[0], out_refs[0].shape[1], lax.axis_index("program")
+    (kv_heads, _, head_dim), group = inputs.rows.shape, out_refs[0].shape[1]
+    queries, results = shared
+    if halved := queries.shape[0] == _HALF_TILE:
+        plgpu.set_max_registers(_REGISTERS, action="increase")  # The assembler takes it as a limit.
+    program = lax.axis_index("program")
+    column: Index | int = 0
+    if (sharing := head_dim // inputs.columns) > 1:
+        program, column = div(program, sharing), rem(program, sharing) * inputs.columns
     bundle = div(program, splits * kv_heads)  # Each holds one tile.
     tile, bounds = inputs.tile(bundle, 0), inputs.bounds.at[bundle, 0]
     head, split = rem(div(program, splits), kv_heads), rem(program, splits)
-    first, end = (div((split + i) * count_steps(tile.key_end), splits) for i in (0, 1))
-    find = functools.partial(find_pieces, inputs, page_size, tile.sequence, head)
-
-    def fetch(step: Index, found: list[tuple[Index, Index]]) -> None:
-        pl.when(step < end)(lambda: stages.fetch(rem(step, _STAGES), inputs, found))
+    skipped = div(jnp.minimum(tile.key_start, tile.key_end), KEYS_PER_STEP)
+    steps = count_steps(tile.key_end) - skipped
+    first, end = (skipped + div((split + i) * steps, splits) for i in (0, 1))
+    keys = Keys(inputs, stages, page_size, tile.sequence, head, column)
 
     @contextlib.contextmanager
-    def fetched(step: Index) -> Iterator[tuple[Ref, Ref]]:
-        stage, upcoming = rem(step, _STAGES), find(step + _STAGES)  # Well before it is needed.
-        plgpu.barrier_wait(stages.arrived.at[stage])
-        yield stages.keys.at[stage], stages.values.at[stage]
-        fetch(step + _STAGES, upcoming)
+    def fetched(step: Index) -> Iterator[Fetched]:
+        with keys.stage_of(step, end) as stage:
+            if inputs.scales is None:
+                yield stages.keys.at[stage], lambda: stages.values.at[stage]
+                return
+            write_keys, write_values = (mosaic_float8.read(keys, stage, plane) for plane in (0, 1))
+            # The index is 0. With a constant, the compiler would hold every address in a register.
+            write_keys(wide := widened.at[step >> 30])
+
+        def values() -> Ref:
+            write_values(own := wide.at[:, : inputs.columns])
+            return own
+
+        yield wide, values  # The stage is being filled again meanwhile.
 
     work = TileWork(inputs, tile, bounds, head, group, (first, end), fetched, queries)
 
@@ -114,14 +148,18 @@ def _kernel(
 
     @pl.when(tile.num_tokens > 0)
     def serve_tile() -> None:
-        for step, found in [(first + i, find(first + i)) for i in range(_STAGES)]:
-            fetch(step, found)
+        keys.start(first, end)
         work.load_queries()
-        if splits > 1:  # So small a batch leaves power to spare.
+        # A small batch leaves power to spare, and large heads come with whole canvases.
+        if splits > 1 or sharing > 1:
             attend_all_rows()
         else:
-            few = functools.partial(work.attend_transposed, weights, results[0])
-            lax.cond(work.rows_used <= FEW_ROWS, few, attend_all_rows)
+            few, half = (
+                functools.partial(work.attend_transposed, rows, weights, results[0])
+                for rows in (_FEW_ROWS, _HALF_TILE)
+            )
+            whole = half if halved else attend_all_rows
+            lax.cond(work.rows_used <= _FEW_ROWS, few, whole)
         for result, out_ref in zip(results, out_refs, strict=True):
-            work.send(result, out_ref, split * tokens)
+            work.send(result, out_ref, split * tokens, column)
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)

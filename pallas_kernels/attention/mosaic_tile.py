@@ -23,16 +23,18 @@ from pallas_kernels.mosaic_parts import (
     Ref,
     across,
     down,
+    finished,
     load,
 )
 
-FEW_ROWS = 16
 _TINY = 1e-30  # In place of the sum of no weights.
 _EIGHT_ROWS = plgpu.Layout.TILED(
     plgpu.Tiling(((8, 64), (2, 64), (4,))), warp_dims=(-5,), lane_dims=(-3, -2), vector_dim=-1
 )
 
 type Scores = Float[Array, "rows columns"]
+# A step's keys in shared memory, and a function for its values. Those may take the keys' place.
+type Fetched = tuple[Ref, Callable[[], Ref]]
 type _Running = tuple[Float[Array, "rows"], Float[Array, "..."], Float[Array, "..."]]
 
 
@@ -44,13 +46,12 @@ class TileWork:
     head: Index
     group: int
     steps: tuple[Index, Index]  # The first, and the end.
-    # Holds a step's keys and values in shared memory.
-    fetched: Callable[[Index], AbstractContextManager[tuple[Ref, Ref]]]
+    fetched: Callable[[Index], AbstractContextManager[Fetched]]
     queries: Ref  # Shared memory for the tile's rows.
 
     @property
     def start(self) -> Index:
-        return first_row(self.tile, self.group, self.inputs.rows)
+        return first_row(self.tile, self.group, self.inputs.rows, self.queries.shape[0])
 
     @property
     def rows_used(self) -> Index:
@@ -58,15 +59,17 @@ class TileWork:
 
     def load_queries(self) -> None:
         """Rows of other tiles become zeros, which draw less power and so leave a higher clock."""
-        source = self.inputs.rows.at[self.head]
-        if (count := source.shape[0]) < TILE_ROWS:  # The rest hold anything, and are never sent.
-            self.queries[:count] = load(source, _EIGHT_ROWS)
+        source, height = self.inputs.rows.at[self.head], self.queries.shape[0]
+        if (count := min(source.shape[0], height)) < TILE_ROWS:
+            # For a small tile or batch. Other rows hold anything, and are never sent.
+            rows = load(source.at[pl.ds(self.start, count)], _EIGHT_ROWS)
+            self.queries[:count] = rows.astype(self.queries.dtype)
         else:
             rows = load(source.at[pl.ds(self.start, TILE_ROWS)])
-            self.queries[...] = jnp.where(self._own(rows.shape), rows, 0)
+            self.queries[...] = jnp.where(self._own(rows.shape), rows, 0).astype(self.queries.dtype)
         plgpu.commit_smem()
 
-    def attend(self) -> tuple[Float[Array, "rows head_dim"], Float[Array, "rows"]]:
+    def attend(self) -> tuple[Float[Array, "rows columns"], Float[Array, "rows"]]:
         """Also returns log2 of each row's sum of weights."""
 
         def take(step: Index, running: _Running, hide: Callable[[Scores], Scores]) -> _Running:
@@ -77,7 +80,7 @@ class TileWork:
                 decay = jnp.exp2(peak - new_peak)
                 weights = jnp.exp2(scores * self._scale - across(new_peak, scores))
                 total = total * decay + weights.sum(axis=1)
-                out = add_product(out * across(decay, out), weights.astype(values.dtype), values)
+                out = add_product(out * across(decay, out), weights.astype(keys.dtype), values())
             return new_peak, total, out
 
         # For other tiles' rows, the first peak lies above every score.
@@ -85,19 +88,19 @@ class TileWork:
         running = (
             peak.astype(jnp.float32).max(axis=1),
             _filled(0, PER_ROW, TILE_ROWS),
-            _filled(0, MATRIX, *self.queries.shape),
+            _filled(0, MATRIX, TILE_ROWS, self.inputs.columns),
         )
         peak, total, out = self._each_step(take, running, TILE_ROWS, key_axis=1)
         total = jnp.maximum(total, _TINY)
         return out * across(1 / total, out), peak + jnp.log(total) * math.log2(math.e)
 
-    def attend_transposed(self, weights_ref: Ref, result_ref: Ref) -> None:
-        """For the first `FEW_ROWS` alone, with a quarter of the arithmetic, and so less power.
+    def attend_transposed(self, rows: int, weights_ref: Ref, result_ref: Ref) -> None:
+        """For the first few `rows` alone, with less arithmetic and power, and fewer registers.
 
         An instruction's left side has 64 rows, so the keys go there. Only one warpgroup of a
         program may call this, since all share the scratch memory of reductions across warps.
         """
-        queries, weights_ref = self.queries.at[:FEW_ROWS], weights_ref.transpose((1, 0))
+        queries, weights_ref = self.queries.at[:rows], weights_ref.at[:rows].transpose((1, 0))
 
         def take(step: Index, running: _Running, hide: Callable[[Scores], Scores]) -> _Running:
             peak, totals, out = running
@@ -108,27 +111,31 @@ class TileWork:
                 weights = jnp.exp2(scores * self._scale - down(new_peak, scores))
                 _store_transposed(weights_ref, weights)
                 plgpu.commit_smem()
-                update = _product(values.transpose((1, 0)), weights_ref)
-            return new_peak, totals * down(decay, totals) + weights, out * down(decay, out) + update
+                totals = totals * down(decay, totals) + weights
+                out = add_product(out * down(decay, out), values().transpose((1, 0)), weights_ref)
+            return new_peak, totals, out
 
         running = (
-            _filled(self._first_peak, PER_COLUMN, FEW_ROWS),
-            _filled(0, MATRIX, KEYS_PER_STEP, FEW_ROWS),
-            _filled(0, MATRIX, queries.shape[1], FEW_ROWS),
+            _filled(self._first_peak, PER_COLUMN, rows),
+            _filled(0, MATRIX, KEYS_PER_STEP, rows),
+            _filled(0, MATRIX, self.inputs.columns, rows),
         )
-        _, totals, out = self._each_step(take, running, FEW_ROWS, key_axis=0)
+        _, totals, out = self._each_step(take, running, rows, key_axis=0)
         out *= down(1 / jnp.maximum(totals.sum(axis=0), _TINY), out)
-        _store_transposed(result_ref.at[:FEW_ROWS].transpose((1, 0)), out)
+        _store_transposed(result_ref.at[:rows].transpose((1, 0)), out)
 
-    def send(self, result_ref: Ref, out_ref: Ref, offset: Index | int = 0) -> None:
-        """Token by token, since the rest of the 64 rows belong to other tiles."""
+    def send(
+        self, result_ref: Ref, out_ref: Ref, offset: Index | int = 0, column: Index | int = 0
+    ) -> None:
+        """Token by token, since the rest of the rows belong to other tiles."""
         first, kv_heads, start = self.tile.first_token, self.inputs.rows.shape[0], self.start
         plgpu.commit_smem()
 
         @pl.loop(first, first + self.tile.num_tokens)
         def _(token: Index) -> None:
             rows = result_ref.at[pl.ds(token * self.group - start, self.group)]
-            plgpu.copy_smem_to_gmem(rows, out_ref.at[(offset + token) * kv_heads + self.head])
+            own = (offset + token) * kv_heads + self.head
+            plgpu.copy_smem_to_gmem(rows, out_ref.at[own, :, pl.ds(column, rows.shape[1])])
 
     @property
     def _scale(self) -> float:
@@ -148,12 +155,17 @@ class TileWork:
     ) -> _Running:
         """Only the steps past the tile's common keys compare keys with each row's bounds."""
         layout, spread = (PER_ROW, across) if key_axis else (PER_COLUMN, down)
-        bounds = [load(self.bounds.at[bound, :rows], layout) for bound in range(3)]
+
+        def read_bounds() -> list[Any]:
+            return [load(self.bounds.at[bound, :rows], layout) for bound in range(3)]
+
+        # A program with a smaller tile has no registers to keep them in.
+        kept = read_bounds() if self.queries.shape[0] == TILE_ROWS else None
 
         def hide(step: Index, scores: Scores) -> Scores:
             key = plgpu.broadcasted_iota(jnp.int32, scores.shape, key_axis, layout=MATRIX)
             prefix_end, own_start, own_end = (
-                spread(bound - step * KEYS_PER_STEP, scores) for bound in bounds
+                spread(bound - step * KEYS_PER_STEP, scores) for bound in kept or read_bounds()
             )
             visible = (key < prefix_end) | ((key >= own_start) & (key < own_end))
             return jnp.where(visible, scores, HIDDEN_SCORE)
@@ -166,16 +178,17 @@ class TileWork:
 
 
 def add_product(
-    total: Float[Array, "rows columns"], left: Float[Array, "rows inner"], right: Ref
+    total: Float[Array, "rows columns"], left: Float[Array, "rows inner"] | Ref, right: Ref
 ) -> Float[Array, "rows columns"]:
-    """From registers, which Mosaic's interpreter cannot do: tests replace it there."""
-    return pl.run_state(lambda sums: plgpu.wgmma(sums, left, right))(plgpu.ACC.init(total))
+    """`left` may be in registers, which Mosaic's interpreter cannot do: tests replace it there."""
+    add = pl.run_state(lambda sums: plgpu.wgmma(sums, left, right))
+    return finished(add(plgpu.ACC.init(total)))
 
 
 def _product(left: Ref, right: Ref) -> Float[Array, "rows columns"]:
     def run(accumulator: Ref) -> Float[Array, "rows columns"]:
         plgpu.wgmma(accumulator, left, right)
-        return accumulator[...]
+        return finished(accumulator[...])
 
     return pl.run_scoped(run, plgpu.ACC((left.shape[0], right.shape[1]), jnp.float32))
 

@@ -15,7 +15,7 @@ def paged_attention(
     queries: Float[Array, "tokens kv_heads group head_dim"],
     pages: Pages,
     layout: Layout,
-    biases: Biases | None = None,
+    biases: Biases | None,
 ) -> Float[Array, "tokens kv_heads group head_dim"]:
     """Loops over the tiles and keys in use, so time and memory follow the work, not the shapes."""
     at_once = min(2 if jax.default_backend() == "cpu" else 64, len(layout.tiles))

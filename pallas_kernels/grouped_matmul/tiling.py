@@ -7,8 +7,8 @@ from flax import struct
 from jaxtyping import Array, Int
 
 from pallas_kernels.backends import Backend
+from pallas_kernels.matmul.tiling import PIECE
 
-PIECE = 8  # Mosaic copies rows in runs of this many, so each group starts at a multiple of it.
 # The fewest and the most rows in a tile. wgmma takes 64 at a time.
 _TILE_ROWS: dict[Backend, tuple[int, int]] = {
     "mosaic": (64, 128),
@@ -32,13 +32,20 @@ class Tiling(NamedTuple):
     sizes: Int[Array, "groups"]
 
 
-def sort_into_tiles(
-    groups: Int[Array, "tokens choices"], num_groups: int, *, backend: Backend
-) -> Tiling:
-    """A token's choices must differ. One outside `[0, num_groups)` gets no row."""
-    tokens, choices = groups.shape
+class Room(NamedTuple):
+    """Enough for the most uneven choices."""
+
+    size: int  # Of a tile.
+    alignment: int  # Each group starts at a multiple of this.
+    rows: int
+    tiles: int
+
+
+def room_for(tokens: int, choices: int, num_groups: int, backend: Backend) -> Room:
     fewest, most = _TILE_ROWS[backend]
-    average = -(-groups.size // num_groups)
+    average = -(-tokens * choices // num_groups)
+    if backend == "mosaic":  # A second tile reads the weights again, so most groups should fit one.
+        average += average // 4
     size = min(max(1 << (average - 1).bit_length(), fewest), most)
     alignment = size if backend == "xla" else PIECE
 
@@ -46,7 +53,16 @@ def sort_into_tiles(
         rows = tokens * min(choices, num_groups)
         return min(rows, (rows + num_groups * (length - 1)) // length)
 
-    num_rows = (most_runs(alignment) - 1) * alignment + size  # The last tile is read whole.
+    rows = (most_runs(alignment) - 1) * alignment + size  # The last tile is read whole.
+    return Room(size, alignment, rows, most_runs(size))
+
+
+def sort_into_tiles(
+    groups: Int[Array, "tokens choices"], num_groups: int, *, backend: Backend
+) -> Tiling:
+    """A token's choices must differ. One outside `[0, num_groups)` gets no row."""
+    tokens, choices = groups.shape
+    size, alignment, num_rows, num_tiles = room_for(tokens, choices, num_groups, backend)
 
     # Counting stands in for a sort: a row's rank in its group is the number of rows before it.
     group = jnp.arange(num_groups, dtype=jnp.int32)
@@ -60,7 +76,7 @@ def sort_into_tiles(
     token = jnp.broadcast_to(jnp.arange(tokens, dtype=jnp.int32)[:, None], place.shape)
     source = jnp.zeros(num_rows, jnp.int32).at[place].set(token, mode="drop")
 
-    tile = jnp.arange(most_runs(size), dtype=jnp.int32)[:, None]
+    tile = jnp.arange(num_tiles, dtype=jnp.int32)[:, None]
     skipped = (tile - first_tile[None]) * size
     facts = jnp.broadcast_arrays(group[None], first_row[None] + skipped, sizes[None] - skipped)
     owns = (skipped >= 0) & (skipped < sizes[None])

@@ -6,10 +6,11 @@ from jaxtyping import Array, Float
 
 from pallas_kernels.backends import Backend, count_cores, implementation
 from pallas_kernels.matmul import reference
+from pallas_kernels.matmul.activation import USUAL, Activation
 from pallas_kernels.matmul.reference import Scales
 from pallas_kernels.matmul.tiling import can_tile, choose_tiling
 
-__all__ = ["Scales", "matmul"]
+__all__ = ["Activation", "Scales", "matmul"]
 
 _MOST_SPLITS = 8
 
@@ -22,16 +23,20 @@ def matmul(
     dtype: DTypeLike,
     backend: Backend,
     split: bool = False,
+    activation: Activation = USUAL,
 ) -> Float[Array, "splits rows columns"]:
-    """With two parts, `silu(first) * second`. Float8 operands come with the `scales` of both.
+    """`activation` joins two parts into one. Float8 operands come with the `scales` of both.
 
     With `split`, Mosaic may return several partial sums, which lets a narrow matmul fill the card.
     Other backends, and shapes that Mosaic cannot tile, take XLA's own matmul.
     """
     (parts, columns, features), itemsize = weights.shape, rows.dtype.itemsize
-    suits = rows.dtype == weights.dtype and jnp.dtype(dtype).itemsize == 2
+    suits = rows.dtype == weights.dtype and itemsize <= 2
     if backend != "mosaic" or not suits or not can_tile(len(rows), columns, features, itemsize):
-        return reference.matmul(rows, weights, scales, dtype)[None]
+        return reference.matmul(rows, weights, scales, dtype, activation)[None]
     splits = _MOST_SPLITS if split and parts == 1 else 1
-    tiling = choose_tiling(len(rows), parts, columns, features, itemsize, splits, count_cores())
-    return implementation(__name__, backend).matmul(rows, weights, scales, dtype, tiling)
+    shape = (len(rows), parts, columns, features, itemsize)
+    tiling = choose_tiling(*shape, splits, count_cores(), jnp.dtype(dtype).itemsize)
+    return implementation(__name__, backend).matmul(
+        rows, weights, scales, dtype, tiling, activation
+    )

@@ -1,9 +1,10 @@
 """The dense matmul in plain XLA: the CPU path, and cuBLAS on a GPU."""
 
-import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
+
+from pallas_kernels.matmul.activation import Activation
 
 type Scales = tuple[Float[Array, "rows"], Float[Array, "parts columns"]] | tuple[()]
 
@@ -13,6 +14,7 @@ def matmul(
     weights: Float[Array, "parts columns features"],
     scales: Scales,
     dtype: DTypeLike,
+    activation: Activation,
 ) -> Float[Array, "rows columns"]:
     # By default a GPU rounds float32 operands to 10 bits.
     precision = "highest" if rows.dtype == jnp.float32 else None
@@ -22,4 +24,4 @@ def matmul(
     out = out.reshape(len(rows), *weights.shape[:-1])
     if scales:
         out *= scales[0][:, None, None] * scales[1][None]
-    return (jax.nn.silu(out[:, 0]) * out[:, 1] if len(weights) == 2 else out[:, 0]).astype(dtype)
+    return activation.in_xla(jnp.unstack(out, axis=1)).astype(dtype)

@@ -1,10 +1,11 @@
-"""How the dense matmul is cut into blocks, chosen by a model of its time."""
+"""How a matmul is cut into blocks. For a dense one, a model of its time chooses."""
 
 import functools
 import itertools
 import math
 from typing import NamedTuple
 
+PIECE = 8  # Mosaic copies rows in runs of this many.
 _SHARED_BYTES = 226 * 1024
 _SPAN_BYTES = 128  # Of a row, in one fetch: what the swizzle covers.
 _MOST_STAGES = 8
@@ -36,12 +37,19 @@ class Tiling(NamedTuple):
 
 
 def can_tile(rows: int, columns: int, features: int, itemsize: int) -> bool:
-    return rows % 8 == columns % 8 == features * itemsize % _SPAN_BYTES == 0
+    return rows % PIECE == columns % PIECE == features * itemsize % (_SPAN_BYTES // 2) == 0
 
 
 @functools.cache
 def choose_tiling(
-    rows: int, parts: int, columns: int, features: int, itemsize: int, most_splits: int, cores: int
+    rows: int,
+    parts: int,
+    columns: int,
+    features: int,
+    itemsize: int,
+    most_splits: int,
+    cores: int,
+    out_itemsize: int = 2,
 ) -> Tiling:
     def microseconds(tiling: Tiling) -> float:
         height, width = max(tiling.rows, 64), parts * tiling.columns
@@ -56,20 +64,35 @@ def choose_tiling(
     heights = [height for height in (128, 256) if height <= rows] or [min(rows, 64)]
     widths = range(8, min(columns, 256) + 1, 8)
     shapes = itertools.product(heights, widths, range(1, most_splits + 1))
-    fitting = (_fit(*shape, parts, features, itemsize) for shape in shapes)
+    fitting = (_fit(*shape, parts, features, itemsize, out_itemsize) for shape in shapes)
     return min(filter(None, fitting), key=microseconds)
 
 
+def widest_tiling(rows: int, parts: int, columns: int, features: int, itemsize: int) -> Tiling:
+    """In few blocks of equal width, since each fetches the rows again."""
+    blocks = -(-parts * columns // 256)
+    tiling = _fit(rows, -(-columns // (8 * blocks)) * 8, 1, parts, features, itemsize, 2)
+    assert tiling is not None
+    return tiling
+
+
 def _fit(
-    rows: int, columns: int, splits: int, parts: int, features: int, itemsize: int
+    rows: int,
+    columns: int,
+    splits: int,
+    parts: int,
+    features: int,
+    itemsize: int,
+    out_itemsize: int,
 ) -> Tiling | None:
     """With the buffers that shared memory has room for, if the sums fit in registers."""
-    height, width, depth = max(rows, 64), parts * columns, _SPAN_BYTES // itemsize
+    height, width = max(rows, 64), parts * columns
+    depth = math.gcd(features, _SPAN_BYTES // itemsize)
     if rows <= 64 and width <= 96 and features % (2 * depth) == 0:
         depth *= 2  # Longer reads of each row get more of the memory's bandwidth.
     if width > (192 if rows == 256 else 304) or splits > features // depth:
         return None
-    stage_bytes, column_bytes = (height + width) * depth * itemsize, height * 2
+    stage_bytes, column_bytes = (height + width) * depth * itemsize, height * out_itemsize
     stages = min((_SHARED_BYTES - 32 * column_bytes) // stage_bytes, _MOST_STAGES)
     widest = (_SHARED_BYTES - stages * stage_bytes) // column_bytes // 16 * 16
     pieces = -(-columns // widest)

@@ -5,10 +5,19 @@ from jaxtyping import Array, Float
 from pallas_kernels.backends import Backend, implementation
 from pallas_kernels.norm.reference import FLOAT8, Rounded, rms_norm, to_float8
 
-__all__ = ["FLOAT8", "Rounded", "add_and_norm", "rms_norm", "round_rows", "to_float8"]
+__all__ = [
+    "FLOAT8",
+    "Rounded",
+    "add_and_norm",
+    "fits_a_warpgroup",
+    "rms_norm",
+    "round_rows",
+    "to_float8",
+]
 
 _THREADS = 128
 _LONGEST_ROW = 160 * _THREADS  # A program holds its row in registers.
+_LONGEST_SHORT_ROW = 72 * 32  # Of which a program holds four.
 
 type Rows = Float[Array, "rows features"]
 
@@ -28,10 +37,17 @@ def add_and_norm(
 
 
 def round_rows(rows: Rows, *, backend: Backend) -> Rounded:
+    count, features = rows.shape
+    if backend == "mosaic" and count % 4 == features % 64 == 0 and features <= _LONGEST_SHORT_ROW:
+        return implementation(__name__, backend).round_short_rows(rows)
     return implementation(__name__, _backend_for(rows, backend)).round_rows(rows)
 
 
 def _backend_for(rows: Rows, backend: Backend) -> Backend:
     """Only Mosaic has a kernel, since XLA's own are nearly as fast."""
-    suits = rows.shape[1] % (2 * _THREADS) == 0 and rows.shape[1] <= _LONGEST_ROW
-    return "mosaic" if backend == "mosaic" and suits else "xla"
+    return "mosaic" if backend == "mosaic" and fits_a_warpgroup(rows) else "xla"
+
+
+def fits_a_warpgroup(rows: Rows) -> bool:
+    """Whether a Mosaic program can share one of these rows evenly among its threads."""
+    return rows.shape[1] % (2 * _THREADS) == 0 and rows.shape[1] <= _LONGEST_ROW

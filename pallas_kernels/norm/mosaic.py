@@ -1,4 +1,4 @@
-"""The work on each row in Pallas Mosaic GPU: one warpgroup to a row."""
+"""The work on each row in Pallas Mosaic GPU: one warpgroup to a row, or a warp to a short one."""
 
 import functools
 import math
@@ -8,10 +8,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
-from pallas_kernels.mosaic_parts import Index, Ref, load
+from pallas_kernels.mosaic_parts import LANES, WARPS, Index, Ref, across, load, load_row, warp_rows
 from pallas_kernels.norm.reference import FLOAT8, Rounded, scale_for
 
 type Rows = Float[Array, "rows features"]
@@ -26,9 +27,9 @@ def add_and_norm(
     float8: bool,
 ) -> tuple[Rows, Rows | Rounded]:
     def kernel(row: Index, rows_ref: Ref, updates_ref: Ref, scale_ref: Ref, *out: Ref) -> None:
-        total, weights = _read(rows_ref.at[row]), _read(scale_ref)
+        total, weights = load_row(rows_ref.at[row]), load_row(scale_ref)
         for split in range(0 if updates is None else len(updates)):
-            total += _read(updates_ref.at[split, row])
+            total += load_row(updates_ref.at[split, row])
         out[0][row] = narrow = total.astype(rows.dtype)
         total = narrow.astype(jnp.float32)
         normed = total * lax.rsqrt((total * total).sum() * (1 / len(total)) + epsilon) * weights
@@ -47,9 +48,22 @@ def add_and_norm(
 @jax.jit
 def round_rows(rows: Rows) -> Rounded:
     def kernel(row: Index, rows_ref: Ref, *out: Ref) -> None:
-        _store_rounded(row, _read(rows_ref.at[row]), *out)
+        _store_rounded(row, load_row(rows_ref.at[row]), *out)
 
     return Rounded(*_for_each_row("round_rows", kernel, _rounded_types(rows), rows))
+
+
+@jax.jit
+def round_short_rows(rows: Rows) -> Rounded:
+    layout = warp_rows(math.gcd(rows.shape[1] // LANES, 8))
+
+    def kernel(program: Index, rows_ref: Ref, values_ref: Ref, scales_ref: Ref) -> None:
+        own = pl.ds(program * WARPS, WARPS)
+        values = load(rows_ref.at[own], layout).astype(jnp.float32)
+        scales_ref[own] = scales = scale_for(jnp.abs(values).max(axis=1))
+        values_ref[own] = (values * across(1 / scales, values)).astype(FLOAT8)
+
+    return Rounded(*_for_each_row("round_rows", kernel, _rounded_types(rows), rows, at_once=WARPS))
 
 
 def _rounded_types(rows: Rows) -> tuple[jax.ShapeDtypeStruct, ...]:
@@ -63,18 +77,17 @@ def _store_rounded(
     values_ref[row] = (values * (1 / scale)).astype(FLOAT8)
 
 
-def _read(ref: Ref) -> Float[Array, "features"]:
-    layout = plgpu.Layout.WG_STRIDED(ref.shape, vec_size=math.gcd(ref.shape[0] // 128, 8))
-    return load(ref, layout).astype(jnp.float32)
-
-
 def _for_each_row(
-    name: str, kernel: Callable[..., None], results: Any, *inputs: Float[Array, "..."]
+    name: str,
+    kernel: Callable[..., None],
+    results: Any,
+    *inputs: Float[Array, "..."],
+    at_once: int = 1,
 ) -> Any:
     return plgpu.kernel(
         lambda *refs: kernel(lax.axis_index("row"), *refs),
         out_type=results,
-        grid=(len(inputs[0]),),
+        grid=(len(inputs[0]) // at_once,),
         grid_names=("row",),
         kernel_name=name,
         compiler_params=plgpu.CompilerParams(approx_math=True),

@@ -13,6 +13,7 @@ import pytest
 
 import jetjax
 from jetjax import Engine, EngineConfig, GenerationConfig
+from jetjax.bench.workloads import GEMMA_26B
 from jetjax.engine.sizing import ResolvedConfig
 from jetjax.model.attention import Selection
 from pallas_kernels.attention import mosaic_long_spans
@@ -37,7 +38,7 @@ MODELS = {
 LOGPROB_TOLERANCE = 0.1
 
 
-def run(params, backend):
+def run(params, backend, cache_dtype=None):
     rng = np.random.default_rng(0)
     prompts = [rng.integers(0, 9_999, length) for length in rng.integers(1, 300, 24)]
     # The order of reveals is left to the seed, so only a near tie in a draw can part two runs.
@@ -49,7 +50,7 @@ def run(params, backend):
         for i in range(len(prompts))
     ]
     limits = EngineConfig(backend=backend, num_pages=160, max_step_tokens=256, max_sequences=8)
-    with Engine(params, limits) as engine:
+    with Engine(params, dataclasses.replace(limits, cache_dtype=cache_dtype)) as engine:
         assert engine.stats.backend == backend
         return engine.generate(prompts, configs)
 
@@ -65,6 +66,47 @@ def test_a_generation_agrees_with_the_xla_backend(family, backend):
     assert [got.steps for got in completions] == [want.steps for want in expected]
     # A near tie in a router can send a token to another expert, which is more than rounding.
     assert_close(completions, expected, quantile=0.95 if params.config.experts else 1)
+
+
+@pytest.mark.parametrize("backend", ["mosaic", "triton"])
+@pytest.mark.parametrize("family", ["sdar", "dream"])
+def test_a_float8_cache_agrees_with_the_xla_backend(family, backend):
+    require_backend(backend)
+    heads = {"num_attention_heads": 16, "num_key_value_heads": 4}
+    params = jetjax.init(MODELS[family] | heads, dtype="bfloat16")
+    weights = jax.tree.map_with_path(
+        lambda path, w: (
+            jax.random.normal(jax.random.key(0), w.shape, w.dtype) / 2
+            if path[-1].key == "qkv_bias"
+            else w
+        ),
+        params.weights,
+    )
+    params = dataclasses.replace(params, weights=weights)
+    assert_close(run(params, backend, "fp8"), run(params, "xla", "fp8"))
+
+
+@pytest.mark.parametrize("cache_dtype", [None, "fp8"])
+def test_diffusion_gemma_agrees_with_the_xla_backend_past_its_window(cache_dtype):
+    require_backend("mosaic")
+    kinds = {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"]}
+    sizes = {"vocab_size": 10_240, "hidden_size": 512, "sliding_window": 128}
+    params = jetjax.init(GEMMA_26B | EXPERTS | kinds | sizes, dtype="bfloat16")
+    weights = jax.tree.map_with_path(  # Its scores have no scale but this.
+        lambda path, w: w / 16 if path[-1].key == "query_norm" else w, params.weights
+    )
+    params = dataclasses.replace(params, weights=weights)
+    prompts = [np.random.default_rng(n).integers(0, 9_999, 5 + 23 * n) for n in range(24)]
+    cfg = GenerationConfig(max_tokens=32, block_length=16, denoising_steps=1, seed=0)
+
+    def generate(backend):
+        limits = EngineConfig(
+            backend=backend, num_pages=160, max_step_tokens=256, cache_dtype=cache_dtype
+        )
+        with Engine(params, limits) as engine:
+            return engine.generate(prompts, cfg)
+
+    assert_close(generate("mosaic"), generate("xla"), quantile=0.95)
 
 
 @pytest.mark.parametrize("family", ["sdar", "dream"])
@@ -180,10 +222,13 @@ def test_revisions_guidance_holes_and_options_agree_with_replay(backend):
     np.testing.assert_allclose(jetjax.replay(params, batch), batch.logprobs, atol=LOGPROB_TOLERANCE)
 
 
-def test_float8_stays_near_its_own_reference():
-    require_backend("mosaic")
-    params = jetjax.init(MODELS["sdar"], dtype="bfloat16", quantize="fp8")
-    batch = jetjax.ReplayBatch.from_completions(run(params, "mosaic"))
+@pytest.mark.parametrize(
+    ("family", "backend"), [("sdar", "mosaic"), ("sdar_moe", "mosaic"), ("sdar_moe", "triton")]
+)
+def test_float8_stays_near_its_own_reference(family, backend):
+    require_backend(backend)
+    params = jetjax.init(MODELS[family], dtype="bfloat16", quantize="fp8")
+    batch = jetjax.ReplayBatch.from_completions(run(params, backend))
     errors = np.abs(jetjax.replay(params, batch) - batch.logprobs)[np.asarray(batch.mask)]
     # A difference in the last bit of bfloat16 can round to another float8.
     print(f"errors of {errors.mean():.3f} on average, and up to {errors.max():.3f}")

@@ -136,13 +136,17 @@ def test_damaged_params_are_named(sdar):
     [
         ("9.0", {}, "new", "mosaic", "Hopper"),
         ("9.0", {"dtype": "float32"}, "new", "triton", "not float32"),
-        ("9.0", {"head_dim": 32}, "new", "triton", "not 32"),
+        ("9.0", {"head_dims": (32,)}, "new", "triton", "not 32"),
         ("9.0", {"page_size": 4}, "new", "triton", "page_size"),
+        ("9.0", {"head_dims": (256, 512), "float8_cache": True}, "new", "mosaic", "Hopper"),
+        ("9.0", {"page_size": 16, "float8_cache": True}, "new", "triton", "multiple of 64"),
+        ("9.0", {"head_dims": (256,), "float8_cache": True, "biased": True}, "new", "xla", "bias"),
+        ("8.0", {"head_dims": (256, 512)}, "new", "xla", "not 256"),
         ("8.0", {}, "new", "triton", "mosaic needs a Hopper GPU"),
         ("12.0", {}, "new", "triton", "mosaic needs a Hopper GPU"),
         ("8.0", {}, None, "xla", "needs jax-triton"),
         ("8.0", {}, "old", "xla", "triton 3.7"),
-        ("8.0", {"head_dim": 80}, "new", "xla", "not 80"),
+        ("8.0", {"head_dims": (80,)}, "new", "xla", "not 80"),
         ("7.5", {}, "new", "xla", "Ampere"),
         ("gfx90a", {}, "new", "xla", "NVIDIA"),
     ],
@@ -153,7 +157,7 @@ def test_the_choice_of_backend(monkeypatch, capability, change, triton, backend,
     )
     monkeypatch.setitem(sys.modules, "jax_triton.triton_lib", bridge)
     card = SimpleNamespace(platform="gpu", compute_capability=capability, device_kind="card")
-    problem = backends.Problem("bfloat16", 128, 4, 64)._replace(**change)
+    problem = backends.Problem("bfloat16", (128,), 4, 64)._replace(**change)
     choice = backends.choose_backend("auto", card, problem)
     assert choice.backend == backend
     assert reason in choice.reason

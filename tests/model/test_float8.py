@@ -13,9 +13,9 @@ from jetjax.model.experts import run_experts
 from jetjax.model.float8 import round_to_float8
 from jetjax.model.params import plan_weights
 from jetjax.model.sharding import Placement
-from jetjax.model.shards import WHOLE
 from jetjax.model.weights import weight_names
 from jetjax.samplers import EntropyRenoise
+from pallas_kernels.norm import to_float8
 from tests.helpers import (
     GOLDEN,
     assert_same,
@@ -127,7 +127,15 @@ def test_each_expert_takes_its_own_scales_and_an_idle_one_changes_nothing(ways):
     chosen = np.array([rng.permutation(count - 1)[:2] for _ in x])
     x[-1], chosen[-1] = np.nan, -1  # Padding.
     inputs = (jnp.asarray(x), jnp.asarray(chosen), jnp.full((9, 2), 0.5))
-    expected, _ = run_experts(*inputs, widened(params).weights["layer_0"], WHOLE, "xla")
+
+    def rounded(rows, shards=1):
+        values, scales = to_float8(rows.reshape(*rows.shape[:-1], shards, -1))
+        return (np.float32(values) * np.float32(scales)[..., None]).reshape(rows.shape)
+
+    wide = jax.device_get(widened(params).weights["layer_0"])
+    gate, up = np.einsum("tf,tkpcf->ptkc", rounded(x), wide["experts_gate_up"][chosen])
+    inner = rounded(gate / (1 + np.exp(-gate)) * up, ways.get("tensor", 1))
+    expected = np.einsum("tkc,tkfc->tf", inner, wide["experts_down"][chosen]) / 2
 
     layer = {name: w for name, w in layer.items() if name.startswith("experts_")}
     for name in ("experts_gate_up_scale", "experts_down_scale"):

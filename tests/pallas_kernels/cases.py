@@ -4,8 +4,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pallas_kernels.attention import Layout, cut_tiles
+from pallas_kernels.attention import Biases, Float8Pages, Layout, cut_tiles
 from pallas_kernels.grouped_matmul import grouped_matmul, sort_into_tiles
+from pallas_kernels.matmul import Activation
+from pallas_kernels.norm import to_float8
 from pallas_kernels.rejection import Drafts, Target
 from pallas_kernels.remask import RowSettings
 from pallas_kernels.remask.chunk import CHUNK
@@ -90,10 +92,37 @@ def make_case(spans, *, dtype, kv_heads=1, group=4, head_dim=64, page_size=64, p
     return jnp.asarray(queries, dtype), jnp.asarray(pages, dtype), layout
 
 
+def in_float8(queries, pages, layout, *, biased):
+    """The case with a float8 cache, and then the pages that it stands for, in float64."""
+    rng, (count, kv_heads, _, page_size, head_dim) = np.random.default_rng(1), pages.shape
+    sizes = 2.0 ** rng.uniform(-3, 0, (*pages.shape[:-1], 1))  # So that each has its own scale.
+    values, scales = jax.jit(to_float8)(np.float32(pages) * np.float32(sizes))
+    wide, positions, biases = np.float64(values) * np.float64(scales)[..., None], None, None
+    if biased:
+        positions = rng.integers(0, 30_000, (count, kv_heads, 1, page_size, 1), np.int32)
+        frequencies = np.float32(1e6 ** -np.linspace(0, 1, head_dim // 2))
+        biases = Biases(*np.float32(rng.normal(0, 0.5, (2, kv_heads, head_dim))), frequencies)
+        first, second = np.split(biases.keys[:, None], 2, axis=-1)
+        angles = np.float64(np.float32(positions[:, :, 0]) * frequencies)
+        turned = (first + 1j * second) * np.exp(1j * angles)
+        wide[:, :, 0] += np.concatenate([turned.real, turned.imag], axis=-1)
+        wide[:, :, 1] += biases.values[:, None]
+    return (queries, Float8Pages(values, scales[..., None], positions), layout, biases), wide
+
+
+def sliding(start, end, window):
+    """Causal tokens that each see the latest `window` keys."""
+    return [(0, max(p + 1 - window, 0), p + 1) for p in range(start, end)]
+
+
 MIXED = [block_causal(196, 200, 4), block_causal(0, 36, 4), block_causal(60, 68, 4)]
 
 
-def products(backend, tokens, weights, groups):
+def products(backend, tokens, weights, groups, *, float8=False, gelu=False):
     tiling = sort_into_tiles(groups, len(weights), backend=backend)
-    out = grouped_matmul(tokens[tiling.source], weights, tiling.tiles, backend=backend)
+    operands, scales = (tokens[tiling.source], weights), ()
+    if float8:
+        operands, scales = zip(*map(to_float8, operands), strict=True)
+    options = {"dtype": tokens.dtype, "backend": backend, "activation": Activation(gelu)}
+    out = grouped_matmul(*operands, tiling.tiles, scales, **options)
     return out.at[tiling.place].get(mode="fill", fill_value=0)

@@ -40,7 +40,7 @@ def interpret_triton(kernel, *arrays, out, grid, num_stages=None, **constants):
 
 def add_product(total, left, right_ref):
     """Mosaic's interpreter takes no operand of wgmma in registers."""
-    return total + jnp.dot(left, right_ref[...], preferred_element_type=jnp.float32)
+    return total + jnp.dot(left[...], right_ref[...], preferred_element_type=jnp.float32)
 
 
 @pytest.fixture(

@@ -7,7 +7,7 @@ import pytest
 
 from pallas_kernels.attention import mosaic, paged_attention, write_pages
 from tests.conftest import ON_GPU
-from tests.pallas_kernels.cases import MIXED, block_causal, make_case
+from tests.pallas_kernels.cases import MIXED, block_causal, in_float8, make_case, sliding
 
 TOLERANCE = {"float32": 1e-5, "float16": 3e-3, "bfloat16": 2e-2}
 
@@ -42,10 +42,13 @@ def usable_dtype(backend, dtype):
     return "float32" if backend == "triton" and dtype == "bfloat16" and not ON_GPU else dtype
 
 
-def check(backend, spans, dtype="bfloat16", **shape):
+def check(backend, spans, dtype="bfloat16", cache=None, **shape):
     dtype = usable_dtype(backend, dtype)
     case = make_case(spans, dtype=dtype, **shape)
-    expected = dense_attention(*case, spans)
+    queries, pages, layout = case
+    if cache:
+        case, pages = in_float8(*case, biased=cache == "biased")
+    expected = dense_attention(queries, pages, layout, spans)
     np.testing.assert_allclose(attend(backend, *case), expected, atol=TOLERANCE[dtype], rtol=0)
 
 
@@ -92,6 +95,37 @@ def test_branches_see_the_prefix_and_themselves(backend):
     check(backend, [branches(58, 3, 4), branches(0, 3, 40)[-44:]], group=2)
 
 
+@pytest.mark.parametrize(
+    ("cache", "head_dim", "page_size"),
+    [("fp8", 128, 64), pytest.param("biased", 64, 128, marks=pytest.mark.slow)],
+)
+def test_a_float8_cache(backend, cache, head_dim, page_size):
+    check(backend, MIXED[::2], cache=cache, kv_heads=2, head_dim=head_dim, page_size=page_size)
+
+
+@pytest.mark.parametrize(
+    ("head_dim", "group", "cache"),
+    [
+        (256, 2, None),
+        *(
+            pytest.param(*each, marks=pytest.mark.slow)
+            for each in [(64, 2, None), (512, 8, None), (256, 2, "fp8"), (512, 8, "fp8")]
+        ),
+    ],
+)
+def test_windows_and_large_heads(backend, head_dim, group, cache):
+    if backend == "triton" and head_dim > 128:
+        pytest.skip("Triton's heads end at 128")
+    canvas = [(0, 130, 210)] * 12
+    check(
+        backend,
+        [sliding(186, 198, 60) + canvas, sliding(0, 5, 3)],
+        cache=cache,
+        head_dim=head_dim,
+        group=group,
+    )
+
+
 @pytest.fixture(params=["short spans", "long spans"])
 def large_mosaic(request, backend, monkeypatch):
     """Each kernel that a large batch gets, on a batch small enough to interpret."""
@@ -120,6 +154,25 @@ def test_mosaics_large_batches_in_other_shapes(large_mosaic, dtype, head_dim, gr
     check(large_mosaic, spans, dtype, padding=40, **shape)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("cache", "head_dim"), [("fp8", 128), ("fp8", 64), ("biased", 128)])
+def test_mosaics_large_batches_in_float8(large_mosaic, cache, head_dim):
+    spans = [*MIXED, [], block_causal(24, 96, 4), sliding(300, 304, 70)]
+    check(large_mosaic, spans, cache=cache, kv_heads=2, head_dim=head_dim, padding=5)
+
+
+@pytest.mark.parametrize(
+    "group", [7, *(pytest.param(group, marks=pytest.mark.slow) for group in (1, 8, 48))]
+)
+def test_mosaics_half_tiles_over_a_float8_cache_take_any_group(backend, monkeypatch, group):
+    if backend != "mosaic":
+        pytest.skip("only Mosaic halves its tiles")
+    monkeypatch.setattr(mosaic, "count_splits", lambda *_: 1)
+    tokens = 64 // group + 2  # A whole tile and a part of one.
+    spans = [block_causal(70, 70 + tokens, 1), block_causal(0, 2, 2)]
+    check(backend, spans, cache="fp8", group=group, padding=1)
+
+
 def test_mosaics_large_batches_keep_a_non_finite_value_to_those_that_see_it(large_mosaic):
     check_non_finite(large_mosaic, group=2, padding=32)
 
@@ -139,20 +192,25 @@ def test_float32_is_not_rounded(backend):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize(
+    ("dtype", "cache"), [("bfloat16", None), ("float16", None), ("bfloat16", "fp8")]
+)
 @pytest.mark.parametrize("head_dim", [64, 128])
-def test_a_batch_that_fills_the_card(backend, dtype, head_dim):
+def test_a_batch_that_fills_the_card(backend, dtype, cache, head_dim):
     lengths = 4 * np.random.default_rng(1).integers(2, 150, 48)
     spans = [block_causal(end - 4 * (1 + i % 2), end, 4) for i, end in enumerate(lengths)]
-    check(backend, [*spans, block_causal(0, 100, 4)], dtype, kv_heads=8, head_dim=head_dim)
+    check(backend, [*spans, block_causal(0, 100, 4)], dtype, cache, kv_heads=8, head_dim=head_dim)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("kv_heads", "group", "head_dim"), [(8, 4, 128), (16, 2, 64)])
-def test_prompts_that_fill_the_card(backend, kv_heads, group, head_dim):
+@pytest.mark.parametrize("cache", [None, "fp8"])
+def test_prompts_that_fill_the_card(backend, cache, kv_heads, group, head_dim):
     spans = [block_causal(0, length, 4) for length in (700, 16, 260, 420, 52)]
     spans += [block_causal(300, 600, 4), *(block_causal(n, n + 4, 4) for n in range(0, 640, 32))]
-    check(backend, spans, kv_heads=kv_heads, group=group, head_dim=head_dim, padding=220)
+    check(
+        backend, spans, cache=cache, kv_heads=kv_heads, group=group, head_dim=head_dim, padding=220
+    )
 
 
 def test_a_non_finite_value_spoils_only_the_tokens_that_see_it(backend):

@@ -6,16 +6,20 @@ import numpy as np
 import pytest
 
 from pallas_kernels.grouped_matmul import sort_into_tiles
+from pallas_kernels.norm import to_float8
 from tests.conftest import ON_GPU
 from tests.pallas_kernels.cases import products
 
 TOLERANCE = {"float32": 1e-5, "float16": 0.004, "bfloat16": 0.03}
 
 
-def plainly(tokens, weights, groups, xp=np):
+def plainly(tokens, weights, groups, xp=np, gelu=False):
     every = xp.einsum("tf,gpcf->ptgc", tokens, weights)
     first, *second = every[:, np.arange(len(groups))[:, None], groups % len(weights)]
-    product = first / (1 + xp.exp(-first)) * second[0] if second else first
+    gate = 1 / (1 + xp.exp(-first))
+    if gelu:
+        gate = (1 + xp.tanh(np.sqrt(2 / np.pi) * (first + 0.044715 * first**3))) / 2
+    product = first * gate * second[0] if second else first
     return xp.where(((groups >= 0) & (groups < len(weights)))[..., None], product, 0)
 
 
@@ -29,9 +33,14 @@ def make_case(tokens, shape, dtype, choices=2):
     return jnp.asarray(rows, dtype), jnp.asarray(weights, dtype), groups
 
 
-def check(backend, tokens, weights, groups):
-    got = jax.jit(functools.partial(products, backend))(tokens, weights, groups)
-    expected = plainly(np.float64(tokens), np.float64(weights), groups)
+def check(backend, tokens, weights, groups, *, float8=False, gelu=False):
+    def exact(array):
+        values, scales = jax.jit(to_float8)(array)
+        return np.float64(values) * np.float64(scales)[..., None] if float8 else np.float64(array)
+
+    run = functools.partial(products, backend, float8=float8, gelu=gelu)
+    got = jax.jit(run)(tokens, weights, groups)
+    expected = plainly(exact(tokens), exact(weights), groups, gelu=gelu)
     tolerance = TOLERANCE[tokens.dtype.name]
     np.testing.assert_allclose(np.float64(got), expected, atol=tolerance, rtol=tolerance)
 
@@ -45,11 +54,20 @@ def test_against_float64(backend, tokens, shape):
     check(backend, *make_case(tokens, shape, dtype))
 
 
+@pytest.mark.parametrize(("shape", "gelu"), [((4, 2, 160, 256), True), ((3, 1, 64, 192), False)])
+def test_float8_and_gelu(backend, shape, gelu):
+    tokens, weights, groups = make_case(70, shape, "bfloat16")
+    sizes = jnp.linspace(0.1, 2, len(tokens), dtype="bfloat16")[:, None]
+    check(backend, tokens * sizes, weights, groups, float8=True, gelu=gelu)
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize(
+    ("dtype", "float8"), [("bfloat16", False), ("float16", False), ("bfloat16", True)]
+)
 @pytest.mark.parametrize(("tokens", "shape"), [(48, (16, 2, 768, 2048)), (600, (16, 1, 2048, 768))])
-def test_experts_of_real_size(backend, tokens, shape, dtype):
-    check(backend, *make_case(tokens, shape, dtype, choices=8))
+def test_experts_of_real_size(backend, tokens, shape, dtype, float8):
+    check(backend, *make_case(tokens, shape, dtype, choices=8), float8=float8)
 
 
 @pytest.mark.parametrize("backend", ["xla", "mosaic", "triton"])

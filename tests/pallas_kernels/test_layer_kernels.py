@@ -1,4 +1,4 @@
-"""The kernels that only Mosaic has: the dense product, the norm, and preparing the heads."""
+"""The kernels that only Mosaic has: the dense matmul, the norm, preparing heads, and routing."""
 
 import functools
 import itertools
@@ -13,10 +13,11 @@ from jetjax.model import layer
 from jetjax.model.attention import PagedAttention
 from jetjax.model.rope import Rope, rotate
 from jetjax.model.transformer import Transformer
-from pallas_kernels.attention import Layout, cut_tiles, prepare_heads, write_pages
-from pallas_kernels.matmul import matmul, mosaic
+from pallas_kernels.attention import Layout, cut_tiles, page_shapes, prepare_heads, write_pages
+from pallas_kernels.matmul import Activation, matmul, mosaic
 from pallas_kernels.matmul.tiling import Tiling, choose_tiling
-from pallas_kernels.norm import add_and_norm, rms_norm, round_rows, to_float8
+from pallas_kernels.norm import FLOAT8, add_and_norm, rms_norm, round_rows, to_float8
+from pallas_kernels.routing import Rule, choose_experts, dispatch, reference
 
 MOSAIC = ["mosaic-interpreted", pytest.param("mosaic", marks=pytest.mark.gpu)]
 on_mosaic = pytest.mark.parametrize("backend", MOSAIC, indirect=True)
@@ -58,6 +59,8 @@ def check_product(run, rows, parts, columns, features, dtype="bfloat16", float8=
         ((16, 1, 24, 512), "bfloat16", False),
         ((72, 2, 40, 128), "float16", False),
         ((8, 2, 40, 256), "bfloat16", True),
+        # Its loop is unrolled, so the compiler is free to use the sums too early: see `finished`.
+        pytest.param((8, 1, 768, 256), "bfloat16", False, marks=pytest.mark.gpu),
         ((5, 1, 30, 100), "bfloat16", False),  # Mosaic leaves this one to XLA.
     ],
 )
@@ -110,8 +113,9 @@ def test_add_and_norm(backend, splits, float8):
 
 
 @on_both
-def test_rounding_scales_each_row_and_keeps_zeros_and_faults(backend):
-    rows = normal((4, 512)) * jnp.array([[1e-6], [3e4], [0], [1]], "bfloat16")
+@pytest.mark.parametrize("features", [704, 2560])
+def test_rounding_scales_each_row_and_keeps_zeros_and_faults(backend, features):
+    rows = normal((4, features)) * jnp.array([[1e-6], [3e4], [0], [1]], "bfloat16")
     rounded = jax.jit(functools.partial(round_rows, backend=backend))(rows.at[3, 7].set(jnp.inf))
     restored = wide(rounded.values.astype("float32") * rounded.scales[:, None])
     assert_near(restored[:2], wide(rows[:2]), 0.04)
@@ -122,22 +126,91 @@ def test_rounding_scales_each_row_and_keeps_zeros_and_faults(backend):
 
 @on_mosaic
 @pytest.mark.parametrize(
-    ("kv_heads", "group", "head_dim", "normed"), [(8, 4, 128, True), (4, 1, 64, False)]
+    ("kv_heads", "group", "head_dim", "normed"), [(8, 4, 128, 2), (4, 1, 64, 0), (4, 2, 256, 3)]
 )
 def test_preparing_heads_equals_norm_rotation_and_write(backend, kv_heads, group, head_dim, normed):
     heads = normal((3, kv_heads, group + 2, head_dim)).at[2, 1, -1, 5].set(jnp.inf)
-    norms = tuple(normal((2, head_dim))) if normed else ()
+    norms = tuple(normal((normed, head_dim)))
     rotation = Rope().rotation(jnp.array([0, 900, 7]), head_dim)
     pages, slots = normal((3, kv_heads, 2, 8, head_dim)), jnp.array([9, 24, 23])  # 24 is padding.
 
-    *pair, values = jnp.split(heads.astype("float32"), [group, group + 1], axis=2)
-    if normed:
-        pair = [rms_norm(*each, 0.1) for each in zip(pair, norms, strict=True)]
+    parts = jnp.split(heads.astype("float32"), [group, group + 1], axis=2)
+    *pair, values = [*map(functools.partial(rms_norm, epsilon=0.1), parts, norms), *parts[normed:]]
     queries, keys = (rotate(each, rotation) for each in pair)
     expected = queries, write_pages(pages.astype("float32"), keys[:, :, 0], values[:, :, 0], slots)
     got = prepare_heads(heads, norms, 0.1, rotation, pages, slots)
     for one, other in zip(got, expected, strict=True):
         np.testing.assert_allclose(wide(one), other, rtol=2**-8, atol=1e-5)
+
+
+@on_mosaic
+@pytest.mark.parametrize(
+    ("head_dim", "biased"), [(128, False), pytest.param(64, True, marks=pytest.mark.slow)]
+)
+def test_preparing_heads_rounds_to_float8_as_a_plain_write_does(backend, head_dim, biased):
+    sizes = normal((3, 4, 3, 1), scale=30)
+    heads = (normal((3, 4, 3, head_dim)) * sizes).at[2, 1, -1, 5].set(jnp.inf)
+    positions, slots = jnp.array([5, 900, 7]), jnp.array([9, 24, 23])  # 24 is padding.
+    rotation = Rope().rotation(positions, head_dim)
+    empty = jax.tree.map(jnp.zeros_like, page_shapes((3, 4, 2, 8, head_dim), FLOAT8, biased=biased))
+    keys = rotate(heads[:, :, 1:2].astype("float32"), rotation)[:, :, 0]
+    expected = write_pages(empty, keys, heads[:, :, 2].astype("float32"), slots, positions)
+    _, got = prepare_heads(heads, (), 0.1, rotation, empty, slots, positions)
+    np.testing.assert_array_equal(got.positions, expected.positions)
+    np.testing.assert_allclose(got.scales, expected.scales, rtol=1e-5)
+    assert np.isnan(got.scales).sum() == 1
+    differs = (wide(got.values) != wide(expected.values)) & np.isfinite(got.scales)
+    assert differs.sum() <= 2  # A tie may round either way.
+
+
+@on_both
+@pytest.mark.parametrize(("parts", "dtype"), [(2, "bfloat16"), (1, "float32")])
+def test_a_product_with_gelu_or_a_cap(backend, parts, dtype):
+    rows, weights = normal((16, 128)), normal((parts, 40, 128), scale=0.2)
+    activation = Activation(gelu=True) if parts == 2 else Activation(cap=3)
+    run = functools.partial(matmul, dtype=dtype, backend=backend, activation=activation)
+    first, *second = wide(rows) @ wide(weights).swapaxes(1, 2)
+    expected = jax.nn.gelu(first) * second[0] if second else 3 * np.tanh(first / 3)
+    assert_near(jax.jit(run)(rows, weights)[0], expected, 8e-3 if second else 1e-5)
+
+
+@on_mosaic
+@pytest.mark.parametrize(
+    ("experts", "biased", "rule"),
+    [(128, False, Rule(8, True)), (64, False, Rule(3, False)), (256, True, Rule(8, True, 8, 4))],
+)
+def test_the_choice_of_experts_is_the_references_with_ties_too(backend, experts, biased, rule):
+    scores = normal((8, experts), "float32").at[1].set(0).at[2, 5::9].set(3)
+    bias = (normal((experts,), "float32") > 0) / 4 if biased else None
+    (chosen, shares), (expected, their_shares) = (
+        choose_experts(scores, bias, rule, backend=each) for each in (backend, "xla")
+    )
+    np.testing.assert_array_equal(chosen, expected)
+    np.testing.assert_allclose(shares, their_shares, rtol=1e-5)
+
+
+@on_mosaic
+@pytest.mark.parametrize(
+    ("tokens", "choices", "experts", "float8"),
+    [
+        (36, 2, 5, True),
+        pytest.param(70, 3, 40, False, marks=pytest.mark.slow),
+        *(pytest.param(n, 8, 128, n == 640, marks=pytest.mark.gpu) for n in (32, 640, 8192)),
+    ],
+)
+def test_dispatch_gives_the_references_tiles_and_rows(backend, tokens, choices, experts, float8):
+    # Expert 0 gets every token and expert 1 none, and some choices name no expert.
+    rng, others = np.random.default_rng(0), [-1, *range(2, experts + 1)]
+    chosen = np.int32([[*rng.choice(others, choices - 1, False), 0] for _ in range(tokens)])
+    x = normal((tokens, 256))
+    got = jax.device_get(dispatch(x, chosen, experts, float8=float8, backend=backend))
+    expected = reference.dispatch(x, jnp.asarray(chosen), experts, False, backend)
+    np.testing.assert_array_equal(got.tiles.table, expected.tiles.table)
+    np.testing.assert_array_equal(got.place, expected.place)
+    assert got.hit == expected.hit
+    used = got.place[(chosen >= 0) & (chosen < experts)]
+    rows = wide(got.rows.values[used]) * got.rows.scales[used, None] if float8 else got.rows[used]
+    assert_near(rows, wide(expected.rows)[used], 0.04 if float8 else 1e-9)
 
 
 @on_mosaic

@@ -1,6 +1,7 @@
 """The GPU kernels are lowered and compiled for their cards, on any machine."""
 
 import functools
+import itertools
 import os
 
 import jax
@@ -8,21 +9,23 @@ import jax.numpy as jnp
 import pytest
 
 from jetjax import ModelConfig
-from jetjax.bench.workloads import SDAR_4B
+from jetjax.bench.workloads import SDAR_4B, WORKLOADS
 from jetjax.model.attention import PagedAttention, Selection
 from jetjax.model.float8 import float8_shapes
 from jetjax.model.transformer import Transformer
 from jetjax.model.weights import weight_shapes
 from pallas_kernels import rejection, triton_launch
-from pallas_kernels.attention import Layout, mosaic, paged_attention
+from pallas_kernels.attention import Float8Pages, Layout, mosaic, page_shapes, paged_attention
 from pallas_kernels.remask import draw, find_cut
 from tests.helpers import output_of_python
 from tests.pallas_kernels import cases
-from tests.pallas_kernels.cases import MIXED, block_causal, make_case, make_settings
+from tests.pallas_kernels.cases import MIXED, block_causal, in_float8, make_case, make_settings
 
 
-def attention_call(backend, **shape):
-    return functools.partial(paged_attention, backend=backend), make_case(MIXED, **shape)
+def attention_call(backend, cache=None, **shape):
+    case = make_case(MIXED, **shape)
+    case = in_float8(*case, biased=cache == "biased")[0] if cache else case
+    return functools.partial(paged_attention, backend=backend), case
 
 
 def remask_call(backend, dtype, vocab):
@@ -37,10 +40,22 @@ def rejection_call(backend, dtype, vocab):
     return functools.partial(rejection.sample, backend=backend), (*arguments, allowed.astype("i1"))
 
 
-def experts_call(backend, tokens, shape, dtype):
+def experts_call(backend, tokens, shape, dtype, **options):
     shapes = [((tokens, shape[-1]), dtype), (shape, dtype), ((tokens, 8), "int32")]
-    products = functools.partial(cases.products, backend)
+    products = functools.partial(cases.products, backend, **options)
     return products, [jax.ShapeDtypeStruct(*each) for each in shapes]
+
+
+def in_bfloat16(shapes):
+    def narrow(path, leaf):
+        stays = leaf.dtype.itemsize == 1 or path[-1].key.endswith(("_scale", "expert_bias"))
+        return leaf if stays else leaf.update(dtype="bfloat16")
+
+    return jax.tree.map_with_path(narrow, shapes)
+
+
+def layout_of(ids):
+    return Layout(ids[None], jnp.stack([ids] * 4, 1), *[ids] * 3)
 
 
 def lower_for_cuda(function, arguments):
@@ -64,6 +79,21 @@ def test_mosaic_attention_lowers_for_cuda(
     assert ("attend_long_spans" if long else "attend_short_spans") in text
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("long", "head_dim", "cache"),
+    [
+        *itertools.product((False, True), (64, 128), ("fp8", "biased")),
+        *itertools.product([False], (256, 512), (None, "fp8")),
+    ],
+)
+def test_mosaic_attention_lowers_in_float8_and_for_large_heads(monkeypatch, long, head_dim, cache):
+    monkeypatch.setattr(mosaic, "count_splits", lambda *_: 1)
+    monkeypatch.setattr(mosaic, "has_long_spans", lambda *_: long)
+    text = lower_for_cuda(*attention_call("mosaic", cache, dtype="bfloat16", head_dim=head_dim))
+    assert ("attend_long_spans" if long else "attend_short_spans") in text
+
+
 def test_mosaic_attention_takes_one_sequences_queries_without_padding_them():
     case = make_case([block_causal(0, 8, 4)], dtype="bfloat16", head_dim=128, padding=0)
     text = lower_for_cuda(functools.partial(paged_attention, backend="mosaic"), case)
@@ -78,10 +108,16 @@ def test_mosaic_sampling_lowers_for_cuda(call, dtype, vocab):
 
 
 @pytest.mark.parametrize(
-    ("tokens", "shape"), [(512, (128, 2, 768, 2048)), (8192, (128, 1, 2048, 96))]
+    ("tokens", "shape", "options"),
+    [
+        (512, (128, 2, 768, 2048), {}),
+        (8192, (128, 1, 2048, 96), {"float8": True}),
+        (256, (128, 2, 704, 2816), {"float8": True, "gelu": True}),
+    ],
 )
-def test_mosaic_grouped_matmul_lowers_for_cuda(tokens, shape):
-    assert "mosaic_gpu" in lower_for_cuda(*experts_call("mosaic", tokens, shape, "bfloat16"))
+def test_mosaic_grouped_matmul_lowers_for_cuda(tokens, shape, options):
+    call = experts_call("mosaic", tokens, shape, "bfloat16", **options)
+    assert "mosaic_gpu" in lower_for_cuda(*call)
 
 
 @pytest.mark.parametrize(
@@ -89,21 +125,11 @@ def test_mosaic_grouped_matmul_lowers_for_cuda(tokens, shape):
 )
 def test_a_layer_of_sdar_4b_lowers_to_mosaic_kernels_alone(tokens, last_rows, quantize):
     config = ModelConfig.from_dict(SDAR_4B | {"num_hidden_layers": 1})
-    weights = jax.tree.map_with_path(
-        lambda path, leaf: (
-            leaf
-            if leaf.dtype.itemsize == 1 or "scale" in path[-1].key
-            else leaf.update(dtype="bfloat16")
-        ),
-        (float8_shapes if quantize else weight_shapes)(config),
-    )
-
-    def layout(ids):
-        return Layout(ids[None], jnp.stack([ids] * 4, 1), *[ids] * 3)
+    weights = in_bfloat16((float8_shapes if quantize else weight_shapes)(config))
 
     def run(weights, ids, pages):
-        attention = PagedAttention(layout(ids), ids, "mosaic")
-        wanted = last_rows and Selection(ids[:last_rows], layout(ids[:last_rows]))
+        attention = PagedAttention(layout_of(ids), ids, "mosaic")
+        wanted = last_rows and Selection(ids[:last_rows], layout_of(ids[:last_rows]))
         return Transformer(config).apply({"params": weights}, ids, ids, attention, [pages], wanted)
 
     arrays = [((tokens,), "int32"), ((4, 8, 2, 64, 128), "bfloat16")]
@@ -113,11 +139,30 @@ def test_a_layer_of_sdar_4b_lowers_to_mosaic_kernels_alone(tokens, last_rows, qu
     assert "stablehlo.scatter" not in text
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "tokens"), [("moe", 32), ("llada2", 2048)])
+def test_a_layer_of_float8_experts_lowers_with_its_routing_and_cache(name, tokens):
+    changes = {"num_hidden_layers": 1, "first_k_dense_replace": 0}
+    config = ModelConfig.from_dict(WORKLOADS[name].model | changes)
+    pages = page_shapes((4, 4, 2, 64, 128), "float8_e4m3fn")
+
+    def run(weights, ids, *parts):
+        attention, cache = PagedAttention(layout_of(ids), ids, "mosaic"), [Float8Pages(*parts)]
+        return Transformer(config).apply({"params": weights}, ids, ids, attention, cache).hidden
+
+    ids = jax.ShapeDtypeStruct((tokens,), "int32")
+    weights = in_bfloat16(float8_shapes(config))
+    text = lower_for_cuda(run, [weights, ids, *pages])
+    for kernel in ("prepare_heads", "choose_experts", "dispatch", "round_rows", "grouped_matmul"):
+        assert kernel in text
+
+
 def compile_for_ampere(kernel, *arrays, out, grid, num_stages=1, **constants):
     import triton
     from triton.backends.compiler import GPUTarget
 
     names = {"bfloat16": "bf16", "float32": "fp32", "int32": "i32", "uint32": "u32", "int8": "i8"}
+    names["uint8"] = "u8"
     pointers = [f"*{names[array.dtype.name]}" for array in (*arrays, out)]
     signature = dict(zip(kernel.arg_names, pointers + ["constexpr"] * len(constants), strict=True))
     aligned = {(index,): [["tt.divisibility", 16]] for index in range(len(pointers))}
@@ -149,6 +194,9 @@ if __name__ == "__main__":
     for function, arguments in (
         attention_call("triton", dtype="bfloat16", head_dim=128),
         attention_call("triton", dtype="float32", head_dim=128, page_size=16),
+        attention_call("triton", "fp8", dtype="bfloat16", head_dim=128),
+        attention_call("triton", "biased", dtype="bfloat16", head_dim=128, page_size=16),
+        experts_call("triton", 8192, (128, 2, 768, 2048), "bfloat16", float8=True, gelu=True),
         remask_call("triton", "float32", 151_936),
         rejection_call("triton", "float32", 151_936),
         experts_call("triton", 8192, (128, 2, 768, 2048), "bfloat16"),

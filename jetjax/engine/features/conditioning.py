@@ -11,6 +11,6 @@ class Conditioning(Feature):
         return request.task.sampler.code.conditions or None
 
     def after_draw(self, step: Step, rows: range) -> None:
-        runner = self.parts.runner
+        runner, state = self.parts.runner, self.parts.runner.state
         embedding = runner.weights.on_device()["embedding"]
-        runner.state.slots = runner.run(condition, runner.state.slots, step.scored, embedding)
+        state.slots = runner.run(condition, state.slots, state.draws, step.scored, embedding)

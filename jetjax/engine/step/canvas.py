@@ -3,14 +3,13 @@
 from typing import Any
 
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, Float, Int32
 
 from jetjax.decoding.noise import noise_ids
 from jetjax.decoding.outcome import MASKED
 from jetjax.engine.programs.program import CUBLAS, NO_GRAPH, program
-from jetjax.engine.state.slots import Rows, Slots
-from jetjax.engine.step.draw import SCORED, Scored
+from jetjax.engine.state.slots import Draws, Rows, Slots
+from jetjax.engine.step.draw import SCORED, Scored, probabilities
 from jetjax.engine.step.layout import ByToken, Paging, token_ids
 from jetjax.model.config import ModelConfig
 from jetjax.model.gemma import Canvas, soft_embeddings, visible_range
@@ -50,18 +49,18 @@ def canvas_inputs(
     return ids, Canvas(inside, hint, *views)
 
 
-@program("", SCORED, "embedding", donate=(0,), options=CUBLAS | NO_GRAPH)
+@program("", "", SCORED, "embedding", donate=(0,), options=CUBLAS | NO_GRAPH)
 def condition(
-    shards: Shards, slots: Slots, scored: Scored, embedding: Float[Array, "vocab hidden"]
+    shards: Shards,
+    slots: Slots,
+    draws: Draws,
+    scored: Scored,
+    embedding: Float[Array, "vocab hidden"],
 ) -> Slots:
     """Keeps each row's expected embedding, which is far smaller than its probabilities."""
     assert slots.conditioning is not None
     rows = Rows(*scored.rows.T)
-    logits = scored.logits - lax.pmax(
-        scored.logits.max(axis=1, keepdims=True), shards.axes("tensor")
-    )
-    shares = jnp.exp(logits * Rows.settings(scored.rows).inverse_temperature[:, None])
-    shares /= shards.sum(shares.sum(axis=1, keepdims=True), "tensor")
+    shares = probabilities(shards, draws, scored, scored.logits)
     hints = shards.sum(soft_embeddings(shares, embedding), "tensor").astype(embedding.dtype)
     slot = jnp.where(rows.row >= 0, rows.slot, len(slots.tokens))
     offset = rows.position - slots.of(rows.slot).block_start

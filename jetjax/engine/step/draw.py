@@ -45,12 +45,13 @@ def head(
     table: RowTable,
     index: Int32[Array, "rows"],
     cap: float | None,
+    backend: Backend,
 ) -> tuple[Logits, RowTable]:
     """The logits of the rows at `index`, and those rows. -1 gives padding."""
     table = jnp.where(index[:, None] < 0, np.array(Rows(), np.int32)[None], table[index])
     rows = Rows(*table.T)
     states = jnp.where(rows.row[:, None] < 0, 0, hidden[rows.source])
-    return transformer.head(weight, states, cap), table
+    return transformer.head(weight, states, cap, backend), table
 
 
 @program("logits", "allowed", "rows", gives="rows", options={})
@@ -92,12 +93,24 @@ def draw(shards: Shards, draws: Draws, scored: Scored, allowed: Allowed, backend
 @program("", SCORED, "", donate=(0,))
 def weigh_current(shards: Shards, draws: Draws, scored: Scored, slots: Slots) -> Draws:
     """Adds the probability of the token that each row's position holds now."""
-    rows, axes = Rows(*scored.rows.T), shards.axes("tensor")
-    tokens = (slots.tokens[rows.slot, rows.position], draws[TOKEN, rows.row].astype(jnp.int32))
-    current, drawn = (look_up(scored.logits, each, axes) for each in tokens)
-    gap = (current - drawn) * Rows.settings(scored.rows).inverse_temperature
-    row, values = shards.gather((rows.row, jnp.exp(draws[LOGPROB, rows.row] + gap)), "data")
+    rows = Rows(*scored.rows.T)
+    current = look_up(scored.logits, slots.tokens[rows.slot, rows.position], shards.axes("tensor"))
+    values = probabilities(shards, draws, scored, current[:, None])[:, 0]
+    row, values = shards.gather((rows.row, values), "data")
     return set_rows(draws, CURRENT, row, values)
+
+
+def probabilities(
+    shards: Shards, draws: Draws, scored: Scored, logits: Float[Array, "rows some"]
+) -> Float[Array, "rows some"]:
+    """The softmax's value for `logits`, which are some or all of each scored row's.
+
+    The draw has left its token's log-probability, so no sum over the vocabulary is needed.
+    """
+    row = Rows(*scored.rows.T).row
+    drawn = look_up(scored.logits, draws[TOKEN, row].astype(jnp.int32), shards.axes("tensor"))
+    gaps = (logits - drawn[:, None]) * Rows.settings(scored.rows).inverse_temperature[:, None]
+    return jnp.exp(draws[LOGPROB, row][:, None] + gaps)
 
 
 def set_rows(

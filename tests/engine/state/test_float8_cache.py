@@ -1,5 +1,4 @@
 import dataclasses
-from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -8,7 +7,6 @@ import pytest
 
 import jetjax
 from pallas_kernels.attention import Layout, cut_tiles, page_shapes, paged_attention, write_pages
-from pallas_kernels.backends import Problem, choose_backend
 from pallas_kernels.norm import FLOAT8, Rounded, to_float8
 from tests.helpers import (
     GOLDEN,
@@ -170,11 +168,6 @@ def test_speculation_and_a_mesh_change_nothing(sdar):
     assert_same(fp8_engine(spread).generate(prompts, config()), expected)
 
 
-def test_a_backend_without_the_kernel_says_so():
-    card = SimpleNamespace(platform="gpu", compute_capability="9.0", device_kind="H200")
-    problem = Problem("bfloat16", 128, 4, 64, float8_cache=True)
-    assert choose_backend("auto", card, problem).backend == "xla"
-    with pytest.raises(ValueError, match="no kernel for a float8 cache"):
-        choose_backend("mosaic", card, problem)
+def test_no_other_cache_dtype_is_taken():
     with pytest.raises(ValueError, match="unknown cache_dtype"):
         jetjax.EngineConfig(cache_dtype="int8")

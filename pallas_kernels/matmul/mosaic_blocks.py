@@ -1,0 +1,201 @@
+"""The Mosaic kernel behind the dense and the grouped matmul, which only choose its blocks.
+
+Each program stays on its multiprocessor and takes one block of the result after another. Its last
+warpgroup fetches, and the others multiply. Fetching runs ahead into the next block.
+
+On an H200, multicast, programmatic dependent launch and prefetching to L2 gain nothing.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import Array, Float
+
+from pallas_kernels.matmul.activation import Activation
+from pallas_kernels.matmul.tiling import PIECE, Tiling
+from pallas_kernels.mosaic_parts import (
+    MATRIX,
+    PER_COLUMN,
+    PER_ROW,
+    Index,
+    Ref,
+    across,
+    div,
+    down,
+    finished,
+    load,
+    operand,
+    rem,
+)
+
+
+class Operands(NamedTuple):
+    """Arrays outside the kernel, and their references inside."""
+
+    rows: Ref  # [rows, features]
+    weights: Ref  # [matrices, columns, features]. A block's parts are neighbours.
+    scales: tuple[Ref, ...]  # Of both, if they are in float8.
+    table: Ref = None  # Whatever `EachBlock` needs.
+
+
+class Block(NamedTuple):
+    row: Index
+    column: Index
+    steps: Index
+    first_step: Index | int = 0
+    split: Index | int = 0
+    matrix: Index | int = 0  # Of its first part.
+    own_rows: Index | None = None  # If given, the rest belong to other blocks.
+
+
+type Serve = Callable[[Block, Index], None]  # Takes a block, and the program's steps before it.
+# Serves each of a program's blocks, and returns all their steps.
+type EachBlock = Callable[[Operands, Index, Serve], Index]
+
+
+def multiply_blocks(
+    name: str,
+    operands: Operands,
+    each_block: EachBlock,
+    *,
+    out: jax.ShapeDtypeStruct,
+    parts: int,
+    tiling: Tiling,
+    programs: int,
+    activation: Activation,
+) -> Float[Array, "splits rows columns"]:
+    groups, height = tiling.warpgroups, max(tiling.rows, 64)  # One instruction takes 64 rows.
+    stages, dtype = tiling.stages, operands.rows.dtype
+    return plgpu.kernel(
+        functools.partial(_kernel, each_block=each_block, tiling=tiling, activation=activation),
+        out_type=out,
+        scratch_types={
+            "left": operand(dtype, stages, height, tiling.depth),
+            "right": operand(dtype, stages * parts, tiling.columns, tiling.depth),
+            "result": plgpu.SMEM(
+                (groups, height // groups, tiling.piece), out.dtype, transforms=()
+            ),
+            "filled": plgpu.Barrier(num_arrivals=1 + parts, num_barriers=stages),
+            "freed": plgpu.Barrier(num_arrivals=groups, num_barriers=stages),
+        },
+        grid=(programs,),
+        grid_names=("program",),
+        num_threads=groups + 1,
+        thread_name="warpgroup",
+        kernel_name=f"gated_{name}" if parts == 2 else name,
+        # No thread both reads and writes a buffer, so the barriers above are enough.
+        compiler_params=plgpu.CompilerParams(approx_math=True, unsafe_no_auto_barriers=True),
+    )(operands)
+
+
+def _kernel(
+    operands: Operands,
+    out_ref: Ref,
+    *,
+    left: Ref,
+    right: Ref,
+    result: Ref,
+    filled: Ref,
+    freed: Ref,
+    each_block: EachBlock,
+    tiling: Tiling,
+    activation: Activation,
+) -> None:
+    stages, width, depth = tiling.stages, tiling.columns, tiling.depth
+    parts, (groups, height, piece) = right.shape[0] // stages, result.shape
+    program, group = lax.axis_index("program"), lax.axis_index("warpgroup")
+
+    def fetch(block: Block, done: Index) -> None:
+        @pl.loop(jnp.int32(0), block.steps)
+        def _(step: Index) -> None:
+            stage, along = rem(done + step, stages), pl.ds((block.first_step + step) * depth, depth)
+            pl.when(done + step >= stages)(lambda: plgpu.barrier_wait(freed.at[stage]))
+            for part in range(parts):
+                source = operands.weights.at[block.matrix + part, pl.ds(block.column, width), along]
+                plgpu.copy_gmem_to_smem(source, right.at[stage * parts + part], filled.at[stage])
+            source = operands.rows.at[pl.ds(block.row, tiling.rows), along]
+            plgpu.copy_gmem_to_smem(source, left.at[stage, : tiling.rows], filled.at[stage])
+
+    def multiply(block: Block, done: Index) -> None:
+        def free(step: Index) -> None:
+            plgpu.barrier_arrive(freed.at[rem(done + step, stages)])
+
+        def accumulate(*accumulators: Ref) -> list[Float[Array, "height width"]]:
+            @pl.loop(jnp.int32(0), block.steps)
+            def _(step: Index) -> None:
+                stage = rem(done + step, stages)
+                plgpu.barrier_wait(filled.at[stage])
+                own = left.at[stage, pl.ds(group * height, height)]
+                for part, accumulator in enumerate(accumulators):
+                    plgpu.wgmma(accumulator, own, right.at[stage * parts + part].transpose((1, 0)))
+                plgpu.wgmma_wait(parts)  # The step before this one is done with its buffers.
+                pl.when(step > 0)(lambda: free(step - 1))
+
+            return [finished(accumulator[...]) for accumulator in accumulators]
+
+        sums = pl.run_scoped(accumulate, *[plgpu.ACC((height, width), jnp.float32)] * parts)
+        free(block.steps - 1)
+        store(block, sums)
+
+    def store(block: Block, sums: list[Float[Array, "height width"]]) -> None:
+        if operands.scales:
+            of_rows, of_columns = operands.scales
+            own = of_rows.at[pl.ds(block.row + group * height, min(height, tiling.rows))]
+            per_row = across(_load_per_row(own, height), sums[0])
+            for part in range(parts):
+                own = of_columns.at[block.matrix + part, pl.ds(block.column, width)]
+                sums[part] *= per_row * down(load(own, PER_COLUMN), per_row)
+        product = activation.in_kernel(sums).astype(result.dtype)
+        for start in (*range(0, width - piece, piece), width - piece):
+            plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+            result[group] = product[:, start : start + piece]
+            plgpu.commit_smem()
+            send(block, pl.ds(block.column + start, piece))
+
+    def send(block: Block, columns: Any) -> None:
+        def copy(first: Index | int, count: int) -> None:
+            rows = pl.ds(block.row + group * height + first, count)
+            source = result.at[group, pl.ds(first, count)]
+            plgpu.copy_smem_to_gmem(source, out_ref.at[block.split, rows, columns])
+
+        if block.own_rows is None:
+            copy(0, min(height, tiling.rows))
+        else:
+            pieces = div(jnp.clip(block.own_rows - group * height, 0, height) + (PIECE - 1), PIECE)
+            pl.loop(jnp.int32(0), pieces)(lambda index: copy(index * PIECE, PIECE))
+
+    @pl.when(group == groups)
+    def fetcher() -> None:
+        if groups > 1:
+            plgpu.set_max_registers(40, action="decrease")
+        done = each_block(operands, program, fetch)
+
+        @pl.loop(jnp.maximum(done - stages, 0), done)
+        def _(step: Index) -> None:  # Every arrival must be waited for.
+            plgpu.barrier_wait(freed.at[rem(step, stages)])
+
+    @pl.when(group < groups)
+    def multiplier() -> None:
+        if groups > 1:
+            plgpu.set_max_registers(232, action="increase")
+        each_block(operands, program, multiply)
+        plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+
+
+def _load_per_row(ref: Ref, height: int) -> Float[Array, "height"]:
+    """One value for each row of a block, and 0 for rows past the end of `ref`.
+
+    Mosaic loads per-row values only 64 at a time. So fewer are loaded per column, and each row
+    picks its own off the diagonal.
+    """
+    if ref.shape[0] == height:
+        return load(ref, PER_ROW)
+    shape = (height, ref.shape[0])
+    row, column = (plgpu.broadcasted_iota(jnp.int32, shape, n, layout=MATRIX) for n in (0, 1))
+    return jnp.where(row == column, down(load(ref, PER_COLUMN), row), 0).sum(axis=1)
