@@ -188,14 +188,19 @@ class SamplingRunner:
     ) -> Iterator[Any]:
         """Places in `slots`, some at a time, with their logits, allowed tokens and rows.
 
-        The head runs again, in whole blocks: keeping the draw's logits would take gigabytes.
+        The head runs again, in whole blocks, since keeping all of the draw's logits would take
+        gigabytes. The draw keeps only its first rows, and they serve if they are the right ones.
         """
         config, length, bucket = self._config, group.block_length, self.sizes_for(step).fit
         rows, at_once = _rows_of(step, slots, branches, length), max(DRAW_ROWS // length, 1)
         for index, real in self.by_replica(slots, at_once, lambda n: bucket(n * length) // length):
             own = rows[index].reshape(config.replicas, -1)
-            padding = ((0, 0), (0, bucket(own.shape[1]) - own.shape[1]))
-            logits, table = self._logits(step, np.pad(own, padding, constant_values=-1).ravel())
+            size = bucket(own.shape[1])
+            if step.scored and _are_first(own, size, step.scored):
+                logits, table, _ = step.scored
+            else:
+                padded = np.pad(own, ((0, 0), (0, size - own.shape[1])), constant_values=-1)
+                logits, table = self._logits(step, padded.ravel())
             yield (index, real), (logits, self._runner.state.allowed, table)
             del logits
 
@@ -249,6 +254,12 @@ def _rows_of(
     in_block = np.where(drawn, first + drawn.cumsum(axis=1) - 1, -1)
     in_branch = first + own.masks + (branches[:, None] - 1) * length + index
     return np.where(branches[:, None] > 0, in_branch, in_block)
+
+
+def _are_first(rows: Int[np.ndarray, "replicas rows"], size: int, scored: Scored) -> bool:
+    """Whether these are each replica's first rows, and `scored` holds `size` of each."""
+    in_order = bool((rows == np.arange(rows.shape[1])).all())
+    return in_order and len(scored.rows) == len(rows) * size
 
 
 @contextlib.contextmanager

@@ -26,6 +26,7 @@ from tests.helpers import (
     golden_model,
     ids,
     internals,
+    record_programs,
     small_engine,
 )
 
@@ -251,3 +252,17 @@ IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url":
 def test_what_does_not_apply_is_refused_by_name(gemma, call, message):
     with pytest.raises(ValueError, match=message):
         call(gemma)
+
+
+@slow
+def test_canvases_that_fill_one_draw_need_the_head_only_once(gemma, monkeypatch):
+    prompts = [ids(9, seed) for seed in range(8)]
+    configs = [config(max_tokens=16, denoising_steps=3, seed=seed) for seed in range(8)]
+    with small_engine(gemma, max_step_tokens=512) as engine:
+        alone = [
+            engine.generate([own], [cfg])[0] for own, cfg in zip(prompts, configs, strict=True)
+        ]
+        calls = record_programs(monkeypatch)
+        assert_same(engine.generate(prompts, configs), alone)
+    names = [call.name for call in calls]
+    assert names.count("head") == names.count("advance_with_logits") == 3
