@@ -15,6 +15,7 @@ from jetjax import checks
 from jetjax.decoding import speculation
 from jetjax.decoding.named import BY_NAME
 from jetjax.decoding.policies import CACHES
+from jetjax.engine.programs import disk_cache
 from jetjax.model.params import DTYPES
 
 _TOY_NOTICE = (
@@ -85,6 +86,7 @@ def add_model(parser: argparse.ArgumentParser) -> None:
 
 
 def load(arguments: argparse.Namespace) -> jetjax.Params:
+    disk_cache.turn_on()  # Also on a CPU, since each command is a new process.
     if arguments.model is None:
         print(_TOY_NOTICE, file=sys.stderr)
     model = "demo" if arguments.model is None else arguments.model

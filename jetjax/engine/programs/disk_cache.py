@@ -1,4 +1,4 @@
-"""Keeps programs on disk, so that a new process on a GPU starts in seconds.
+"""Keeps programs on disk, so that a new process starts in seconds.
 
 JAX's own cache spares the compiler, but lowers every Mosaic kernel to find its key: seconds of
 Python for each size of pass. So the model's lowered passes are kept too, keyed by their jaxpr.

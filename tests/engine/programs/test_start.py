@@ -76,6 +76,26 @@ def test_the_cache_is_on_by_default(home):
     assert jax.config.jax_compilation_cache_dir == str(home / "jetjax")
 
 
+@pytest.mark.slow
+def test_a_second_command_finds_the_models_pass_on_disk(tmp_path, monkeypatch):
+    monkeypatch.delenv("JAX_COMPILATION_CACHE_DIR")
+    command = ("-m", "jetjax", "generate", "--temperature", "0", "Sort: 3, 1, 2")
+    first, second = (
+        subprocess.run(
+            [sys.executable, *command],
+            env=os.environ | {"XDG_CACHE_HOME": str(tmp_path), "JAX_LOG_COMPILES": "1"},
+            capture_output=True,
+            text=True,
+        )
+        for _ in range(2)
+    )
+    assert first.stdout == second.stdout == "1, 2, 3\n"
+    hit = "cache hit for 'jit_forward'"
+    assert hit not in first.stderr
+    assert hit in second.stderr
+    assert list((tmp_path / "jetjax").glob("jit_forward*"))
+
+
 @pytest.mark.parametrize("case", ["own folder", "turned off", "no room"])
 def test_the_cache_respects_the_user(home, case):
     chosen = "/their/folder" if case == "own folder" else None
