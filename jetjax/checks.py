@@ -44,7 +44,7 @@ def one_of(name: str, value: Any, choices: Collection[str]) -> str:
 
 
 def several(value: Any) -> tuple[Any, ...]:
-    """From nothing, one value or many."""
+    """Makes a tuple of None, one value or many."""
     if value is None:
         return ()
     single = isinstance(value, str) or getattr(value, "shape", None) == ()

@@ -77,7 +77,7 @@ def _span(text: str, share: float | None, title: str = "", *, edited: bool = Fal
 
 
 def _colour(share: float) -> str:
-    """From blue at 0 through yellow to red at 1. All are light, for dark text in any theme."""
+    """An RGB colour, from blue at 0 through yellow to red at 1. All are light, for dark text."""
     share = min(max(share, 0), 1)
     stops = ((150, 200, 245), (250, 240, 170), (245, 125, 105))
     low, high = stops[:2] if share < 0.5 else stops[1:]

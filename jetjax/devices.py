@@ -13,7 +13,7 @@ _ASYNC_DISPATCH = "PJRT_GPU_ENABLE_ASYNC_DISPATCH"
 
 
 def jax_has_started() -> bool:
-    """It reads its settings for GPUs once, when it first looks for devices."""
+    """Whether JAX has looked for devices yet. It reads its settings for GPUs only then."""
     return backends_are_initialized()
 
 

@@ -154,7 +154,7 @@ def _merged(
 
 @functools.lru_cache(maxsize=8)
 def _matrices(config: ModelConfig) -> dict[int, _Matrix]:
-    """By their place among the leaves of the weights."""
+    """The matrices that can be adapted, by their place among the leaves of the weights."""
     matrices, leaves = {}, jax.tree.leaves_with_path(weight_shapes(config))
     for index, (source, (path, leaf)) in enumerate(zip(sources(config), leaves, strict=True)):
         if leaf.ndim > 1 and (name := path[-1].key) != "qkv_bias":

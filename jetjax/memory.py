@@ -26,7 +26,7 @@ class OutOfMemoryError(jax.errors.JaxRuntimeError):
 
 
 def free_bytes(device: Any) -> int:
-    """On a GPU, what is left of the share that JAX may use, which is 75% of the card by default."""
+    """The device's free memory. On a GPU that is of JAX's share, by default 75% of the card."""
     stats = device.memory_stats() or {}
     if stats.get("bytes_limit"):
         return stats["bytes_limit"] - stats["bytes_in_use"]

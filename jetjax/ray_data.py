@@ -77,7 +77,7 @@ def generate(
 
 
 class Generator:
-    """For `map_batches`. Each row comes back once, with the columns of `RESULTS` added.
+    """Completes prompts in Ray's `map_batches`. Each row comes back with `RESULTS` added.
 
     `model` is a hub id, a folder, or a function that returns `params`. A row is seeded by
     `cfg.seed` and by its value in `id_column`, or without one by its prompt.
@@ -105,7 +105,7 @@ class Generator:
         yield await asyncio.to_thread(self.complete, batch)
 
     def complete(self, batch: Any) -> pyarrow.Table:
-        """`batch` is in any of Ray's formats: a table, a data frame or a dict of arrays."""
+        """Completes a batch in any of Ray's formats: a table, a data frame or a dict of arrays."""
         if isinstance(batch, Mapping):
             batch = {k: list(v) if getattr(v, "ndim", 1) > 1 else v for k, v in batch.items()}
         table = pyarrow.table(batch)
@@ -154,5 +154,5 @@ def _seeded(cfg: GenerationConfig | None) -> GenerationConfig:
 
 
 def _failed(index: int, error: Exception) -> dict[str, str]:
-    """Without the row's place in its batch, which depends on the run."""
+    """A row's error, without its place in the batch, which depends on the run."""
     return {"error": str(error).replace(f"prompt {index}", "the prompt", 1)}

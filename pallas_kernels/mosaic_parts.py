@@ -36,7 +36,7 @@ def load(ref: Ref, layout: Any = MATRIX) -> Any:
 
 
 def finished(sums: Float[Array, "rows columns"]) -> Float[Array, "rows columns"]:
-    """For every value read from an accumulator.
+    """Keeps the compiler from using an accumulator's value early. Use it on every such read.
 
     Reading one waits for the tensor cores. But in jax 0.11.2 nothing ties the value to that wait,
     and the compiler may use it earlier, without its last products.
@@ -45,7 +45,7 @@ def finished(sums: Float[Array, "rows columns"]) -> Float[Array, "rows columns"]
 
 
 def load_row(ref: Ref) -> Float[Array, "features"]:
-    """In float32, shared among all of a warpgroup's threads."""
+    """Loads a row in float32, spread over all of a warpgroup's threads."""
     layout = plgpu.Layout.WG_STRIDED(ref.shape, vec_size=math.gcd(ref.shape[0] // 128, 8))
     return load(ref, layout).astype(jnp.float32)
 
@@ -63,7 +63,7 @@ def down(per_column: Shaped[Array, "columns"], like: Any) -> Shaped[Array, "rows
 
 
 def div(number: Index, by: int) -> Index:
-    """For numbers that are not negative. `//` and `%` cost more, as they mind the signs."""
+    """Divides a number that is not negative. `//` and `%` cost more, as they mind the signs."""
     return lax.div(number, jnp.int32(by))
 
 

@@ -33,7 +33,7 @@ def launch(
 
 
 def compiler_options(generation: int) -> dict[str, Any]:
-    """For a card of compute capability `generation`.x.
+    """Triton's options for a card of compute capability `generation`.x.
 
     Triton writes the newest PTX that its own assembler takes, but XLA assembles it, with the one
     from JAX's CUDA. So this asks for a version that is just new enough for the card.

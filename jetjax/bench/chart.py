@@ -15,7 +15,7 @@ _JETENGINE = {"NVIDIA H200": {"batch": 4451, "two-step": 7122, "long": 1885, "si
 
 
 def draw(results: Sequence[dict[str, Any]]) -> Figure:
-    """Each workload as a share of its roofline, with its tokens a second."""
+    """Draws each workload as a share of its roofline, with its tokens a second."""
     figure = Figure((7, 1.2 + 0.42 * len(results)), layout="constrained")
     axes, device = figure.subplots(), results[0]["device"]
     others = _JETENGINE.get(device, {})

@@ -29,7 +29,7 @@ class Call(NamedTuple):
 
 
 def measure_calls(params: Params, shrink: int) -> Iterator[Call]:
-    """Each call in turn, and then their sum."""
+    """Times each call in turn, and yields their sum last."""
     rng, calls = np.random.default_rng(0), []
 
     def timed(name: str, count: int, lengths: Any, new: Any = (128, 128), **settings: Any) -> Call:

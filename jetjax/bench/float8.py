@@ -28,7 +28,7 @@ _KINDS: dict[str, tuple[Any, Any]] = {  # `quantize` and `cache_dtype`.
 
 
 def perplexity_rows(model: str, windows: int) -> Iterator[str]:
-    """Of a causal model, on windows that are spread evenly over the text."""
+    """Table rows with a causal model's perplexity, on windows spread evenly over the text."""
     yield "in fp8     perplexity  same top token"
     exact_top = None
     for kind, (quantize, cache_dtype) in _KINDS.items():
@@ -49,7 +49,7 @@ def perplexity_rows(model: str, windows: int) -> Iterator[str]:
 
 
 def accuracy_rows(count: int) -> Iterator[str]:
-    """Of the demo model, greedy."""
+    """Table rows with the demo model's greedy accuracy."""
     quiz, base = jetjax.demo.quiz(count), jetjax.GenerationConfig(max_tokens=64, temperature=0)
     yield "in fp8     block   right"
     for kind, (quantize, cache_dtype) in _KINDS.items():

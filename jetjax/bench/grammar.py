@@ -80,7 +80,7 @@ class Cost(NamedTuple):
 
 
 def with_tokenizer(params: Params, source: str | None) -> Params:
-    """That of a hub id or a folder. With none, the model's own, or else SDAR's."""
+    """`params` with the tokenizer of a hub id or a folder, or else its own, or else SDAR's."""
     if source is None and params.tokenizer is not None:
         return params
     if (tokenizer := load_tokenizer(Checkpoint(source or SDAR_TOKENIZER).folder)) is None:
@@ -125,7 +125,7 @@ def _chance_for(ends_per_step: float, block_length: int) -> float:
 
 
 def _steady_steps(core: EngineCore, tasks: Sequence[Task]) -> Steps:
-    """From when the last request has a finished block, until the first one ends."""
+    """Times the steps from when the last request has a finished block until the first one ends."""
     inbox = Inbox(streaming=False)
     core.add(tasks, inbox)
     [last] = inbox.requests[tasks[-1].prompt_index]

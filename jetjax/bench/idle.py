@@ -20,7 +20,7 @@ class Idleness:
 
     @property
     def share(self) -> float | None:
-        """None without `nvidia-smi`, or for a run too short to sample."""
+        """The GPU's idle share of the time. None without `nvidia-smi`, or with no samples."""
         return 1 - statistics.mean(self.samples) / 100 if self.samples else None
 
     @contextlib.contextmanager

@@ -79,7 +79,7 @@ def measure_scoring(
 
 
 def matmul_flops(model: ModelConfig, tokens: int, reads: int) -> float:
-    """Of `tokens` in the layers, each with its own experts, and of `reads` in the head."""
+    """The FLOPs of `tokens` in the layers, each with its own experts, and `reads` in the head."""
     used = model.experts.num_experts_per_tok / model.experts.num_experts if model.experts else 1
     layers = (weight_shapes(model)[f"layer_{index}"] for index in range(model.num_hidden_layers))
     weights = sum(

@@ -37,7 +37,7 @@ class Result(NamedTuple):
 
 
 def measure_server(params: Params, workload: Workload, backend: Any, runs: int) -> Result:
-    """From the first request sent to the last byte read, after one run that warms up."""
+    """Times the server from the first request to the last byte, after one run that warms up."""
     require_extra("serve", "fastapi", "jetjax bench serve")
     longest = workload.prompt_tokens[1] + workload.new_tokens[1]
     pages = workload.requests * (longest // EngineConfig.page_size + 2)

@@ -33,7 +33,7 @@ class Result(NamedTuple):
 
 
 def measure_gradients(params: Params, runs: int, shrink: int) -> Iterator[Result]:
-    """On random rows, whose every token has a step of its own."""
+    """Times `replay`'s gradient on random rows, in which every token has a step of its own."""
     rows, prompt, new = (max(size // shrink, 1) for size in (_ROWS, _PROMPT_TOKENS, _NEW_TOKENS))
     tokens = np.random.default_rng(0).integers(params.config.vocab_size, size=(rows, prompt + new))
     steps = [[0] * prompt + list(range(1, new + 1))] * rows

@@ -103,7 +103,10 @@ def _latest_turns(
 def _answer(
     engine: jetjax.Engine, messages: Messages, config: jetjax.GenerationConfig
 ) -> str | None:
-    """None if there is no answer to remember. In a terminal the conversation then goes on."""
+    """Streams and returns the model's answer.
+
+    None if there is no answer to remember. In a terminal the conversation then goes on.
+    """
     pieces: list[str] = []
     try:
         for update in engine.stream([messages], config):

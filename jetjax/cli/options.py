@@ -108,7 +108,10 @@ def engine_config(arguments: argparse.Namespace, **defaults: Any) -> jetjax.Engi
 
 
 def add_sampling(parser: argparse.ArgumentParser, *, for_tasks: bool = False) -> None:
-    """With `for_tasks`, a number that is not given stays None, and so is left to each task."""
+    """Adds the sampling and grammar flags.
+
+    With `for_tasks`, a number that is not given stays None, and so is left to each task.
+    """
     group = parser.add_argument_group("sampling")
     for name, kind in _NUMBERS.items():
         default = getattr(jetjax.GenerationConfig, name)
@@ -150,7 +153,7 @@ def generation_config(arguments: argparse.Namespace, **more: Any) -> jetjax.Gene
 
 
 def sampling_settings(arguments: argparse.Namespace) -> dict[str, Any]:
-    """Without those that are unset, and switches that were not thrown."""
+    """The flags as fields of `GenerationConfig`, without unset ones or unused switches."""
     settings = {name: getattr(arguments, name) for name in _SETTINGS}
     settings["grammar"] = _grammar(arguments)
     settings = {name: value for name, value in settings.items() if value is not _SWITCHES.get(name)}

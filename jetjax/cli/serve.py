@@ -74,6 +74,6 @@ def _log_requests() -> None:
 
 
 def _bind(host: str, port: int) -> socket.socket:
-    """Before the model loads, so that a port that is taken shows at once."""
+    """Opens the port before the model loads, so that a port that is taken shows at once."""
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     return socket.create_server((host, port), family=family, backlog=2048)

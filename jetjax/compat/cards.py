@@ -41,7 +41,10 @@ def cache_fraction(utilization: float, device: Any) -> float | None:
 
 
 def choose_devices(tensor_parallel_size: int) -> tuple[Any, Mesh | None]:
-    """Under a launcher that starts a process for each card, each takes its own."""
+    """Picks the device, and a mesh if there are several.
+
+    Under a launcher that starts a process for each card, each takes its own.
+    """
     size = checks.whole_number("tensor_parallel_size", tensor_parallel_size, 1)
     launched = "LOCAL_RANK" in os.environ and int(os.environ.get("WORLD_SIZE", 1)) > 1
     if size > 1 and launched:

@@ -241,7 +241,10 @@ def _exploration(diversity: bool, barrier: int, epsilon_greedy: bool, epsilon: f
 def _with_own_seeds(
     given: Sequence[SamplingParams], configs: Iterable[GenerationConfig]
 ) -> list[GenerationConfig]:
-    """So that `[settings] * 8` means what `settings` does, and not eight equal rollouts."""
+    """Gives each use of the same settings a seed of its own.
+
+    Then `[settings] * 8` means what `settings` does, and not eight equal rollouts.
+    """
     uses: dict[int, Iterator[int]] = defaultdict(itertools.count)
     return [
         config
@@ -256,7 +259,7 @@ def _is_list(value: Any) -> bool:
 
 
 def _plain(prompt: Any) -> Any:
-    """In transformers 5, `apply_chat_template(tokenize=True)` returns a dict, not the ids."""
+    """Turns tensors, and the dicts of transformers 5's `apply_chat_template`, into lists of ids."""
     if isinstance(prompt, Mapping) and "input_ids" in prompt:
         ids, mask = _plain(prompt["input_ids"]), _plain(prompt.get("attention_mask"))
         return ids if mask is None else _unpadded(ids, mask)

@@ -2,7 +2,7 @@
 
 
 class Backoff:
-    """After several tries in a row that did not pay, rests for longer and longer."""
+    """Pauses speculation for longer and longer after several tries in a row that did not pay."""
 
     _PATIENCE, _LONGEST_REST = 4, 32
 

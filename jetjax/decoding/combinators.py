@@ -108,7 +108,7 @@ class EndLast(_Wrapper):
 
 
 def _simplest(decision: Decision) -> Choice:
-    """In the form that the wrapped sampler would use, for a sampler that calls the wrapper."""
+    """A decision in its plainest form, as the wrapped sampler would have returned it."""
     if any(part is not None for part in (decision.remask, decision.state, decision.done)):
         return decision
     return decision.reveal if decision.tokens is None else (decision.reveal, decision.tokens)

@@ -115,7 +115,10 @@ def guess_states(
     keys: UInt32[Array, "depth 2"],
     logits: Float[Array, "block_length vocab"],
 ) -> Int[Array, "guesses block_length"]:
-    """`known` is the result of `last`, whose logits gave `draws`: `[depth, block_length]` each."""
+    """Guesses the block's next states, one for each of `order`.
+
+    `known` is the result of `last`, whose logits gave `draws`: `[depth, block_length]` each.
+    """
 
     def step_from(shown: State, depth: Int[Array, ""] | int) -> State:
         masked, drawn = shown < 0, jax.tree.map(lambda field: field[depth], draws)

@@ -51,7 +51,7 @@ def token_logprobs(
 def all_logprobs(
     logits: Float[Array, "*rows vocab"], temperature: Float[Array, "*#rows"]
 ) -> Float[Array, "*rows vocab"]:
-    """They are finite, so that each can be multiplied by its probability."""
+    """The log-softmax after temperature. It is finite, so it can be multiplied by probabilities."""
     return jax.nn.log_softmax(jnp.maximum(_tempered(logits, temperature), -1e30))
 
 

@@ -80,7 +80,7 @@ def _multiply(a: Bits, b: Bits) -> Bits:
 
 
 def _high_word_of_product(a: Word, b: Word) -> Word:
-    """From 16-bit halves, since `lax.mulhi` crashes the compiler under `shard_map` in jax 0.11."""
+    """The high 32 bits of `a * b`. In jax 0.11, `lax.mulhi` crashes XLA under `shard_map`."""
     (a_high, a_low), (b_high, b_low) = ((word >> 16, word & 0xFFFF) for word in (a, b))
     middle = a_high * b_low + (a_low * b_low >> 16)
     carried = a_low * b_high + (middle & 0xFFFF)

@@ -128,7 +128,7 @@ def on_grid(cache: str | None) -> bool:
 
 
 def from_zero(cache: str | None) -> bool:
-    """In the other modes, blocks start at the end of the prompt."""
+    """Whether this cache mode counts blocks from position 0, and not from the prompt's end."""
     return on_grid(cache) and cache != "anchored"
 
 

@@ -194,7 +194,7 @@ class EntropyRenoise:
         return Decision(kept, tokens, remask=~kept, state=(block.top_token, held), done=done)
 
     def _given_noise(self, block: Block) -> Int[Array, "block"]:
-        """For the next step, or -1."""
+        """The given noise for the next step, or -1 where there is none."""
         length, noise = len(block.masked), self.noise
         table = np.full((len(noise) + 1, max(map(len, noise)) + 1, length), -1, np.int32)
         for rows, canvas in zip(table, noise, strict=False):
@@ -205,7 +205,7 @@ class EntropyRenoise:
 
 
 def _as_tuples(noise: Any) -> tuple[Any, ...]:
-    """So that the sampler stays hashable. Canvases may have different numbers of steps."""
+    """Checks given noise and makes it hashable. Canvases may have different numbers of steps."""
     canvases = [np.asarray(canvas) for canvas in noise] if np.iterable(noise) else []
     ids = all(c.ndim == 2 and c.size and c.dtype.kind in "iu" and c.min() >= 0 for c in canvases)
     if not ids or len({canvas.shape[1] for canvas in canvases}) != 1:

@@ -60,7 +60,7 @@ def make_tokenizer(seed: int) -> Tokenizer:
 
 
 def example_lots(tokenizer: Tokenizer, lots: int, size: int, seed: int) -> Iterator[Examples]:
-    """Made by other processes, since one cannot keep up with a GPU."""
+    """Yields lots of training examples. Several processes make them, to keep up with a GPU."""
     turn = [{"role": "user", "content": "{}"}]
     template = tokenizer.apply_chat_template(turn, add_generation_prompt=True, tokenize=False)
     make = functools.partial(_examples, tokenizer.backend_tokenizer, template, size)

@@ -42,7 +42,7 @@ def answer_loss(
     end: Int[Array, "batch"],
     key: PRNGKeyArray,
 ) -> Float[Array, ""]:
-    """In nats an answer. Its last block is filled up with end-of-turn tokens, which count too."""
+    """The loss in nats an answer, with the end-of-turn tokens that fill up its last block."""
     length_key, mask_key = jax.random.split(key)
     block_length = jax.random.choice(length_key, jnp.array(_BLOCK_LENGTHS), start.shape)
     tokens = jnp.pad(tokens, ((0, 0), (0, max(_BLOCK_LENGTHS) - 1)), mode="edge")

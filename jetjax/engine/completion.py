@@ -39,7 +39,7 @@ class History:
         ]
 
     def forget_from(self, position: int) -> None:
-        """`position` is where the open block starts."""
+        """Drops what was noted from `position` on, which is where the open block starts."""
         self.block_ends = {at: end for at, end in self.block_ends.items() if at < position}
         self.removed = {key: old for key, old in self.removed.items() if key[0] < position}
         self.trace = {key: row for key, row in self.trace.items() if key[0] < position}
@@ -117,7 +117,7 @@ def _last_steps(
 def _trace(
     sequence: Sequence, history: History, origin: int, ends: Int[np.ndarray, "blocks+1"]
 ) -> dict[str, np.ndarray]:
-    """In order of step and index. Steps that were dropped or never finished are left out."""
+    """`Completion.trace`, in order of step and index, without dropped or unfinished steps."""
     written = {(at, old[3]) for (at, _), old in history.removed.items()}
     written |= {
         (at, step)

@@ -249,7 +249,10 @@ def _compiled_grammar(params: Params, config: Any) -> "Compiled | None":
 
 
 def _fingerprint(task: Task) -> Any:
-    """Without a sampler's or a drafter's code, whose address differs between processes."""
+    """What hosts compare to check that they run the same task.
+
+    It leaves out a sampler's or a drafter's code, whose address differs between processes.
+    """
     leaves = [leaf.tolist() for leaf in task.sampler.leaves]
     method: Any = task.config.speculation
     method = method.num_tokens if isinstance(method, Drafter) else method

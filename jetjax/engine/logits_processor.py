@@ -18,7 +18,7 @@ from pallas_kernels.remask import Logits, suits_shortlist
 
 
 class LogitsProcessor:
-    """Each program runs, and so is compiled, only in a step that needs it."""
+    """Applies biases, penalties and filters. Each is compiled only once a step needs it."""
 
     def __init__(self, runner: ModelRunner) -> None:
         self._runner, self._words = runner, -(-runner.model.vocab_size // 32)

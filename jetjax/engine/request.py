@@ -93,7 +93,7 @@ class Request(Sequence):
 
     @property
     def logit_temperature(self) -> float:
-        """Its sampler's, in the coming step."""
+        """Its sampler's `logit_temperature` in the coming step."""
         table: Any = self.task.logit_temperatures
         return table[min(self.step, len(table) - 1)]
 
@@ -105,7 +105,7 @@ class Request(Sequence):
         return max(self.block_start - self.prompt_length, 0) if self.started else 0
 
     def final_ids(self) -> list[int]:
-        """Those of the finished blocks, after the prompt."""
+        """The generated ids of the finished blocks."""
         return self.ids[self.prompt_length : self.block_start].tolist() if self.started else []
 
     def rewind(self, *, exactly: bool = False) -> None:

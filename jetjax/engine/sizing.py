@@ -44,7 +44,7 @@ class Demand(NamedTuple):
 
     @classmethod
     def of(cls, params: Params, config: EngineConfig, lengths: Sequence[int]) -> "Demand":
-        """For samples that each take one of `lengths` positions in the cache."""
+        """The demand of samples that each take one of `lengths` positions in the cache."""
         placement, pages = placement_of(params), [-(-n // config.page_size) for n in lengths]
         most = config.max_sequences or _default_max_sequences(placement.device)
         sequences = min(-(-len(lengths) // placement.shards.data), most)
@@ -55,7 +55,7 @@ class Demand(NamedTuple):
         return Demand(*map(max, self, other))
 
     def coarse(self, params: Params) -> "Demand":
-        """Rounded up further where compiling is slow, so that later calls seldom outgrow it.
+        """Rounds up further where compiling is slow, so that later calls seldom outgrow it.
 
         Past the least demand, the slots and the length take their usual sizes at once.
         """
@@ -108,7 +108,10 @@ class ResolvedConfig:
 
     @property
     def slot_length(self) -> int:
-        """Only a long context is cut to what the cache holds, so small engines share shapes."""
+        """The tokens that a slot holds.
+
+        Only a long context is cut to what the cache holds, so small engines share shapes.
+        """
         held = max(self.cache_positions + 1, _DEFAULT_CANVAS)
         return min(self.longest_slot, held)
 
@@ -126,7 +129,7 @@ class ResolvedConfig:
 
     @property
     def masked_slots(self) -> int:
-        """Those that the table of allowed tokens has rows for. Most engines share this shape."""
+        """The slots that the table of allowed tokens has rows for. Most engines share this."""
         return max(self.num_slots, _default_max_sequences(self.placement.device))
 
     @property
@@ -253,7 +256,10 @@ def _longest_span(model: ModelConfig, max_length: int) -> int:
 
 
 def cache_shapes(params: Params, config: ResolvedConfig, layer: int, pages: int) -> Any:
-    """Over all tensor shards. Where those outnumber the KV heads, each has a copy of one."""
+    """The shapes of a layer's cache, over all tensor shards.
+
+    Where those outnumber the KV heads, each has a copy of one.
+    """
     heads, head_dim = params.config.kv_shape(layer)
     shape = (pages, max(heads, config.placement.shards.tensor), 2, config.page_size, head_dim)
     dtype = FLOAT8 if config.float8_cache else params.dtype

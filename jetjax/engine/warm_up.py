@@ -70,7 +70,7 @@ def _draws(config: ResolvedConfig, task: Task) -> list[int]:
 
 
 def _most_tokens(config: ResolvedConfig, task: Task) -> int:
-    """Of any pass. One window that cannot be split may exceed `max_step_tokens`."""
+    """The most tokens of any pass. A window that cannot be split may exceed `max_step_tokens`."""
     canvas = (config.max_length + 2 * task.block_length) * (1 + task.guided) + task.needed_side
     window = task.step_tokens if task.policy.exact else canvas
     everything = config.max_sequences * canvas + _side_tokens(config, task)

@@ -23,10 +23,11 @@ from jetjax.scoring.score import Score, Scorer, check_method
 
 @register_model("jetjax")
 class JetjaxLM(LM):
-    """`settings` are fields of `GenerationConfig`, which replace those of each task.
+    """A jetjax model for lm-evaluation-harness.
 
-    `method` and `samples` are `score`'s. Under full attention `is_greedy` takes a pass for each
-    token, which `check_greedy=False` saves where no metric reads it.
+    `settings` are fields of `GenerationConfig`, which replace those of each task. `method` and
+    `samples` are `score`'s. Under full attention `is_greedy` takes a pass for each token, which
+    `check_greedy=False` saves where no metric reads it.
     """
 
     def __init__(
@@ -65,7 +66,7 @@ class JetjaxLM(LM):
 
     @classmethod
     def create_from_arg_obj(cls, arg_dict: dict[str, Any], additional_config: Any = None) -> Self:
-        """From `model_args`. The harness adds a batch size and a device, which JAX settles."""
+        """Loads from `model_args`. The harness's batch size and device are left to JAX."""
         given = dict(arg_dict)
         if "pretrained" not in given:
             raise ValueError("model_args needs pretrained=, with a hub id or a folder")
@@ -108,7 +109,7 @@ class JetjaxLM(LM):
         return [(each.logprob, each.is_greedy and self._method.check_greedy) for each in listed]
 
     def loglikelihood_rolling(self, requests: Sequence[Any]) -> list[float]:
-        """Each token is scored once, in windows that are as long as the context."""
+        """Scores each token once, in windows that are as long as the context."""
         length, owners, pairs = self.max_length - (not self.params.config.causal), [], []
         for index, request in enumerate(requests):
             ids = self.tokenizer.prompt_ids(request.args[0])
@@ -133,7 +134,7 @@ class JetjaxLM(LM):
     def apply_chat_template(
         self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True
     ) -> str:
-        """Without `add_generation_prompt`, the model goes on with the last message."""
+        """Renders a chat. Without `add_generation_prompt`, the last message stays open."""
         try:
             return self.tokenizer.apply_chat_template(
                 chat_history,

@@ -89,7 +89,7 @@ def _is_group_file(task: str) -> bool:
 
 @contextlib.contextmanager
 def _as_first_process() -> Iterator[None]:
-    """Where a launcher has set LOCAL_RANK above 0, the harness would return no results."""
+    """Hides a launcher's LOCAL_RANK. Above 0, the harness would return no results."""
     rank = os.environ.pop("LOCAL_RANK", None)
     try:
         yield

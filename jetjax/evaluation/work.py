@@ -30,7 +30,7 @@ class Work:
 
     @property
     def tokens_per_second(self) -> float:
-        """Of generation. Tasks share the engine's passes, and so this figure."""
+        """The speed of generation. Tasks share the engine's passes, and so this figure."""
         return sum(task.tokens for task in self.by_task.values()) / (self.generating_seconds or 1)
 
     def notify(self, count: int, total: int, what: str) -> None:

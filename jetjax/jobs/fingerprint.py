@@ -58,13 +58,13 @@ def _hash(values: Float[np.ndarray, "..."]) -> str:
 
 
 def _whole_digests(source: Source, weight: Float[Array, "..."]) -> dict[str, str]:
-    """Of each tensor in `weight`."""
+    """A hash of each checkpoint tensor in `weight`."""
     on_host = np.asarray(weight.copy())  # The weight itself would keep its copy on the host.
     return {name: _hash(tensor) for name, tensor in source.split(on_host).items()}
 
 
 def _sampled_digests(source: Source, weight: Float[Array, "..."]) -> dict[str, str]:
-    """Of some values of each tensor in `weight`, as bfloat16 has them."""
+    """A hash of some values of each checkpoint tensor in `weight`, rounded to bfloat16."""
     places, start = [], 0
     for shape in source.tensors.values():
         size = math.prod(shape)

@@ -40,7 +40,10 @@ type Items = Iterator[tuple[str, Any]]
 def read_items(
     file: io.BufferedReader, name: str, kind: str | None, fields: Collection[str] = ()
 ) -> Items:
-    """With no `kind`, the name and the start tell. `fields` are those that the user asked for."""
+    """Reads a file of prompts. With no `kind`, its name and first bytes tell the format.
+
+    `fields` are those that the user asked for.
+    """
     suffix = PurePath(name.lower().removesuffix(".gz")).suffix
     if kind is None and suffix in _UNREAD_SUFFIXES:
         raise ValueError(
@@ -107,7 +110,7 @@ def _chunks(file: TextIO) -> Iterator[str]:
 
 
 def _lines(chunks: Iterable[str]) -> Iterator[str]:
-    """With their line breaks. Files that were joined end to end have byte-order marks inside."""
+    """Yields lines with their breaks, less the byte-order marks that joined files have inside."""
     parts = []
     for part in itertools.chain.from_iterable(map(io.StringIO, chunks)):
         parts.append(part)

@@ -80,7 +80,7 @@ class Output:
                 self._file.flush()
 
     def has(self, index: int, sample: int | None = None) -> bool:
-        """That sample of a prompt, or all of them."""
+        """Whether the output holds that sample of a prompt, or with None all of them."""
         return bool(self._whole[index]) or sample in self._partial.get(index, ())
 
     def write(self, entry: Entry, completion: Completion, stamp: Stamp) -> None:
@@ -192,7 +192,7 @@ def _record(entry: Entry, completion: Completion, stamp: Stamp) -> dict[str, Any
 
 
 def optional_results(completion: Completion) -> dict[str, Any]:
-    """Those that only some settings give, as JSON has them."""
+    """The results that only some settings give, ready for JSON."""
     results: dict[str, Any] = {}
     if completion.edits:
         results["edits"] = list(map(dataclasses.asdict, completion.edits))

@@ -42,7 +42,7 @@ class Header(NamedTuple):
 
 
 def find_header(start: str, prompt_fields: Collection[str]) -> Header:
-    """From the `start` of a file. `prompt_fields` are in lower case."""
+    """Finds a table's header in the `start` of its file. `prompt_fields` are in lower case."""
     csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_CELL))
     guesses = (_guess(start, delimiter, prompt_fields) for delimiter in _DELIMITERS)
     return max(guesses, key=lambda guess: guess[:4])

@@ -56,7 +56,7 @@ class PagedAttention:
 
     @property
     def real(self) -> Bool[Array, "rows"]:
-        """False for padding, which sees no key."""
+        """Whether each token is real. Padding sees no key."""
         layout = (self.readers or self).layout
         return jnp.maximum(layout.prefix_end, layout.own_end) > 0
 

@@ -24,7 +24,7 @@ type _Attended = tuple[Float[Array, "batch kv_heads queries group head_dim"], Fl
 
 
 class _CacheFree:
-    """It runs on XLA, which can differentiate it, and counts no token as padding."""
+    """What both kinds share: they run on XLA, which can differentiate them, and have no padding."""
 
     backend: ClassVar[Backend] = "xla"
     real: ClassVar[Any] = np.ones(1, bool)
@@ -120,10 +120,11 @@ def _attend(
     view: Shaped[Array, "#batch queries ..."],
     visible: Callable[[Array], Bool[Array, "#batch some keys"]],
 ) -> _Attended:
-    """`visible` makes a mask from a part of `view`, so a long one need never exist whole.
+    """Softmax attention, with the log of each query's sum of weights.
 
-    The scores are a gradient's largest arrays. So they are made for a piece of the queries at a
-    time, as plain matrices, which XLA then has no cause to transpose.
+    `visible` makes a mask from a part of `view`, so a long one need never exist whole. The scores
+    are a gradient's largest arrays. So they are made for a piece of the queries at a time, as plain
+    matrices, which XLA then has no cause to transpose.
     """
     batch, kv_heads, length, group, _ = queries.shape
     per_query = batch * kv_heads * group * keys.shape[2]
@@ -180,5 +181,5 @@ def _narrow_change(operands: Any, changes: Any) -> tuple[Array, Array]:
 
 
 def _heads_first(array: Float[Array, "batch length kv_heads ..."]) -> Float[Array, "batch ..."]:
-    """It is its own inverse."""
+    """Swaps the axes of length and heads, either way."""
     return array.swapaxes(1, 2)

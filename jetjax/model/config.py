@@ -92,7 +92,10 @@ class ModelConfig:
 
     @classmethod
     def from_dict(cls, config: Mapping[str, Any]) -> "ModelConfig":
-        """Without a `mask_token_id`, a diffusion model takes the vocabulary's last id for it."""
+        """Builds a config from the contents of a config.json.
+
+        Without a `mask_token_id`, a diffusion model takes the vocabulary's last id for it.
+        """
         family = _family_of(config)
         config = {k: v for k, v in _with_our_keys(config, family).items() if v is not None}
         _refuse_unsupported(config, family)
@@ -169,7 +172,7 @@ class ModelConfig:
 
     @property
     def sparse_layers(self) -> list[int]:
-        """Those with experts in place of an MLP."""
+        """The layers with experts in place of an MLP."""
         layers = range(self.num_hidden_layers)
         return list(filter(self.experts.in_layer, layers)) if self.experts else []
 
@@ -206,7 +209,7 @@ class ModelConfig:
             raise ValueError(f"{what} does not apply to model_type {self.model_type!r}: {reason}")
 
     def resolve_block_length(self, block_length: int | None, whole: int = 1) -> int:
-        """`whole` is the length of the completion."""
+        """Checks a block length, or gives the default. `whole` is the completion's length."""
         if block_length is None:
             return self.block_length or whole
         if self.causal and block_length != 1:

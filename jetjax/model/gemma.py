@@ -200,7 +200,7 @@ class GemmaLayer(_GemmaModule):
 
 
 def _full_rotation(config: ModelConfig, positions: Int[Array, "*tokens"]) -> Rotation:
-    """Only the fastest pairs turn, at the rates that they would have in a whole rotation."""
+    """RoPE for a full layer. Only the fastest pairs turn, at the rates of a whole rotation."""
     assert config.gemma is not None
     size, share = config.gemma.global_head_dim, config.gemma.global_partial_rotary_factor
     turns = Rope(config.gemma.global_rope_theta).rotation(positions, size)

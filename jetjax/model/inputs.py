@@ -13,9 +13,9 @@ from jetjax.model.params import check_token_ids
 
 
 def as_array(name: str, value: Any, kind: type, *shapes: tuple[int | str, ...]) -> Any:
-    """Of `kind`, int or bool, and one of `shapes`, where a name stands for any size above 0.
+    """Checks that `value` is an array of `kind`, int or bool, with one of `shapes`.
 
-    It is a NumPy array unless it is being traced.
+    A name in a shape stands for any size above 0. It is a NumPy array unless it is being traced.
     """
     traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
     array = jnp.asarray(value) if traced else np.asarray(value)

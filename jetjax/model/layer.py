@@ -35,7 +35,7 @@ class Residual(NamedTuple):
 
 
 def scores(rows: Rows, weight: Float[Array, "choices features"]) -> Float[Array, "rows choices"]:
-    """In float32, whatever the model's dtype."""
+    """`rows @ weight.T` in float32, whatever the model's dtype."""
     return matmul(rows, weight[None], dtype=jnp.float32, backend="xla")[0]
 
 
@@ -136,7 +136,7 @@ class DecoderLayer(Module):
             return self._add(rows, updates, backend, "tensor"), pages, 0
 
     def _add(self, rows: Rows, updates: Updates, backend: Backend, *ways: str) -> Residual:
-        """`updates` are this device's, among the shards of `ways`."""
+        """Adds `updates` to the residual stream, after summing them over the shards of `ways`."""
         if self.shards.axes(*ways):
             updates = self.shards.sum(updates.sum(axis=0, keepdims=True), *ways)
         return Residual(rows, updates) if backend == "mosaic" else Residual(rows + updates[0])

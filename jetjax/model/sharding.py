@@ -69,7 +69,10 @@ class Placement:
 
     @classmethod
     def on(cls, mesh: Mesh | None, config: ModelConfig) -> "Placement":
-        """With more tensor shards than KV heads, a minor axis `kv_copy` is split off `tensor`."""
+        """The placement on `mesh`, or with None on the default device.
+
+        With more tensor shards than KV heads, a minor axis `kv_copy` is split off `tensor`.
+        """
         if mesh is None:
             return cls(default_device())
         if not isinstance(mesh, Mesh) or "tensor" not in mesh.axis_names:
@@ -109,7 +112,7 @@ class Placement:
         return self.mesh is not None and self.mesh.is_multi_process
 
     def sharding(self, name: str = "") -> Sharding:
-        """For the weight or other array of this name in the table."""
+        """The sharding of the weight or other array of this name."""
         if self.mesh is None:
             return SingleDeviceSharding(self.device)
         return NamedSharding(self.mesh, self._spec(name))
@@ -148,7 +151,7 @@ def problem_of(model: ModelConfig, dtype: np.dtype, shards: Shards, page_size: i
 
 
 def logical_axes(name: str) -> Sequence[str]:
-    """Of a weight or another array. The name "" is for one that is copied to every device."""
+    """The logical axes of a weight or another array. The name "" is for a replicated one."""
     return (_ENGINE_AXES.get(name) or axes_of(name)) if name else ()
 
 

@@ -61,7 +61,7 @@ class Tokenizer:
         return self is other or (isinstance(other, Tokenizer) and self._rules() == other._rules())
 
     def __hash__(self) -> int:
-        """Of what no edit changes, since JAX's caches hold it."""
+        """Hashes only what no edit changes, since JAX's caches hold it."""
         return self.wrapped.backend_tokenizer.get_vocab_size(with_added_tokens=False)
 
     def _rules(self) -> tuple[Any, ...]:
@@ -148,7 +148,7 @@ def with_token_range(config: ModelConfig, tokenizer: Tokenizer) -> ModelConfig:
 
 
 def load_tokenizer(folder: Path) -> Tokenizer | None:
-    """None for a folder without one: such a model still takes and returns token ids."""
+    """Reads a folder's tokenizer. None if it has none: such a model still takes token ids."""
     if not any((folder / name).exists() for name in _FILES):
         return None
     try:
@@ -194,7 +194,7 @@ def _settings(folder: Path) -> dict[str, Any]:
 
 
 def save_tokenizer(tokenizer: Tokenizer, folder: Path) -> None:
-    """In a form that transformers 4, which most SDAR tools still use, reads too."""
+    """Saves it in a form that transformers 4, which most SDAR tools still use, reads too."""
     tokenizer.save_pretrained(folder)
     # Without the truncation and padding of the user's last call.
     (folder / "tokenizer.json").write_text(tokenizer.codec.backend.to_str(True), encoding="utf-8")
@@ -208,7 +208,7 @@ def save_tokenizer(tokenizer: Tokenizer, folder: Path) -> None:
 
 
 def wrap_backend(backend: Any, **settings: Any) -> Tokenizer:
-    """From a tokenizer of the tokenizers library, with transformers' settings for it."""
+    """Wraps a tokenizer of the tokenizers library, with transformers' settings for it."""
     with _without_warnings():
         from transformers import PreTrainedTokenizerFast
 

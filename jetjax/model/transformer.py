@@ -47,7 +47,7 @@ class Transformer(Module):
         wanted: Selection | None = None,
         hook: Hook | None = None,
     ) -> Output:
-        """With `wanted`, the last layer ends at the cache write for all other tokens.
+        """Runs all layers. With `wanted`, other tokens stop at the last layer's cache write.
 
         The hidden states are then those of the selection. `hook` replaces the residual stream after
         the embedding and after each layer, in a pass without a cache.
@@ -147,7 +147,7 @@ def head(
     cap: float | None = None,
     backend: Backend = "xla",
 ) -> Float[Array, "*tokens vocab"]:
-    """With `cap`, the logits are squashed to lie within it on either side of 0.
+    """The logits in float32. With `cap`, they are soft-capped to lie within it of 0.
 
     Only then is `backend` used, whose kernel saves a pass over them. Else cuBLAS is as fast.
     """

@@ -38,7 +38,7 @@ def part_vectors(joined: Weights, config: ModelConfig, shards: Shards) -> Weight
 def _places(
     config: ModelConfig, shards: Shards, *, float8: bool
 ) -> Iterator[tuple[str, str, tuple[int, ...]]]:
-    """Only of what every device holds whole."""
+    """The layer, name and shape of each vector that every device holds whole."""
     shapes = (float8_shapes if float8 else weight_shapes)(config)
     for layer in (f"layer_{index}" for index in range(config.num_hidden_layers)):
         for name, leaf in sorted(shapes[layer].items()):

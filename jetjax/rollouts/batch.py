@@ -67,7 +67,7 @@ class ReplayBatch:
         at_least: Self | None = None,
         merge_steps: int = 1,
     ) -> Self:
-        """With an earlier batch as `at_least`, no padded axis is shorter than it was there.
+        """Pads completions into a batch. No axis is shorter than in the earlier batch `at_least`.
 
         `merge_steps=k` treats each k steps of a block as one, in the state that the first found.
         """
@@ -100,7 +100,7 @@ class ReplayBatch:
         cache: str | None = None,
         at_least: Self | None = None,
     ) -> Self:
-        """From whole rows of any lengths, with the step that wrote each token, or 0 if it is given.
+        """Builds a batch from rows of tokens and the step that wrote each, or 0 for a given one.
 
         Each row's results are those of its generated tokens, from the left. Without `cache`, a step
         sees what `logits` would on the row, with a mask for each token that was yet to come.

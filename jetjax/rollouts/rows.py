@@ -88,7 +88,7 @@ def row_of_tokens(
 
 
 def rest_of_last_block(completion: Completion) -> tuple[list[int], list[int]]:
-    """Its tokens and steps, with step 0 for one that stayed masked."""
+    """The last block's tokens and steps past the completion. One that stayed masked has step 0."""
     config, start, masks = completion.config, len(completion.prompt_token_ids), 0
     stopped_early = config.sub_block_length and completion.finish_reason == "stop"
     if config.grammar is not None or completion.holes or stopped_early:
@@ -99,7 +99,7 @@ def rest_of_last_block(completion: Completion) -> tuple[list[int], list[int]]:
 
 
 def _row(tokens: Any, revealed_at: Any, positions: Steps, blocks: Steps, forced: Any) -> Row:
-    """`blocks` has the start of the block of each of `positions`."""
+    """One row of a `ReplayBatch`. `blocks` has the start of the block of each of `positions`."""
     steps, state = np.array(revealed_at, np.int32), np.zeros(len(positions), np.int32)
     # Steps are counted across blocks, so each names one state.
     state_step, first, state[~forced] = np.unique(

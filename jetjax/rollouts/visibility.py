@@ -55,7 +55,10 @@ def _with_mask_id(config: ModelConfig, tokens: Int[Array, "*n"]) -> Int[Array, "
 def _beside_text(
     config: ModelConfig, weights: Weights, batch: Any, position: Int[Array, "batch new"]
 ) -> Float[Array, "batch new hidden"]:
-    """No block sees a later one. So one pass runs the final text and, beside it, every state."""
+    """The hidden states for `position`, where no block sees a later one.
+
+    One pass then runs the final text and, beside it, every state.
+    """
     if config.causal:  # Each token is read off the one before it, so the text is all there is.
         no_states = batch.state_start[:, :0]
         text = batch.replace(state_start=no_states, state_step=no_states)

@@ -52,7 +52,7 @@ class Pass:
 
 
 def count_pages(size: int) -> int:
-    """Each span may leave a page partly empty."""
+    """The pages that a pass of `size` tokens needs. Each span may leave one partly empty."""
     return size // PAGE + size // _TOKENS_FOR_A_SPAN
 
 

@@ -49,7 +49,7 @@ class Runner:
         self._drawable = put(config.drawable_ids()[None], placement.sharding("allowed"))
 
     def run(self, spans: Iterable[Span]) -> Iterator[Result]:
-        """Each replica of a mesh takes a pass at a time."""
+        """Packs the spans into passes and runs them, one for each replica at a time."""
         queued: collections.deque[Any] = collections.deque()
         for passes in itertools.batched(pack(spans, self._usual), self.placement.shards.data):
             queued.append((passes, self._launch(passes)))
@@ -119,7 +119,7 @@ def _read(
     targets: Int[Array, "rows"],
     drawable: Bool[Array, "1 vocab"],
 ) -> tuple[Float[Array, "rows"], Bool[Array, "rows"]]:
-    """On a mesh, each device has a part of the vocabulary."""
+    """Each target's log-probability, and whether it is the top token, over all shards."""
     width = logits.shape[1]
     first = shards.index("tensor") * width
     own = logits.at[jnp.arange(len(logits)), targets - first].get(

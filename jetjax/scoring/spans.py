@@ -56,7 +56,7 @@ class Span:
 
     @property
     def lineage(self) -> list["Span"]:
-        """From the root down to itself."""
+        """The spans from the root down to this one."""
         return [*(self.parent.lineage if self.parent else ()), self]
 
 
@@ -71,7 +71,7 @@ def shared_span(config: ModelConfig, prompt: Ids, block_length: int) -> Span | N
 
 
 def causal_span(shared: Span | None, text: Ids, prompt_length: int, pair: int) -> Span:
-    """`text` is the prompt and the continuation. Its one state is the text itself."""
+    """The span that scores `text`, a prompt and its continuation, under a causal model."""
     columns, count = (
         _block_causal(text, _keys_in(shared), len(text) - 1, 1),
         len(text) - prompt_length,
@@ -130,7 +130,7 @@ def _keys_in(span: Span | None) -> int:
 
 
 def _block_causal(text: Ids, start: int, end: int, length: int) -> Int[np.ndarray, "6 tokens"]:
-    """`end` is the edge of a block."""
+    """The tokens from `start` to `end`, each seeing to its block's end. `end` is such an end."""
     position = np.arange(start, end)
     return _columns(text[start:end], position, position + length - (position - end) % length)
 
@@ -160,7 +160,7 @@ def _branches(
     position: Int[np.ndarray, "states width"],
     target: Int[np.ndarray, "states width"],
 ) -> Iterator[tuple[slice, Int[np.ndarray, "6 tokens"]]]:
-    """Each state sees the trunk up to its start, and itself."""
+    """Lays states out as branches. Each sees the trunk up to its start, and itself."""
     width = ids.shape[1]
     at_once = max(_BRANCH_TOKENS // width, 1)
     for first in range(0, len(ids), at_once):
@@ -177,7 +177,10 @@ def _shifted_branches(
     position: Int[np.ndarray, "states width"],
     target: Int[np.ndarray, "states width"],
 ) -> Iterator[tuple[slice, Int[np.ndarray, "6 tokens"]]]:
-    """Each state follows a copy of the block before it, off which its first position is read."""
+    """Branches for shifted logits. Each follows a copy of the block before it.
+
+    Its first position is read off that copy.
+    """
     width, before = ids.shape[1], np.maximum(position - ids.shape[1], 0)
     ids, position = (
         np.hstack([text[np.minimum(before, len(text) - 1)], ids]),
@@ -198,7 +201,7 @@ def _canvases(
     target: Int[np.ndarray, "states width"],
     shift: int,
 ) -> Iterator[tuple[slice, Int[np.ndarray, "6 tokens"]]]:
-    """Under full attention a mask changes every key, so each state repeats the text before it."""
+    """Lays states out for full attention. A mask changes every key, so each repeats the text."""
     position = np.arange(len(before) + ids.shape[1])
     for row, state in enumerate(ids):
         columns = _columns(np.concatenate([before, state]), position, len(position))

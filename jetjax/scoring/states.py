@@ -48,7 +48,7 @@ class _Block(NamedTuple):
 def states_for(
     config: ModelConfig, method: Method, prompt: Int[np.ndarray, "prompt"], count: int
 ) -> list[States]:
-    """For `count` tokens after the prompt of a diffusion model. Each part has one width."""
+    """The masked states that score `count` tokens after the prompt. Each part has one width."""
     length, end = config.resolve_block_length(method.block_length, count), len(prompt) + count
     first = first_block_start(len(prompt), length, grid=from_zero(config.family.caches[0]))
     # Seeded by the prompt and not by its place in the call, so that the batch changes nothing.
@@ -80,7 +80,7 @@ def standard_error(
     start: Int[np.ndarray, "states"],
     stratum: Int[np.ndarray, "states"],
 ) -> float:
-    """Of the sum of `values`, from their spread within each stratum of each block."""
+    """The standard error of the sum of `values`, from their spread in each block's strata."""
     if not (drawn := stratum != EXACT).any():
         return 0.0
     group = np.unique((start * (stratum.max() + 1) + stratum)[drawn], return_inverse=True)[1]

@@ -28,7 +28,7 @@ from jetjax.text.prompts import prompt_token_ids
 
 
 def make_app(service: Service, examples: list[str], *, admin: bool) -> FastAPI:
-    """`examples` are prompts for the page to offer."""
+    """Builds the routes and the page. `examples` are prompts for the page to offer."""
     app = FastAPI(openapi_url=None)  # Its pages of docs would load scripts from the internet.
     app.include_router(_openai_routes(service, examples))
     app.include_router(_own_routes(service))
@@ -113,7 +113,7 @@ def _own_routes(service: Service) -> APIRouter:
 
 
 def _admin_routes(service: Service) -> APIRouter:
-    """With vLLM's names, where it has them."""
+    """The routes for sleeping, waking and new weights, with vLLM's names where it has them."""
     router, engine = APIRouter(), service.engine
 
     @router.get("/is_sleeping")

@@ -28,7 +28,7 @@ class ApiError(Exception):
 
     @classmethod
     def of(cls, error: Exception) -> "ApiError":
-        """For whatever went wrong once a request had been accepted."""
+        """The API's error for whatever went wrong once a request had been accepted."""
         if isinstance(error, ApiError):
             return error
         if isinstance(error, EngineUnavailableError | OutOfMemoryError):

@@ -65,7 +65,7 @@ async def read_body(request: Request) -> bytes:
 
 
 def parse_body(body: bytes) -> dict[str, Any]:
-    """Without the fields that are null, which OpenAI's clients send for "not set"."""
+    """Parses a request's JSON, and drops the nulls that OpenAI's clients send for "not set"."""
     try:
         content = json.loads(body or b"{}")
     except (ValueError, RecursionError) as error:

@@ -45,7 +45,7 @@ def share_the_interpreter() -> Iterator[None]:
 async def open_server(
     load: Callable[[], Params], limits: EngineConfig, config: ServerConfig, listener: socket.socket
 ) -> AsyncIterator[tuple[uvicorn.Server, Service]]:
-    """Nothing but the engine holds on to what `load` returns."""
+    """Starts an engine and builds a server on it. Only the engine holds what `load` returns."""
     params = load()
     async with AsyncEngine(params, limits, stuck_seconds=config.stuck_seconds) as engine:
         service = Service(engine, params, config.name, config.max_queue)

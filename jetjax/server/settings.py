@@ -118,7 +118,7 @@ def _converted(name: str, value: Any) -> Any:
 
 
 def _built(name: str, value: Any, kinds: dict[str, Any], depth: int = 0) -> Any:
-    """From a name, or from an object with a name and numbers. A request never supplies code."""
+    """Builds one of `kinds` from a name, or a name and numbers. A request never supplies code."""
     given = dict(value) if isinstance(value, dict) else {"name": value}
     kind = kinds[checks.one_of(name, given.pop("name", None), kinds)]
     fields = [field.name for field in dataclasses.fields(kind)]

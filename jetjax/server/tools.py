@@ -24,7 +24,7 @@ class ToolCall(NamedTuple):
 
 
 def functions_of(tools: Any) -> dict[str, dict[str, Any]]:
-    """By name."""
+    """Checks a request's tools, and returns their functions by name."""
     if not isinstance(tools, list) or len(tools) > _MOST_TOOLS:
         raise ValueError(f"tools must be a list of up to {_MOST_TOOLS}")
     functions = {}

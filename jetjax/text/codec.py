@@ -30,7 +30,7 @@ _ALPHABET = _byte_level_alphabet()
 
 
 class Codec:
-    """It never changes, so threads can share it. Two with the same rules are equal.
+    """Encodes and decodes text. It never changes, so threads can share it, and compares by value.
 
     `source` is a serialised tokenizer of the tokenizers library. `named` are the tokens that have
     a role in the model, such as its mask, whether or not the tokenizer marks them as special.
@@ -86,7 +86,7 @@ class Codec:
         return self._renamed.encode(unescape(text), add_special_tokens=False).ids
 
     def can_spell(self, escaped: str) -> bool:
-        """False if encoding would drop part of the text, or turn it into the unknown token."""
+        """Whether encoding keeps all of the text, with nothing dropped or left unknown."""
         if self.byte_level:
             missing = self._missing_bytes
             return not missing or missing.isdisjoint(unescape(escaped).encode())

@@ -59,7 +59,10 @@ def prompt_token_ids(
 
 
 def template_parts(params: Params, template: Template, name: str) -> list[list[int] | Hole]:
-    """Its holes and the checked ids of its other parts. The first is the prompt, perhaps empty."""
+    """A template's holes, and the checked ids of its other parts.
+
+    The first is the prompt, which may be empty.
+    """
     tokenizer, parts = params.tokenizer, list[list[int] | Hole]()
     if isinstance(template.parts[0], Hole):
         parts.append(tokenizer.start_ids() if tokenizer else [])

@@ -8,7 +8,7 @@ from jetjax import checks
 
 @dataclasses.dataclass(frozen=True)
 class Hole:
-    """So many tokens, for the model to fill."""
+    """A run of `length` tokens in a `Template`, for the model to fill."""
 
     length: int
 

@@ -121,7 +121,7 @@ def _config(setting: Setting, base: GenerationConfig) -> GenerationConfig:
 
 
 def _difference(config: GenerationConfig, base: GenerationConfig) -> str:
-    """Its sampler, and whatever else sets it apart from `base`."""
+    """Describes the config's sampler, and whatever else sets it apart from `base`."""
     own = {name: value for name, value in vars(config).items() if name != "sampler"}
     changed = (f"{name}={value}" for name, value in own.items() if value != getattr(base, name))
     return ", ".join([_describe(config.sampler or "default"), *changed])

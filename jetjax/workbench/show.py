@@ -24,7 +24,7 @@ class Page:
 def show(
     completions: Completion | Iterable[Completion], color: Literal["step", "confidence"] = "step"
 ) -> Page:
-    """For a notebook to display. A bar starts each block, and hovering gives a token's figures.
+    """Shows completions in a notebook. A bar starts each block, and hovering gives figures.
 
     `"step"` colours a token by when its block revealed it, and `"confidence"` by its probability.
     Forced and given tokens are grey. One that took the place of others is underlined.

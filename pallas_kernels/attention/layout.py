@@ -33,7 +33,7 @@ def tokens_per_tile(group_size: int) -> int:
 def spread(
     lengths: Int[Array, "spans"], size: int
 ) -> tuple[Int[Array, "size"], Int[Array, "size"]]:
-    """Each place's span and its offset there.
+    """Lays spans end to end in `size` places, and gives each place's span and offset in it.
 
     Padding gets the span after the last, and its offsets go on from those of the last.
     """

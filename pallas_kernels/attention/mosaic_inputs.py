@@ -44,7 +44,7 @@ class Inputs(NamedTuple):
 
     @property
     def columns(self) -> int:
-        """Of the values and the result, in one program. Several share out a larger head."""
+        """The value columns that one program serves. Several programs share a larger head."""
         return min(self.pieces.shape[2], MOST_COLUMNS)
 
     def tile(self, bundle: Index, member: Index | int) -> Tile:
@@ -61,7 +61,7 @@ def make_inputs(
 ) -> Inputs:
     _, kv_heads, group, head_dim = queries.shape
     rows = queries.swapaxes(0, 1).reshape(kv_heads, -1, head_dim)
-    if rows.shape[1] < height:  # They are read eight at a time. No pass needs this padding.
+    if rows.shape[1] < height:  # They are read eight at a time, as every bucket has them.
         rows = jnp.pad(rows, ((0, 0), (0, -rows.shape[1] % 8), (0, 0)))
     start = first_row(Tile(*jnp.moveaxis(tiles, -1, 0)), group, rows, height)
     token = (start[..., None] + jnp.arange(height)[None, None]) // group
@@ -104,13 +104,16 @@ def cut_smaller(layout: Layout, group: int, height: int) -> Layout:
 
 
 def longest_first(bundles: Int[Array, "bundles members 6"]) -> Int[Array, "bundles members 6"]:
-    """So that the card does not end on a few long ones. Those without tokens go last."""
+    """Puts the bundles with most keys first, so that the card does not end on a few long ones."""
     fields = Tile(*jnp.moveaxis(bundles, -1, 0))
     return bundles[jnp.argsort(jnp.where(fields.num_tokens > 0, -fields.key_end, 1).min(axis=1))]
 
 
 def first_row(tile: Tile, group: int, rows: Ref, height: int) -> Index:
-    """Of the `height` that are read. Near the batch's end it steps back from the tile's own."""
+    """The first of the `height` query rows that a tile reads.
+
+    Near the batch's end it lies before the tile's own rows, to stay in bounds.
+    """
     return jnp.minimum(tile.first_token * group, max(rows.shape[1] - height, 0))
 
 

@@ -42,14 +42,14 @@ class Stages(NamedTuple):
 
 
 def buffer_types(inputs: Inputs, dtype: DTypeLike, count: int) -> tuple[Any, Any]:
-    """For the keys of `count` steps, and for a program's columns of their values."""
+    """Shared memory for the keys of `count` steps, and for a program's columns of their values."""
     rows = (count, KEYS_PER_STEP)
     return operand(dtype, *rows, inputs.pieces.shape[2]), operand(dtype, *rows, inputs.columns)
 
 
 @dataclasses.dataclass(frozen=True)
 class Keys:
-    """Those of one sequence and KV head, with their values."""
+    """Fetches the keys and values of one sequence and KV head."""
 
     inputs: Inputs
     stages: Stages
@@ -94,7 +94,7 @@ class Keys:
 
     @contextlib.contextmanager
     def stage_of(self, step: Index, end: Index) -> Iterator[Index]:
-        """After `start`. Waits for a step, and afterwards fetches a later one in its place."""
+        """Waits for a step's stage, and afterwards refills it. Call `start` first."""
         stage, later = rem(step, self._count), step + self._count
         found = self.find(later)  # Well before it is needed.
         plgpu.barrier_wait(self.stages.arrived.at[stage])

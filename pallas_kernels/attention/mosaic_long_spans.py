@@ -76,7 +76,7 @@ def attend(
 
 
 def _bundles(tiles: Int[Array, "tiles 6"], sequences: int) -> Int[Array, "bundles members 6"]:
-    """`tiles` are in order of sequence. Members that a bundle lacks are all zeros."""
+    """Groups `tiles`, which are in order of sequence, into bundles. Missing members are zeros."""
     sequence, index = Tile(*tiles.T).sequence, jnp.arange(len(tiles))
     leads = (index - jnp.searchsorted(sequence, sequence, method="compare_all")) % READERS == 0
     members = tiles.at[index[:, None] + jnp.arange(READERS)[None]].get(mode="fill", fill_value=-1)

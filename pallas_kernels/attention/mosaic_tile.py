@@ -70,7 +70,7 @@ class TileWork:
         plgpu.commit_smem()
 
     def attend(self) -> tuple[Float[Array, "rows columns"], Float[Array, "rows"]]:
-        """Also returns log2 of each row's sum of weights."""
+        """Attention for all of the tile's rows, and log2 of each row's sum of weights."""
 
         def take(step: Index, running: _Running, hide: Callable[[Scores], Scores]) -> _Running:
             peak, total, out = running
@@ -95,7 +95,7 @@ class TileWork:
         return out * across(1 / total, out), peak + jnp.log(total) * math.log2(math.e)
 
     def attend_transposed(self, rows: int, weights_ref: Ref, result_ref: Ref) -> None:
-        """For the first few `rows` alone, with less arithmetic and power, and fewer registers.
+        """Attention for the first `rows` alone, with less arithmetic, power and registers.
 
         An instruction's left side has 64 rows, so the keys go there. Only one warpgroup of a
         program may call this, since all share the scratch memory of reductions across warps.
@@ -153,7 +153,7 @@ class TileWork:
     def _each_step(
         self, take: Callable[..., _Running], running: _Running, rows: int, key_axis: int
     ) -> _Running:
-        """Only the steps past the tile's common keys compare keys with each row's bounds."""
+        """Folds `take` over the steps. Only those past the tile's common keys are masked."""
         layout, spread = (PER_ROW, across) if key_axis else (PER_COLUMN, down)
 
         def read_bounds() -> list[Any]:
@@ -180,7 +180,10 @@ class TileWork:
 def add_product(
     total: Float[Array, "rows columns"], left: Float[Array, "rows inner"] | Ref, right: Ref
 ) -> Float[Array, "rows columns"]:
-    """`left` may be in registers, which Mosaic's interpreter cannot do: tests replace it there."""
+    """`total + left @ right` on the tensor cores.
+
+    `left` may be in registers, which Mosaic's interpreter cannot do: tests replace it there.
+    """
     add = pl.run_state(lambda sums: plgpu.wgmma(sums, left, right))
     return finished(add(plgpu.ACC.init(total)))
 

@@ -13,7 +13,7 @@ type WidePages = Float[Array, "pages kv_heads 2 page_size head_dim"]  # Keys, th
 
 
 class Float8Pages(NamedTuple):
-    """Each key and each value has a scale of its own, so no token depends on another."""
+    """A float8 cache. Each key and value has a scale of its own, so no token depends on another."""
 
     values: Float[Array, "pages kv_heads 2 page_size head_dim"]
     scales: Float[Array, "pages kv_heads 2 page_size 1"]

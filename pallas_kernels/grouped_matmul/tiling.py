@@ -19,7 +19,7 @@ _TILE_ROWS: dict[Backend, tuple[int, int]] = {
 
 @struct.dataclass
 class Tiles:
-    """Made for one backend. The reference's lie end to end, and the others' overlap."""
+    """Runs of rows that each use one matrix. XLA's lie end to end, and other backends' overlap."""
 
     table: Int[Array, "tiles 3"]  # Group, first row, and the group's rows from there on, or 0.
     size: int = struct.field(pytree_node=False)  # The most rows that a tile serves.

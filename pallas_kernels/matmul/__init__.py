@@ -25,10 +25,11 @@ def matmul(
     split: bool = False,
     activation: Activation = USUAL,
 ) -> Float[Array, "splits rows columns"]:
-    """`activation` joins two parts into one. Float8 operands come with the `scales` of both.
+    """Multiplies `rows` by each part of `weights`. `activation` joins two parts into one.
 
-    With `split`, Mosaic may return several partial sums, which lets a narrow matmul fill the card.
-    Other backends, and shapes that Mosaic cannot tile, take XLA's own matmul.
+    Float8 operands come with the `scales` of both. With `split`, Mosaic may return several partial
+    sums, which lets a narrow matmul fill the card. Other backends, and shapes that Mosaic cannot
+    tile, take XLA's own matmul.
     """
     (parts, columns, features), itemsize = weights.shape, rows.dtype.itemsize
     suits = rows.dtype == weights.dtype and itemsize <= 2

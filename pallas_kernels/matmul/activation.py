@@ -29,7 +29,7 @@ class Activation(NamedTuple):
         return gate * second[0]
 
     def in_kernel(self, sums: Sequence[Sums]) -> Sums:
-        """By `exp` alone: a GPU's own `tanh` has only 11 good bits."""
+        """As `in_xla`, by `exp` alone: a GPU's own `tanh` has only 11 good bits."""
         first, *second = sums
         if not second:
             cap = self.cap

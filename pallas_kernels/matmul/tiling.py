@@ -29,7 +29,7 @@ class Tiling(NamedTuple):
 
     @property
     def warpgroups(self) -> int:
-        """Those that multiply."""
+        """How many warpgroups multiply."""
         return 2 if self.rows > 64 else 1
 
     def blocks(self, rows: int, columns: int) -> int:
@@ -69,7 +69,7 @@ def choose_tiling(
 
 
 def widest_tiling(rows: int, parts: int, columns: int, features: int, itemsize: int) -> Tiling:
-    """In few blocks of equal width, since each fetches the rows again."""
+    """A tiling with few blocks of equal width, since each fetches the rows again."""
     blocks = -(-parts * columns // 256)
     tiling = _fit(rows, -(-columns // (8 * blocks)) * 8, 1, parts, features, itemsize, 2)
     assert tiling is not None
@@ -85,7 +85,7 @@ def _fit(
     itemsize: int,
     out_itemsize: int,
 ) -> Tiling | None:
-    """With the buffers that shared memory has room for, if the sums fit in registers."""
+    """A tiling with as many buffers as shared memory holds. None if registers cannot hold it."""
     height, width = max(rows, 64), parts * columns
     depth = math.gcd(features, _SPAN_BYTES // itemsize)
     if rows <= 64 and width <= 96 and features % (2 * depth) == 0:

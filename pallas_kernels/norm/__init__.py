@@ -44,7 +44,7 @@ def round_rows(rows: Rows, *, backend: Backend) -> Rounded:
 
 
 def _backend_for(rows: Rows, backend: Backend) -> Backend:
-    """Only Mosaic has a kernel, since XLA's own are nearly as fast."""
+    """Mosaic if its kernel suits these rows. Else XLA, whose own kernels are nearly as fast."""
     return "mosaic" if backend == "mosaic" and fits_a_warpgroup(rows) else "xla"
 
 

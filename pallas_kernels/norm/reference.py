@@ -11,7 +11,7 @@ _LARGEST = float(jnp.finfo(FLOAT8).max)
 
 
 class Rounded(NamedTuple):
-    """Each row is its float8 values times its scale."""
+    """Rows in float8. Each stands for its values times its scale."""
 
     values: Float[Array, "*lead features"]
     scales: Float[Array, "*lead"]
@@ -26,7 +26,10 @@ def rms_norm(
 
 
 def scale_for(magnitude: Float[Array, "*lead"]) -> Float[Array, "*lead"]:
-    """It is a little wide, since a value that rounds past the largest would become NaN."""
+    """The float8 scale for values up to `magnitude`.
+
+    It leaves a little room, since a value that rounds past the largest would become NaN.
+    """
     return jnp.maximum(magnitude, 1e-30) * (1.001 / _LARGEST)
 
 

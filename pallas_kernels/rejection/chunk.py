@@ -15,7 +15,7 @@ from pallas_kernels.remask.chunk import (
 
 
 def uniform(key: UInt32[Array, "rows 2"]) -> Float[Array, "rows"]:
-    """In [0, 1). It is the noise of an id that no token has, so it is independent of theirs."""
+    """A uniform draw in [0, 1): the noise of an id that no token has, so independent of theirs."""
     bits = random_bits(jnp.full(len(key), NO_TOKEN), (key[:, 0], key[:, 1]))
     return (bits >> 8).astype(jnp.float32) * 2.0**-24
 

@@ -1,4 +1,4 @@
-"""Exact top-k and top-p without a sort: a search for the lowest logit that is kept."""
+"""Exact top-k and top-p without a sort: a search for the *cut*, the lowest logit that is kept."""
 
 from collections.abc import Callable
 from typing import NamedTuple

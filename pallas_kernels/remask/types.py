@@ -18,7 +18,7 @@ def first_token(table: Shaped[Array, "rows vocab"], axes: VocabAxes) -> Int[Arra
 
 
 class RowSettings(NamedTuple):
-    """Each row's own settings."""
+    """The sampling settings of each row of logits."""
 
     temperature: Float[Array, "rows"]  # 0 takes the top token and reports at temperature 1.
     top_k: Int[Array, "rows"]  # 0 keeps all.
@@ -36,10 +36,11 @@ def invert_temperature(temperature: Float[Array, "*rows"]) -> Float[Array, "*row
 
 
 class Draw(NamedTuple):
-    """Unless its name says otherwise, a figure is after temperature and before any filter.
+    """Each row's drawn token and its statistics.
 
-    Tokens that are not allowed stay in the softmax, but are neither drawn nor ranked. `logprob`
-    is NaN where a row holds NaN or +inf, or no token that can be drawn.
+    Unless its name says otherwise, a figure is after temperature and before any filter. Tokens that
+    are not allowed stay in the softmax, but are neither drawn nor ranked. `logprob` is NaN where a
+    row holds NaN or +inf, or no token that can be drawn.
     """
 
     token: Int[Array, "rows"]

@@ -136,10 +136,10 @@ def _count(
     before: Int[Array, "experts"],
     room: Room,
 ) -> list[Int[Array, "width"]]:
-    """For each of the `width` choices at `offset` in its block, with `before` in earlier blocks.
+    """Counts where each of a token's `width` choices goes. They lie at `offset` in their block.
 
-    They are its rank among its expert's rows, the number of those, their first row and first tile,
-    and the number of all tiles.
+    For each it returns its rank among its expert's rows, the number of those, their first row and
+    first tile, and the number of all tiles. `before` counts the rows of earlier blocks.
     """
     own = load(block_ref.at[pl.ds(offset, width)], _LAYOUT.reduce(1))
     expert = column_numbers(_LAYOUT, width, len(sizes))

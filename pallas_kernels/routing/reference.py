@@ -33,7 +33,7 @@ def dispatch(
     float8: bool,
     backend: Backend,
 ) -> Dispatched:
-    """With tiles for `backend`."""
+    """Sorts the rows by expert in XLA, and cuts them into tiles for `backend`."""
     tiles, source, place, sizes = sort_into_tiles(chosen, experts, backend=backend)
     rows = jax.tree.map(lambda each: each[source], round_rows(x, backend=backend) if float8 else x)
     return Dispatched(rows, tiles, place, jnp.count_nonzero(sizes))

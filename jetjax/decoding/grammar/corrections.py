@@ -27,7 +27,10 @@ _BOUNDS = (("minimum", "exclusiveMinimum", 1), ("maximum", "exclusiveMaximum", -
 
 
 def correct(node: dict[str, Any], merged: Sequence[dict[str, Any]]) -> None:
-    """`merged` are the subschemas that may apply to the same value."""
+    """Adds to `node` the constraints that llguidance needs to enforce it as written.
+
+    `merged` are the subschemas that may apply to the same value.
+    """
     name = node.get("format")
     more = [*_FORMATS.get(name, ())] if isinstance(name, str) else []
     more += [*_remove_look_aheads(node), *_inner_bounds(node, merged)]

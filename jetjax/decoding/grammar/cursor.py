@@ -100,7 +100,7 @@ class Cursor:
         return self._is_stop(token) or self.matcher.admits(token)
 
     def _is_stop(self, token: int) -> bool:
-        """Where the grammar cannot end, a stop id is text like any other."""
+        """Whether `token` ends the output. Where the grammar cannot end, a stop id is text."""
         return token in self._stop_ids and self.matcher.can_end
 
     def _next_forced(self) -> int | None:

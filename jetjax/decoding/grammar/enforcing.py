@@ -24,7 +24,10 @@ _HOLDERS = (
 
 
 def enforceable(text: str, separators: tuple[str, str] | None) -> dict[str, Any]:
-    """With llguidance's options. Without `separators`, the whitespace is flexible."""
+    """The corrected schema, with llguidance's options.
+
+    Without `separators`, the whitespace is flexible.
+    """
     schema = Schema(read_schema(text))
     joined = any(map(_joins_schemas, schema.subschemas))
     for node in schema.subschemas:

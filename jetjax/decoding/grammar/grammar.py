@@ -25,7 +25,10 @@ type Layout = tuple[str, str] | None  # JSON's separators, or None for flexible 
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Grammar:
-    """For `cfg.grammar`. Build one with `json_schema`, `regex`, `choice` or `lark`."""
+    """A constraint on the output, for `cfg.grammar`.
+
+    Build one with `json_schema`, `regex`, `choice` or `lark`.
+    """
 
     kind: str
     text: str  # As it was given. A schema or a list of choices is in JSON.

@@ -145,7 +145,7 @@ class Schema:
             yield id(part)
 
     def _possible_types(self, node: Any, known: Mapping[int, frozenset[str]]) -> frozenset[str]:
-        """It may name a type that no value has, and never leaves out one that some value has."""
+        """The types that a value of `node` could have. It may list too many, but never too few."""
         if not isinstance(node, dict):
             return _TYPES if node else frozenset()
 
@@ -250,7 +250,7 @@ def _require_enforceable(node: dict[str, Any]) -> None:
 
 
 def values_in[T](value: Any, kind: type[T]) -> Iterator[T]:
-    """Those of one type, at any depth of a JSON value."""
+    """Yields the values of one type, at any depth of a JSON value."""
     if isinstance(value, kind):
         yield value
     elif isinstance(value, list | dict):

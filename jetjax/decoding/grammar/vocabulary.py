@@ -14,8 +14,9 @@ _SPACE = "\u2581"  # SentencePiece's.
 
 
 class Vocabulary:
-    """It has one id more than the model: `end`, which llguidance allows where an output may end.
+    """The model's tokens as llguidance takes them.
 
+    It has one id more than the model: `end`, which llguidance allows where an output may end.
     Requests differ in their stop ids, so the engine turns that one into theirs. No text matches a
     special token, or one of the `named` tokens: a grammar gets those only by naming them.
     """
@@ -102,7 +103,7 @@ class _Spelling:
         return self._bytewise(data)
 
     def _as_plain_text(self, text: str) -> list[int]:
-        """Without normalising, special tokens or SentencePiece's leading space."""
+        """Encodes text without normalising, special tokens or SentencePiece's leading space."""
         backend, ids = self._codec.backend, []
         for part in filter(None, self._split_at_added(text)):
             if part in self.added:

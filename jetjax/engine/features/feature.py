@@ -32,7 +32,7 @@ class Parts:
 
 
 class Feature:
-    """Each hook does nothing unless it is overridden. They are listed in the order of a step.
+    """The base of all features. Its hooks do nothing, and are listed in the order of a step.
 
     A step calls them only while a running request uses the feature.
     """
@@ -42,7 +42,7 @@ class Feature:
         self.reset_estimates()
 
     def attach(self, request: Request) -> Any:
-        """Its state for a request that is new or has been rewound. None if it does not apply."""
+        """Returns its state for a new or rewound request, or None if it does not apply."""
 
     def before_pass(self, plan: Plan) -> None:
         """May lend side tokens."""
@@ -72,7 +72,7 @@ class Feature:
 
     @property
     def slots(self) -> SlotMask:
-        """Those whose requests use it."""
+        """The slots whose requests use this feature."""
         return self.parts.planner.mirror.uses[type(self)]
 
     def state(self, request: Request) -> Any:

@@ -68,7 +68,7 @@ def _key(jaxpr: Any, platform: str) -> str:
 
 @functools.cache
 def _versions() -> str:
-    """With the source itself, since a printed jaxpr leaves out a few details."""
+    """The versions of JAX and a hash of our source, since a printed jaxpr leaves out details."""
     folders = (Path(__file__).parents[2], Path(pallas_kernels.__file__).parent)
     files = (file for folder in folders for file in sorted(folder.rglob("*.py")))
     source = hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
@@ -76,7 +76,7 @@ def _versions() -> str:
 
 
 def _read(path: Path) -> jax.export.Exported | None:
-    """None for a file that is missing or damaged."""
+    """Reads a lowered program. None for a file that is missing or damaged."""
     try:
         data = path.read_bytes()
     except OSError:

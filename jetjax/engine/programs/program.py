@@ -26,7 +26,10 @@ _UNTUNED_FUSIONS = {"xla_gpu_experimental_enable_fusion_autotuner": False}
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Program:
-    """`function` takes `Shards`, then arrays, then static arguments, and runs on each device."""
+    """A function of a step, with how it is sharded and compiled.
+
+    `function` takes `Shards`, then arrays, then static arguments, and runs on each device.
+    """
 
     function: Callable[..., Any]
     # How the arrays are sharded, by their names in `model/sharding.py`. "" is replicated.

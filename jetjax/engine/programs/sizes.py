@@ -68,7 +68,7 @@ class PassSizes(Sizes):
         self._prompt_tokens = 0
 
     def make_room(self, step_tokens: int, prompt_tokens: int) -> None:
-        """For running sequences that take `step_tokens` a pass, and for new prompts."""
+        """Raises `limit` for new prompts, and for sequences that take `step_tokens` a pass."""
         self._prompt_tokens += prompt_tokens
         needed = min(2 * step_tokens, _EFFICIENT_PASS * self._overhead)  # Half is left for prompts.
         while self.limit < self._most:

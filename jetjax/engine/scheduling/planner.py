@@ -100,7 +100,7 @@ class Planner:
         return plan if plan.tokens.any() else None
 
     def take_interrupted(self) -> list[Request]:
-        """Those that have been preempted since the last call, and must repeat their open block."""
+        """The requests that were preempted since the last call and must repeat their block."""
         found: list[Request] = []
         for scheduler in self.replicas.schedulers:
             found, scheduler.interrupted = found + scheduler.interrupted, []

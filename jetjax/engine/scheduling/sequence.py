@@ -60,7 +60,7 @@ class Sequence:
 
     @functools.cached_property
     def storage(self) -> Storage:
-        """Made at first use, so that a long queue takes little memory."""
+        """Its fields and tokens. They are made at first use, so a long queue stays small."""
         tokens = np.zeros(self.canvas_end, TOKEN)
         tokens["id"][: self.prompt_length] = self.prompt
         self.blank(tokens, self.prompt_length)
@@ -130,7 +130,10 @@ class Sequence:
         return self.policy.window(self, following, 0) if following < self.canvas_end else None
 
     def round_down(self, position: int) -> int:
-        """To where it can be cut: mostly a block's start, which may lie before position 0."""
+        """The last place up to `position` where prefill can be cut.
+
+        That is mostly a block's start, and may lie before position 0.
+        """
         return position - (position - self.canvas_end) % self._grain
 
     def pages_within(self, final_tokens: int, page_size: int) -> int:

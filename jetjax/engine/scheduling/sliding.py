@@ -26,7 +26,7 @@ class SlidingScheduler[S: Sequence](Scheduler[S]):
         self.window_pool = PagePool(self.window_pool.num_pages)
 
     def publish(self, sequence: S) -> None:
-        """Also lets go of the pages that the window has left. Later passes never read them."""
+        """Offers final pages for sharing, and frees those that the window has left."""
         first, held, start = sequence.published, sequence.window_pages, sequence.window_start
         super().publish(sequence)
         for index in range(first, sequence.published):
@@ -65,5 +65,5 @@ class SlidingScheduler[S: Sequence](Scheduler[S]):
         return [page for page in found if page is not None]
 
     def _first_page(self, position: int) -> int:
-        """That a token at `position` sees."""
+        """The first page that a token at `position` sees in a sliding layer."""
         return max(position - self._window + 1, 0) // self._page_size

@@ -19,7 +19,7 @@ class Spans(NamedTuple):
 
 
 def spans_of(slots: Fields, size: int) -> Spans:
-    """For fields of shape `[*replicas, slots]`, and a pass of `size` tokens in each replica.
+    """Each slot's span in a pass of `size` tokens a replica. Fields are `[*replicas, slots]`.
 
     Grants always fit. Steady slots take what is left, and those that find no room wait a pass.
     """

@@ -27,7 +27,7 @@ class KVCache:
 
     @property
     def num_bytes(self) -> int:
-        """On one device."""
+        """The cache's size on one device."""
         arrays = jax.tree.leaves(self._shapes)
         return sum(bytes_on_a_device(each.shape, each.dtype, self._sharding) for each in arrays)
 

@@ -94,13 +94,13 @@ class Fields(NamedTuple):
 
     @property
     def sub_block_start(self) -> Column:
-        """Of the one that ends at `sub_block_end`. A block's last may be cut short."""
+        """The start of the sub-block that ends at `sub_block_end`. A block's last may be short."""
         last = self.sub_block_end - 1
         return last - (last - self.block_start) % self.sub_block_length.clip(1)
 
     @property
     def first_drawn(self) -> Column:
-        """Under `draws_all`, the block has a row of logits for each position from here on."""
+        """The block's first position that has a row of logits, under `draws_all`."""
         xp = self.step.__array_namespace__()
         return xp.maximum(self.block_start + self.first_alone * (self.step > 0), self.prompt_length)
 

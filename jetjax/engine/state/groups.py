@@ -18,7 +18,7 @@ from jetjax.model.sharding import put
 
 
 class Group:
-    """Its sampler's numbers and state have an entry for every slot. The model never sees them."""
+    """One kind of sampler, with its numbers and state for every slot. The model never sees them."""
 
     def __init__(self, sampler: SplitSampler, config: ResolvedConfig) -> None:
         self.code, self.block_length = sampler.code, sampler.code.width
@@ -65,7 +65,7 @@ class Groups:
         group.add(request.slot, sampler)
 
     def split(self, slots: SlotMask) -> Iterator[tuple[Group, SlotList]]:
-        """Each group that has some of `slots`, with those."""
+        """Yields each group that has some of `slots`, and which of them it has."""
         for number, group in self._groups.values():
             if len(members := np.flatnonzero(slots & (self._number_of == number))):
                 yield group, members

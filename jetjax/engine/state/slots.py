@@ -88,7 +88,10 @@ def own_row(slot: Any) -> Any:
 
 
 def first_spare_row(config: ResolvedConfig) -> int:
-    """After the slots' rows, each replica has `DRAW_ROWS` more, for side tokens under a grammar."""
+    """The first row of allowed tokens after the slots' own.
+
+    Each replica has `DRAW_ROWS` such rows, for side tokens under a grammar.
+    """
     return ban_row(config.masked_slots)
 
 

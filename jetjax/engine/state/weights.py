@@ -44,7 +44,7 @@ class EngineWeights:
         self._leaves = jax.tree.leaves(weights)
 
     def copy_numpy_leaves(self) -> None:
-        """For weights that stay on the host, where the caller may go on to change them."""
+        """Copies the weights that stay on the host, where the caller may go on to change them."""
         self._leaves = [a.copy() if isinstance(a, np.ndarray) else a for a in self._leaves]
 
     def require_alive(self) -> None:
@@ -55,7 +55,7 @@ class EngineWeights:
             )
 
     def bytes_to_place(self) -> int:
-        """On one device."""
+        """The bytes that `on_device` would still take on one device."""
         pairs = zip(self._leaves, self._targets, strict=True)
         return sum(bytes_on_a_device(a.shape, *to) for a, to in pairs if not is_placed(a, *to))
 

@@ -63,7 +63,7 @@ def search_threshold(
     backend: Backend,
     top_p_first: bool,
 ) -> Threshold:
-    """For any top-k and top-p. The host runs its loop, and so waits for it."""
+    """Finds the threshold for any top-k and top-p. The host runs its loop, and so waits for it."""
     settings, axes = Rows.settings(table), shards.axes("tensor")
     return remask.find_cut(
         logits, allowed, settings, backend=backend, axes=axes, top_p_first=top_p_first
@@ -74,7 +74,7 @@ def search_threshold(
 def shortlist_threshold(
     shards: Shards, logits: Logits, allowed: Allowed, table: RowTable, top_p_first: bool
 ) -> Threshold:
-    """For a small top-k."""
+    """Finds the threshold for a small top-k, without waiting for the host."""
     settings, axes = Rows.settings(table), shards.axes("tensor")
     return remask.shortlist_cut(logits, allowed, settings, axes=axes, top_p_first=top_p_first)
 
@@ -116,5 +116,5 @@ def probabilities(
 def set_rows(
     draws: Draws, field: int | slice, row: Int32[Array, "*rows"], values: Float[Array, "..."]
 ) -> Draws:
-    """Where `row` is -1, nothing is set."""
+    """Writes `values` into a field of the draws. Where `row` is -1, nothing is written."""
     return draws.at[field, row].set(values, mode="drop", wrap_negative_indices=False)

@@ -83,7 +83,7 @@ def spread_tokens(
 
 
 def token_ids(slots: Slots, tokens: Tokens) -> ByToken:
-    """With MASKED for each mask."""
+    """The id of each token of the pass, with MASKED for a mask."""
     own = tokens.own
     known_end = jnp.where((own.end > 0) & (own.masks_from > 0), own.masks_from, own.block_end)
     given = slots.given(tokens.slot, tokens.place)

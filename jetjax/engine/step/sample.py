@@ -106,7 +106,7 @@ def read_blocks(
 
 
 def run_sampler(draws: Draws, state: BlockState, leaves: Leaves, sampling: Sampling) -> Writes:
-    """For a sampler that needs no logits."""
+    """Runs a sampler that needs no logits."""
     unread = jnp.zeros((*state.row.shape, sampling.vocab_size))  # So XLA never makes them.
     decision = reveal_blocks(sampling.code.bind, leaves, state, draws, unread)
     return Writes(decision, draws[TOKEN, state.row].astype(jnp.int32), draws[LOGPROB, state.row])
@@ -120,7 +120,7 @@ def run_sampler_on_logits(
     source: tuple[Logits, Allowed, RowTable],
     sampling: Sampling,
 ) -> Writes:
-    """`source` has a row of logits for every position of these blocks.
+    """Runs a sampler that needs logits. `source` has a row for every position of these blocks.
 
     A chosen token that could not have been drawn, such as the mask, gives way to the drawn one.
     """
@@ -158,7 +158,7 @@ def sample(
     leaves: Leaves,
     sampling: Sampling,
 ) -> Draws:
-    """It is too little work to share out among replicas."""
+    """Runs the sampler and marks its choices in the draws. Every replica does all of it."""
     state, leaves, row = _open(slots, slot_rows, table, leaves, sampling.block_length)
     return set_rows(draws, TOKEN, row, _marked(run_sampler(draws, state, leaves, sampling)))
 

@@ -65,7 +65,7 @@ class Adapter:
         return values | {"tie_word_embeddings": False, "vocab_size": rows}
 
     def merged(self, tensors: Mapping[str, Tensor], base: ModelConfig) -> dict[str, Tensor]:
-        """`tensors` are those of the model `base`."""
+        """The `tensors` of the model `base`, with this adapter merged in."""
         result, (embedding, head) = dict(tensors), _ends(base)
         if base.tie_word_embeddings and self._modules.keys() & {embedding, head}:
             # PEFT loads a `base_layer` into the one tensor that both share.

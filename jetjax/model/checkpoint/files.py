@@ -79,7 +79,7 @@ class Checkpoint:
         return (self.folder / ADAPTER_CONFIG).exists()
 
     def has_weights(self) -> bool:
-        """Of a whole model."""
+        """Whether it holds the config and weights of a whole model."""
         if not (self.folder / "config.json").exists():
             return False
         return (self.folder / INDEX_FILE).exists() or self._has(SINGLE_FILE, progress=None)

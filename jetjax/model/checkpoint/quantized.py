@@ -38,7 +38,7 @@ def scale_tiles(settings: Any) -> list[Tile]:
 
 
 def dequantized(tensors: Mapping[str, Tensor], tiles: list[Tile]) -> dict[str, Tensor]:
-    """With each float8 tensor multiplied by its own scales, before any are joined."""
+    """The tensors, with each float8 one multiplied by its own scales before any are joined."""
     if not tiles:
         return dict(tensors)
     result = {name: each for name, each in tensors.items() if not name.endswith(_NOT_FOR_WEIGHTS)}

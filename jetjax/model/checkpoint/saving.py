@@ -100,7 +100,7 @@ def save(params: Params, path: str | os.PathLike[str], *, overwrite: bool = Fals
 
 
 def is_saved(folder: Path) -> bool:
-    """Also true for what a first save leaves when it is killed, so that the error can say so."""
+    """Whether `save` wrote this folder. A save that was killed counts, so the error can say so."""
     unfinished = not (folder / "config.json").exists() and any(folder.glob("snapshot-*"))
     return unfinished or (folder / MANIFEST).exists()
 
@@ -147,7 +147,7 @@ class Saved(NamedTuple):
         return check_quantize(self.manifest.get("quantize"))
 
     def read_weights(self, shapes: Weights, *, by_layer: bool) -> Iterator[jax.Array]:
-        """Each device reads its own shard, however the weights were spread when they were saved.
+        """Yields the weights. Each device reads its own shard, however they were saved.
 
         `by_layer` is slower, and lets the caller shrink each layer before the next is read.
         """
@@ -193,7 +193,7 @@ class Saved(NamedTuple):
 
 
 def _checksums(snapshot: Path, files: Sequence[str], manifest: dict[str, Any]) -> dict[str, str]:
-    """Of a snapshot's files, and of the manifest's other values."""
+    """The SHA-256 of each of a snapshot's files, and of the manifest's other values."""
 
     def checksum(name: str) -> str:
         if not (snapshot / name).is_file():

@@ -97,7 +97,7 @@ def sources(config: ModelConfig, present: Collection[str] = ()) -> Iterator[Sour
 
 
 def with_tied_embedding(tensors: Mapping[str, Tensor], config: ModelConfig) -> dict[str, Tensor]:
-    """Of two tied tensors, a checkpoint may hold either."""
+    """Renames a tied head to the embedding, since a checkpoint may hold either."""
     [embedding], [head] = (tensor_names(config, name) for name in ("embedding", "head"))
     if config.tie_word_embeddings and embedding not in tensors and head in tensors:
         return {embedding if name == head else name: tensor for name, tensor in tensors.items()}
@@ -140,7 +140,7 @@ def check_names(
     config: ModelConfig,
     read: Callable[[str], Values],
 ) -> None:
-    """`holder` is what has the tensors, for the messages."""
+    """Refuses missing or unused tensors. `holder` is what has them, for the messages."""
     [embedding], [head] = (tensor_names(config, name) for name in ("embedding", "head"))
     where = "in config.json or jetjax.load"
     if missing := sorted({*wanted} - {*names}):

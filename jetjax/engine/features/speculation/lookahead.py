@@ -54,7 +54,7 @@ class LookingAhead(Speculation):
                 self.parts.planner.lend(plan, request, side)
 
     def advance(self, step: Step) -> None:
-        """For each request that has branches to follow, or room for some in the next pass.
+        """Advances each request that has branches to follow, or room for some in the next pass.
 
         Either way its replica's rows are few, and so all in the first draw.
         """

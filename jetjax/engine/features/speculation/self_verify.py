@@ -53,7 +53,7 @@ class SelfVerifying(Speculation):
             step.read_first = True
 
     def _verify(self, step: Step, runs: dict[Request, range]) -> None:
-        """For runs of drafted positions that fit in one draw."""
+        """Judges runs of drafted positions, which must fit in one draw."""
         runner, sampler, config = self.parts.runner, self.parts.sampler, self.parts.runner.config
         drafts, targets, owners = list[int](), list[int](), list[int]()
         for request, run in runs.items():
