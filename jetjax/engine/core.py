@@ -18,8 +18,8 @@ from jetjax.engine.model_runner import ModelRunner
 from jetjax.engine.outputs import Failure, Inbox
 from jetjax.engine.programs.sizes import EngineSizes
 from jetjax.engine.request import Request
+from jetjax.engine.resolved_config import ResolvedConfig
 from jetjax.engine.sampling_runner import SamplerError
-from jetjax.engine.sizing import ResolvedConfig
 from jetjax.engine.task import Task
 from jetjax.jax_settings import own_settings
 from jetjax.model.params import Params

@@ -18,7 +18,7 @@ from jetjax.decoding.speculation import Drafter, SelfVerify
 from jetjax.decoding.tracing import SplitSampler, ignores_padding, logit_temperatures, split_sampler
 from jetjax.engine.combinations import require_compatible
 from jetjax.engine.programs.buckets import next_power_of_two
-from jetjax.engine.sizing import ResolvedConfig
+from jetjax.engine.resolved_config import ResolvedConfig
 from jetjax.engine.task import Task
 from jetjax.engine.warnings import warn_of_masks, warn_of_padding, warn_past_trained_context
 from jetjax.jax_settings import own_settings

@@ -12,7 +12,7 @@ from jaxtyping import Array, Int32, UInt32
 from jetjax import memory
 from jetjax.engine.programs.background import Call, Job, compiler_for
 from jetjax.engine.programs.program import Program
-from jetjax.engine.sizing import ResolvedConfig
+from jetjax.engine.resolved_config import ResolvedConfig
 from jetjax.engine.state.cache import KVCache
 from jetjax.engine.state.mirror import Edits
 from jetjax.engine.state.slots import DeviceState, Rows

@@ -10,7 +10,7 @@ from jetjax.engine.outputs import Inbox
 from jetjax.engine.programs.buckets import DRAW_ROWS, next_power_of_two
 from jetjax.engine.programs.sizes import Sizes
 from jetjax.engine.request import Request
-from jetjax.engine.sizing import ResolvedConfig
+from jetjax.engine.resolved_config import ResolvedConfig
 from jetjax.engine.state.mirror import Mirror
 from jetjax.engine.task import Task
 

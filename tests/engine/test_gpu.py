@@ -14,7 +14,7 @@ import pytest
 import jetjax
 from jetjax import Engine, EngineConfig, GenerationConfig
 from jetjax.bench.workloads import GEMMA_26B
-from jetjax.engine.sizing import ResolvedConfig
+from jetjax.engine.resolved_config import ResolvedConfig
 from jetjax.model.attention import Selection
 from pallas_kernels.attention import mosaic_long_spans
 from tests.engine.scenarios import oracle

@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from typing import NamedTuple, Self
 
 from jetjax.engine.programs.buckets import DRAW_ROWS, Buckets
-from jetjax.engine.sizing import ResolvedConfig
+from jetjax.engine.resolved_config import ResolvedConfig
 
 _SMALLEST_COARSE = 128
 _EFFICIENT_PASS = 16  # Times its overhead. A pass of that many tokens gains little from more.

@@ -15,10 +15,10 @@ from jaxtyping import Int
 from jetjax.decoding.policies import Window
 from jetjax.engine.programs.sizes import PassSizes
 from jetjax.engine.request import Request
+from jetjax.engine.resolved_config import ResolvedConfig
 from jetjax.engine.scheduling.replicas import Replicas
 from jetjax.engine.scheduling.scheduler import Grant
 from jetjax.engine.scheduling.spans import Spans, spans_of
-from jetjax.engine.sizing import ResolvedConfig
 from jetjax.engine.state.fields import ANY_BLOCK
 from jetjax.engine.state.mirror import Mirror, SlotMask
 

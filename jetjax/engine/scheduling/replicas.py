@@ -3,10 +3,10 @@
 from collections import OrderedDict
 from collections.abc import Callable
 
+from jetjax.engine.resolved_config import ResolvedConfig
 from jetjax.engine.scheduling.scheduler import Scheduler
 from jetjax.engine.scheduling.sequence import Sequence
 from jetjax.engine.scheduling.sliding import SlidingScheduler
-from jetjax.engine.sizing import ResolvedConfig
 
 
 class Replicas[S: Sequence]:

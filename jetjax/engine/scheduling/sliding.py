@@ -6,10 +6,10 @@ published until their room is needed, so a prefix can be shared while its last w
 
 from collections.abc import Callable
 
+from jetjax.engine.resolved_config import ResolvedConfig
 from jetjax.engine.scheduling.pages import PagePool
 from jetjax.engine.scheduling.scheduler import Grant, Scheduler
 from jetjax.engine.scheduling.sequence import Sequence
-from jetjax.engine.sizing import ResolvedConfig
 
 
 class SlidingScheduler[S: Sequence](Scheduler[S]):

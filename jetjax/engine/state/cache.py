@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 
 from jetjax import memory
-from jetjax.engine.sizing import ResolvedConfig, cache_shapes
+from jetjax.engine.cache_size import cache_shapes
+from jetjax.engine.resolved_config import ResolvedConfig
 from jetjax.engine.state.gaps import Spacers, leave_gaps
 from jetjax.model.params import Params
 from jetjax.model.sharding import bytes_on_a_device

@@ -12,7 +12,7 @@ from jaxtyping import Array
 
 from jetjax.decoding.tracing import SplitSampler
 from jetjax.engine.request import Request
-from jetjax.engine.sizing import ResolvedConfig
+from jetjax.engine.resolved_config import ResolvedConfig
 from jetjax.engine.state.mirror import SlotList, SlotMask
 from jetjax.model.sharding import put
 

@@ -8,7 +8,7 @@ from jaxtyping import Array, Float, Int32
 
 from jetjax.decoding.outcome import MASKED
 from jetjax.engine.programs.buckets import DRAW_ROWS
-from jetjax.engine.sizing import ResolvedConfig
+from jetjax.engine.resolved_config import ResolvedConfig
 from jetjax.engine.state.fields import Column, Fields, as_float
 from jetjax.model.config import ModelConfig
 from jetjax.model.gemma_config import longest_canvas

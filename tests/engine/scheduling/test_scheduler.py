@@ -13,11 +13,11 @@ from jetjax.decoding.policies import policy_for
 from jetjax.decoding.tracing import split_sampler
 from jetjax.engine.programs.sizes import PassSizes
 from jetjax.engine.request import Request
+from jetjax.engine.resolved_config import ResolvedConfig
 from jetjax.engine.sampling_runner import Step
 from jetjax.engine.scheduling.pages import PagePool
 from jetjax.engine.scheduling.planner import Planner
 from jetjax.engine.scheduling.spans import Spans
-from jetjax.engine.sizing import ResolvedConfig
 from jetjax.engine.state.fields import PROGRESS, Fields
 from jetjax.engine.state.mirror import Report
 from jetjax.engine.task import Task

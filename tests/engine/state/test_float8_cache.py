@@ -144,7 +144,7 @@ def test_each_kind_of_cache_survives_preemption_and_differs_only_by_rounding(
         return Rounded(rows / scales[..., None], scales)
 
     # The same scales and biases, around values that keep all their bits.
-    for module in ("jetjax.engine.sizing", "pallas_kernels.attention.pages"):
+    for module in ("jetjax.engine.cache_size", "pallas_kernels.attention.pages"):
         monkeypatch.setattr(f"{module}.FLOAT8", jnp.float32)
     monkeypatch.setattr("pallas_kernels.attention.pages.to_float8", scale_only)
     assert_same(fp8_engine(params).generate(prompts, cfg), exact)

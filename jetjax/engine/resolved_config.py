@@ -1,0 +1,117 @@
+"""`ResolvedConfig`: an `EngineConfig` with nothing left open, and the sizes that follow from it."""
+
+import dataclasses
+from typing import Any
+
+from jetjax.engine.programs.buckets import DRAW_ROWS, Buckets
+from jetjax.model.gemma_config import longest_canvas
+from jetjax.model.sharding import Placement
+from pallas_kernels.backends import Backend
+
+_LONG_PASS = 4096  # Tokens. In a shorter one, a smaller last layer is not worth compiling.
+DEFAULT_CANVAS = 8192  # Under full attention a step needs room for the longest sequence, whole.
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ResolvedConfig:
+    """Sequences, tokens and pages are counted for each replica."""
+
+    max_sequences: int
+    slots_per_replica: int
+    max_length: int
+    longest_slot: int  # Tokens, if the cache holds as many.
+    max_step_tokens: int
+    page_size: int
+    num_pages: int
+    prefix_cache: bool
+    backend: Backend
+    backend_reason: str
+    buckets: Buckets
+    speculation_tokens: int  # Drafts and guesses fill a pass up to this size.
+    longest_span: int  # That cannot be split between passes.
+    usual_block_length: int
+    placement: Placement
+    float8_cache: bool = False
+    window: int = 0  # Of the sliding layers, if there are any.
+    pads_blocks: bool = False  # See `Code.width`.
+    # What it costs to compile a bucket, as tokens of a pass and as rows of a draw.
+    pass_price: int = 0
+    draw_price: int = 0
+    pass_overhead: int = 0  # What reading the weights costs a pass, as tokens.
+
+    @property
+    def replicas(self) -> int:
+        return self.placement.shards.data
+
+    @property
+    def num_slots(self) -> int:
+        return self.replicas * self.slots_per_replica
+
+    @property
+    def cache_positions(self) -> int:
+        return self.num_pages * self.page_size
+
+    @property
+    def slot_length(self) -> int:
+        """The tokens that a slot holds.
+
+        Only a long context is cut to what the cache holds, so small engines share shapes.
+        """
+        held = max(self.cache_positions + 1, DEFAULT_CANVAS)
+        return min(self.longest_slot, held)
+
+    @property
+    def table_width(self) -> int:
+        """Pages of the longest sequence."""
+        return min(-(-self.slot_length // self.page_size), self.num_pages)
+
+    @property
+    def window_pages(self) -> int:
+        """The sliding layers': each sequence's window and two blocks, and a pass of prompts."""
+        each = -(-(self.window + 2 * self.usual_block_length) // self.page_size) + 2
+        longest_pass = max(self.max_step_tokens, 2 * longest_canvas(self.usual_block_length))
+        return min(self.max_sequences * each - -longest_pass // self.page_size, self.num_pages)
+
+    @property
+    def masked_slots(self) -> int:
+        """The slots that the table of allowed tokens has rows for. Most engines share this."""
+        return max(self.num_slots, default_max_sequences(self.placement.device))
+
+    @property
+    def step_capacity(self) -> int:
+        """The padded size of the largest pass, in whole draws."""
+        largest = self.buckets.size(max(self.max_step_tokens, self.longest_span))
+        return largest + -largest % DRAW_ROWS
+
+    @property
+    def compiles_ahead(self) -> bool:
+        """Whether compiling is slow here, and the host has cores to spare for it."""
+        return bool(self.pass_price) and not self.placement.spans_hosts
+
+    @property
+    def memory_advice(self) -> str:
+        return (
+            f"In an EngineConfig, lower max_step_tokens (now {self.max_step_tokens:,}) or "
+            f"max_sequences (now {self.max_sequences:,}), or shrink the cache with memory_fraction "
+            f"or num_pages (now {self.num_pages:,})"
+        )
+
+    def last_rows(self, size: int) -> int | None:
+        """How many of a pass's tokens may finish the last layer, or None for all.
+
+        It is a usual block for each sequence, so that most passes of one size share a program.
+        """
+        rows = self.buckets.size(self.max_sequences * self.usual_block_length)
+        return rows if size >= max(_LONG_PASS, 4 * rows) and not self.window else None
+
+    def most_blocks(self, block_length: int) -> int:
+        """How many sequences with such blocks can draw in one pass, over all replicas.
+
+        A block that is padded to this length has over half of it.
+        """
+        shortest = block_length // 2 + 1 if self.pads_blocks else block_length
+        return self.replicas * min(self.slots_per_replica, self.step_capacity // shortest)
+
+
+def default_max_sequences(device: Any) -> int:
+    return 64 if device.platform == "cpu" else 256
