@@ -9,6 +9,7 @@ from jaxtyping import Int, Shaped
 from jetjax.decoding.outcome import MASKED
 from jetjax.decoding.policies import first_block_start
 from jetjax.engine.scheduling.sequence import Sequence
+from jetjax.engine.state.fields import STEP
 from jetjax.engine.task import Task
 from jetjax.outputs import Completion, Edit, FinishReason, Metrics
 
@@ -24,7 +25,7 @@ class Ending(NamedTuple):
 class History:
     """What features note beside a request's tokens. Each key is a position, or starts with one."""
 
-    # With the step that removed it, the `TOKEN` that was there.
+    # With the step that removed it, the `TOKEN_RECORD` that was there.
     removed: dict[tuple[int, int], Any] = dataclasses.field(default_factory=dict)
     block_ends: dict[int, int] = dataclasses.field(default_factory=dict)  # Each one's last step.
     top_logprobs: dict[int, list[tuple[int, float]]] = dataclasses.field(default_factory=dict)
@@ -32,7 +33,7 @@ class History:
     trace: dict[tuple[int, int], list[float]] = dataclasses.field(default_factory=dict)
 
     def top_of(self, first: int, tokens: Shaped[np.ndarray, "n"]) -> list[list[tuple[int, float]]]:
-        """The alternatives to the `TOKEN`s from position `first` on. A forced one has none."""
+        """The alternatives to `tokens`, which start at position `first`. A forced one has none."""
         return [
             [(token, 0.0)] if forced else self.top_logprobs[position]
             for position, (token, *_, forced) in enumerate(tokens.tolist(), first)
@@ -106,9 +107,8 @@ def _last_steps(
     sequence: Sequence, starts: Int[np.ndarray, "blocks"], history: History
 ) -> Int[np.ndarray, "blocks+1"]:
     """0, and then the last step of each block."""
-    ends = sequence.storage.tokens["step"][starts[:, None] + np.arange(sequence.block_length)].max(
-        1
-    )
+    positions = starts[:, None] + np.arange(sequence.block_length)
+    ends = sequence.storage.tokens["step"][positions].max(axis=1)
     if history.block_ends:
         ends = np.array([history.block_ends.get(start, 0) for start in starts.tolist()], int)
     return np.maximum.accumulate(np.concatenate([[0], ends]))
@@ -118,7 +118,7 @@ def _trace(
     sequence: Sequence, history: History, origin: int, ends: Int[np.ndarray, "blocks+1"]
 ) -> dict[str, np.ndarray]:
     """`Completion.trace`, in order of step and index, without dropped or unfinished steps."""
-    written = {(at, old[3]) for (at, _), old in history.removed.items()}
+    written = {(at, old[STEP]) for (at, _), old in history.removed.items()}
     written |= {
         (at, step)
         for at, (*_, step, forced) in enumerate(sequence.storage.tokens.tolist())

@@ -32,7 +32,7 @@ class _CacheFree:
 
 @struct.dataclass
 class DenseAttention(_CacheFree):
-    """Differentiable and cache-free. With `keeps_map`, it returns that in the place of pages."""
+    """Differentiable and cache-free. With `keeps_map`, it returns its attention map as pages."""
 
     visible: Bool[Array, "#batch queries keys"]
     keeps_map: bool = struct.field(pytree_node=False, default=False)
@@ -74,7 +74,7 @@ class BranchAttention(_CacheFree):
         trunk, width = self.trunk_ends.shape[1], self.width
         queries, keys, values = map(_heads_first, (queries, keys, values))
         ends = jnp.concatenate([self.trunk_ends, self.branch_starts.repeat(width, axis=1)], axis=1)
-        attended, levels = _attend(
+        attended, log_sums = _attend(
             queries,
             keys[:, :, :trunk],
             values[:, :, :trunk],
@@ -82,10 +82,10 @@ class BranchAttention(_CacheFree):
             lambda ends: jnp.arange(trunk)[None, None] < ends[..., None],
         )
         if self.branch_starts.size:
-            own, own_levels = self._within(
+            own, own_log_sums = self._within(
                 *(each[:, :, trunk:] for each in (queries, keys, values))
             )
-            share = jax.nn.sigmoid(own_levels - levels[:, :, trunk:])
+            share = jax.nn.sigmoid(own_log_sums - log_sums[:, :, trunk:])
             mixed = share * own + (1 - share) * attended[:, :, trunk:]
             attended = jnp.concatenate([attended[:, :, :trunk], mixed.astype(own.dtype)], axis=2)
         return _heads_first(attended), pages
@@ -103,14 +103,14 @@ class BranchAttention(_CacheFree):
 
         lengths = self.branch_lengths.reshape(-1, 1).repeat(self.width, axis=1)
         queries, keys, values = map(apart, heads)
-        own, levels = _attend(
+        own, log_sums = _attend(
             queries,
             keys,
             values,
             lengths,
             lambda ends: jnp.arange(self.width)[None, None] < ends[..., None],
         )
-        return together(own), together(levels)
+        return together(own), together(log_sums)
 
 
 def _attend(
@@ -150,10 +150,10 @@ def _attend(
     if count == 1:
         return attend((queries, view))
     results = jax.lax.map(jax.checkpoint(attend), (in_pieces(queries, 2), in_pieces(view, 1)))
-    attended, levels = (
+    attended, log_sums = (
         jax.lax.collapse(jnp.moveaxis(each, 0, 2), 2, 4)[:, :, :length] for each in results
     )
-    return attended, levels
+    return attended, log_sums
 
 
 def _scores(
@@ -174,10 +174,10 @@ def _matmul(left: Float[Array, "..."], right: Float[Array, "..."]) -> Float[Arra
 
 
 @_matmul.defjvp
-def _narrow_change(operands: Any, changes: Any) -> tuple[Array, Array]:
+def _matmul_jvp(operands: Any, tangents: Any) -> tuple[Array, Array]:
     (left, right), product = operands, functools.partial(jnp.matmul, precision="highest")
-    change = product(changes[0], right) + product(left, changes[1])
-    return _matmul(left, right), change.astype(jnp.float32)
+    tangent = product(tangents[0], right) + product(left, tangents[1])
+    return _matmul(left, right), tangent.astype(jnp.float32)
 
 
 def _heads_first(array: Float[Array, "batch length kv_heads ..."]) -> Float[Array, "batch ..."]:

@@ -11,7 +11,7 @@ from jetjax import checks
 from jetjax.model.shards import Shards
 from pallas_kernels.backends import Backend
 from pallas_kernels.grouped_matmul import Scales, grouped_matmul
-from pallas_kernels.matmul.activation import USUAL, Activation
+from pallas_kernels.matmul.activation import SILU, Activation
 from pallas_kernels.norm import Rounded, round_rows
 from pallas_kernels.routing import Rule, choose_experts, dispatch
 
@@ -110,7 +110,7 @@ def run_experts(
     weights: Mapping[str, Float[Array, "..."]],
     shards: Shards,
     backend: Backend,
-    activation: Activation = USUAL,
+    activation: Activation = SILU,
 ) -> tuple[Float[Array, "tokens hidden"], Int[Array, ""]]:
     """What this device's experts add to the output, and how many of them had a token.
 

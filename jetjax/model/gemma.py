@@ -112,11 +112,8 @@ class Gemma(_GemmaModule):
             x = hooked(index + 1, x)
             new_cache.append(pages)
             hits.append(hit)
-        return Output(
-            self.normed(x, "final_norm").reshape(*tokens.shape, -1),
-            new_cache,
-            jnp.int32(hits).sum(),
-        )
+        hidden = self.normed(x, "final_norm").reshape(*tokens.shape, -1)
+        return Output(hidden, new_cache, jnp.int32(hits).sum())
 
 
 class GemmaLayer(_GemmaModule):

@@ -18,6 +18,7 @@ from jetjax.model.shards import WHOLE, Shards
 from pallas_kernels.attention import Biases, Float8Pages, Pages
 from pallas_kernels.backends import Backend
 from pallas_kernels.matmul import Activation, Scales, matmul
+from pallas_kernels.matmul.activation import SILU
 from pallas_kernels.norm import Rounded, add_and_norm, rms_norm, round_rows
 
 SMALL_PASS = 128  # Tokens. Up to here, a GPU spends its time on reading the weights.
@@ -42,7 +43,7 @@ def scores(rows: Rows, weight: Float[Array, "choices features"]) -> Float[Array,
 class Module(nn.Module):
     config: ModelConfig
     shards: Shards = WHOLE
-    activation: ClassVar[Activation] = Activation()
+    activation: ClassVar[Activation] = SILU
 
     def weight(self, name: str) -> Float[Array, "..."]:
         """As `weights.py` declares it. Under `shard_map`, this is a shard of it."""

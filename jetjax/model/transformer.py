@@ -80,11 +80,8 @@ class Transformer(Module):
             new_cache.append(pages)
             hits.append(hit)
         hidden: Any = self.norm("final_norm", x, self.backend_for(x, attention))[1]
-        return Output(
-            hidden if wanted else hidden.reshape(*tokens.shape, -1),
-            new_cache,
-            jnp.int32(hits).sum(),
-        )
+        hidden = hidden if wanted else hidden.reshape(*tokens.shape, -1)
+        return Output(hidden, new_cache, jnp.int32(hits).sum())
 
     def _scan(self, x: Residual, rotation: Rotation, attention: Attention) -> Residual:
         """All layers as one loop, whose gradient compiles in the time of one layer's."""
@@ -122,8 +119,8 @@ def _take(table: Float[Array, "vocab hidden"], row: Int[Array, "*tokens"], absen
 @_take.defjvp
 def _take_in_float32(absent: float, inputs: Any, tangents: Any) -> tuple[Hidden, Hidden]:
     """The mask's gradient is a sum of thousands of terms, most of which 16 bits would lose."""
-    (table, row), change = inputs, tangents[0].astype(jnp.float32)
-    taken = change.at[row].get(mode="fill", fill_value=0)
+    (table, row), tangent = inputs, tangents[0].astype(jnp.float32)
+    taken = tangent.at[row].get(mode="fill", fill_value=0)
     return _take(table, row, absent), taken.astype(table.dtype)
 
 

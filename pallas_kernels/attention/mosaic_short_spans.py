@@ -43,7 +43,7 @@ _STAGES = 2  # Fetches in flight. With two, two programs fit in one multiprocess
 _ONE_STAGE = 512  # A head of this size leaves room for no more.
 _FEW_ROWS, _HALF_TILE = 16, 32  # The heights that are multiplied transposed.
 _REGISTERS = 128  # Of a thread, so that four programs fit.
-_LEVEL_COPIES = 32  # Of each row's log-sum, since a store moves 128 bytes or more.
+_LOG_SUM_COPIES = 32  # Of each row's log-sum, since a store moves 128 bytes or more.
 
 
 @functools.partial(jax.jit, static_argnums=4)  # So that each shape is lowered once.
@@ -70,8 +70,8 @@ def attend(
         return whole, plgpu.SMEM((height, own), dtype, transforms=())
 
     outputs = [output(head_dim, inputs.columns, dtype)]
-    outputs += [output(_LEVEL_COPIES, _LEVEL_COPIES, jnp.float32)] * (splits > 1)
-    out, *levels = plgpu.kernel(
+    outputs += [output(_LOG_SUM_COPIES, _LOG_SUM_COPIES, jnp.float32)] * (splits > 1)
+    out, *log_sums = plgpu.kernel(
         functools.partial(_kernel, tokens=tokens, page_size=pages.shape[3], splits=splits),
         out_type=[whole for whole, _ in outputs],
         scratch_types={
@@ -86,12 +86,12 @@ def attend(
         kernel_name="attend_short_spans",
         compiler_params=plgpu.CompilerParams(approx_math=True),
     )(inputs)
-    if not levels:
+    if not log_sums:
         return out.reshape(queries.shape)
     parts = list(out.reshape(splits, *queries.shape).astype(jnp.float32))
-    levels = list(levels[0].reshape(splits, tokens, kv_heads, group, -1)[..., :1])
-    peak = functools.reduce(jnp.maximum, levels)  # Unrolled, so that XLA makes it all one kernel.
-    shares = [jnp.exp2(level - peak) for level in levels]
+    log_sums = list(log_sums[0].reshape(splits, tokens, kv_heads, group, -1)[..., :1])
+    peak = functools.reduce(jnp.maximum, log_sums)  # Unrolled, so that XLA makes it all one kernel.
+    shares = [jnp.exp2(log_sum - peak) for log_sum in log_sums]
     return (sum(map(jnp.multiply, parts, shares)) / sum(shares)).astype(dtype)  # type: ignore[union-attr]
 
 
@@ -141,10 +141,10 @@ def _kernel(
     work = TileWork(inputs, tile, bounds, head, group, (first, end), fetched, queries)
 
     def attend_all_rows() -> None:
-        out, level = work.attend()
+        out, log_sum = work.attend()
         results[0][...] = out.astype(results[0].dtype)
         if splits > 1:
-            results[1][...] = plgpu.layout_cast(across(level, results[1]), MATRIX)
+            results[1][...] = plgpu.layout_cast(across(log_sum, results[1]), MATRIX)
 
     @pl.when(tile.num_tokens > 0)
     def serve_tile() -> None:

@@ -5,10 +5,10 @@ from jaxtyping import Array, Float
 
 from pallas_kernels.backends import Backend, implementation
 from pallas_kernels.grouped_matmul.reference import Scales
-from pallas_kernels.grouped_matmul.tiling import Tiles, Tiling, sort_into_tiles
-from pallas_kernels.matmul.activation import USUAL, Activation
+from pallas_kernels.grouped_matmul.tiling import SortedRows, Tiles, sort_into_tiles
+from pallas_kernels.matmul.activation import SILU, Activation
 
-__all__ = ["Scales", "Tiles", "Tiling", "grouped_matmul", "sort_into_tiles"]
+__all__ = ["Scales", "SortedRows", "Tiles", "grouped_matmul", "sort_into_tiles"]
 
 
 def grouped_matmul(
@@ -19,7 +19,7 @@ def grouped_matmul(
     *,
     dtype: DTypeLike,
     backend: Backend,
-    activation: Activation = USUAL,
+    activation: Activation = SILU,
 ) -> Float[Array, "rows columns"]:
     """Each row times its group's matrix. The result of a spare row is unspecified.
 

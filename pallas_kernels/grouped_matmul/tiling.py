@@ -25,7 +25,7 @@ class Tiles:
     size: int = struct.field(pytree_node=False)  # The most rows that a tile serves.
 
 
-class Tiling(NamedTuple):
+class SortedRows(NamedTuple):
     tiles: Tiles
     source: Int[Array, "rows"]  # The token in each row. Spare rows hold token 0.
     place: Int[Array, "tokens choices"]  # The row of each choice. Past the end for no group.
@@ -59,7 +59,7 @@ def room_for(tokens: int, choices: int, num_groups: int, backend: Backend) -> Ro
 
 def sort_into_tiles(
     groups: Int[Array, "tokens choices"], num_groups: int, *, backend: Backend
-) -> Tiling:
+) -> SortedRows:
     """A token's choices must differ. One outside `[0, num_groups)` gets no row."""
     tokens, choices = groups.shape
     size, alignment, num_rows, num_tiles = room_for(tokens, choices, num_groups, backend)
@@ -78,7 +78,7 @@ def sort_into_tiles(
 
     tile = jnp.arange(num_tiles, dtype=jnp.int32)[:, None]
     skipped = (tile - first_tile[None]) * size
-    facts = jnp.broadcast_arrays(group[None], first_row[None] + skipped, sizes[None] - skipped)
+    fields = jnp.broadcast_arrays(group[None], first_row[None] + skipped, sizes[None] - skipped)
     owns = (skipped >= 0) & (skipped < sizes[None])
-    table = jnp.where(owns[:, None], jnp.stack(facts, axis=1), 0).sum(axis=-1, dtype=jnp.int32)
-    return Tiling(Tiles(table, size), source, place, sizes)
+    table = jnp.where(owns[:, None], jnp.stack(fields, axis=1), 0).sum(axis=-1, dtype=jnp.int32)
+    return SortedRows(Tiles(table, size), source, place, sizes)

@@ -6,7 +6,7 @@ from jaxtyping import Array, Float
 
 from pallas_kernels.backends import Backend, count_cores, implementation
 from pallas_kernels.matmul import reference
-from pallas_kernels.matmul.activation import USUAL, Activation
+from pallas_kernels.matmul.activation import SILU, Activation
 from pallas_kernels.matmul.reference import Scales
 from pallas_kernels.matmul.tiling import can_tile, choose_tiling
 
@@ -23,7 +23,7 @@ def matmul(
     dtype: DTypeLike,
     backend: Backend,
     split: bool = False,
-    activation: Activation = USUAL,
+    activation: Activation = SILU,
 ) -> Float[Array, "splits rows columns"]:
     """Multiplies `rows` by each part of `weights`. `activation` joins two parts into one.
 

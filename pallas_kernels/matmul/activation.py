@@ -35,7 +35,7 @@ class Activation(NamedTuple):
             cap = self.cap
             return cap - 2 * cap / (1 + jnp.exp(first * (2 / cap))) if cap else first
         gate = first * (GELU_LINEAR + GELU_CUBIC * first * first) if self.gelu else first
-        return first / (1 + jnp.exp(-gate)) * sums[1]
+        return first / (1 + jnp.exp(-gate)) * second[0]
 
 
-USUAL = Activation()
+SILU = Activation()

@@ -11,7 +11,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from pallas_kernels.backends import count_cores
-from pallas_kernels.matmul.activation import USUAL, Activation
+from pallas_kernels.matmul.activation import SILU, Activation
 from pallas_kernels.matmul.mosaic_blocks import Block, Operands, Serve, multiply_blocks
 from pallas_kernels.matmul.reference import Scales
 from pallas_kernels.matmul.tiling import PIECE, Tiling
@@ -25,7 +25,7 @@ def matmul(
     scales: Scales,
     dtype: DTypeLike,
     tiling: Tiling,
-    activation: Activation = USUAL,
+    activation: Activation = SILU,
 ) -> Float[Array, "splits rows columns"]:
     parts, columns, _ = weights.shape
     programs = min(tiling.blocks(len(rows), columns), count_cores())

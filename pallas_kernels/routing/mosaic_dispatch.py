@@ -36,7 +36,7 @@ from pallas_kernels.routing.reference import Dispatched
 _BLOCKS = 16
 _TOKENS_AT_ONCE = 32  # Within a block.
 _LAYOUT = warp_rows(1)
-_FACTS = 5  # That `_count` finds for each choice.
+_COUNTED = 5  # Numbers that `_count` finds for each choice.
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3))  # So that each shape is lowered once.
@@ -63,7 +63,7 @@ def dispatch(
     rows, table, place, hit = plgpu.kernel(
         functools.partial(_kernel, room=room),
         out_type=(rows, *(shape(each, "int32") for each in ((room.tiles, 3), chosen.shape, (1,)))),
-        scratch_types={"facts": plgpu.SMEM((_FACTS, width), jnp.int32, transforms=())},
+        scratch_types={"counted": plgpu.SMEM((_COUNTED, width), jnp.int32, transforms=())},
         grid=(tokens,),
         grid_names=("token",),
         kernel_name="dispatch",
@@ -81,10 +81,10 @@ def _kernel(
     place_ref: Ref,
     hit_ref: Ref,
     *,
-    facts: Ref,
+    counted: Ref,
     room: Room,
 ) -> None:
-    token, width, choices = lax.axis_index("token"), facts.shape[1], place_ref.shape[1]
+    token, width, choices = lax.axis_index("token"), counted.shape[1], place_ref.shape[1]
     per_block = blocks_ref.shape[1] // width
     block, offset = div(token, per_block), rem(token, per_block) * width
     row = load_row(x_ref.at[token])
@@ -97,8 +97,8 @@ def _kernel(
     for index in range(counts_ref.shape[0]):
         counts = load(counts_ref.at[index], _LAYOUT.reduce(0))
         sizes, before = sizes + counts, before + counts * (index < block).astype(jnp.int32)
-    for index, fact in enumerate(_count(blocks_ref.at[block], offset, width, sizes, before, room)):
-        facts[index] = fact
+    for index, each in enumerate(_count(blocks_ref.at[block], offset, width, sizes, before, room)):
+        counted[index] = each
 
     @pl.when(token == 0)
     def _() -> None:
@@ -106,7 +106,7 @@ def _kernel(
 
     @pl.loop(jnp.int32(0), jnp.int32(choices))
     def _(choice: Index) -> None:
-        rank, size, first_row, first_tile, tiles = (facts[n, choice] for n in range(_FACTS))
+        rank, size, first_row, first_tile, tiles = (counted[n, choice] for n in range(_COUNTED))
         place_ref[token, choice] = place = jnp.where(size > 0, first_row + rank, room.rows)
 
         def describe(tile: Index, *fields: Index) -> None:

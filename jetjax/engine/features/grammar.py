@@ -16,6 +16,7 @@ from jetjax.engine.model_runner import FEWEST_MASKS
 from jetjax.engine.programs.buckets import DRAW_ROWS, next_power_of_two
 from jetjax.engine.request import Request
 from jetjax.engine.sampling_runner import Step
+from jetjax.engine.state.fields import STEP
 from jetjax.engine.state.mirror import Report
 from jetjax.engine.state.slots import first_spare_row, own_row
 from jetjax.engine.step.edit import assign_masks
@@ -149,7 +150,7 @@ class Grammars(Feature):
 def _take_steps(request: Request, cursor: Cursor, block: list[Any]) -> bool:
     """Keeps what the grammar allows of a pass's steps. Says whether the device's state is right."""
     start, ids = request.block_start, [token for token, *_ in block]
-    written = [place for place, record in enumerate(block) if record[3]]
+    written = [place for place, record in enumerate(block) if record[STEP]]
     # A token past a gap is never kept.
     run = [place for count, place in enumerate(written) if place == written[0] + count]
 
@@ -159,12 +160,12 @@ def _take_steps(request: Request, cursor: Cursor, block: list[Any]) -> bool:
     def frontier() -> int:
         return request.prompt_length + cursor.length - start
 
-    for _, group in itertools.groupby(run, lambda place: block[place][3]):
+    for _, group in itertools.groupby(run, lambda place: block[place][STEP]):
         places = list(group)
         if request.ending or not agrees(places[0]):
             break
         if places[0] == frontier():
-            kept = cursor.take(Token(*block[place][:3]) for place in places)
+            kept = cursor.take(Token(*block[place][:STEP]) for place in places)
             request.step, request.steps = request.step + 1, request.steps + 1
             _write(request, cursor, kept)
         # Forced tokens got here first. Only under a causal model do later draws still stand.

@@ -15,10 +15,8 @@ class Revising(Feature):
         return request.task.sampler.code.draws_all or None
 
     def after_draw(self, step: Step, rows: range) -> None:
-        runner, groups = (
-            self.parts.runner,
-            self.parts.sampler.groups.split(step.drawing & self.slots),
-        )
+        runner = self.parts.runner
+        groups = self.parts.sampler.groups.split(step.drawing & self.slots)
         if any(group.code.reads_current_probability for group, _ in groups):
             state = runner.state
             state.draws = runner.run(weigh_current, state.draws, step.scored, state.slots)

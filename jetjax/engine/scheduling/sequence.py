@@ -9,7 +9,7 @@ from jaxtyping import Int32, Int64, Shaped
 
 from jetjax.decoding.outcome import MASKED
 from jetjax.decoding.policies import Policy, Window, first_block_start
-from jetjax.engine.state.fields import TOKEN, Fields
+from jetjax.engine.state.fields import TOKEN_RECORD, Fields
 
 _NO_TEMPLATE = np.zeros(0, np.int32)
 
@@ -18,7 +18,7 @@ class Storage(NamedTuple):
     """A sequence's own arrays, or while it runs, views of its slot in the mirror."""
 
     fields: Int32[np.ndarray, "fields"]
-    tokens: Shaped[np.ndarray, "canvas"]  # A `TOKEN` for each position.
+    tokens: Shaped[np.ndarray, "canvas"]  # A `TOKEN_RECORD` for each position.
     tokens_run: Int64[np.ndarray, "1"]
 
 
@@ -61,7 +61,7 @@ class Sequence:
     @functools.cached_property
     def storage(self) -> Storage:
         """Its fields and tokens. They are made at first use, so a long queue stays small."""
-        tokens = np.zeros(self.canvas_end, TOKEN)
+        tokens = np.zeros(self.canvas_end, TOKEN_RECORD)
         tokens["id"][: self.prompt_length] = self.prompt
         self.blank(tokens, self.prompt_length)
         start = first_block_start(self.prompt_length, self.block_length, grid=self.policy.from_zero)

@@ -12,7 +12,8 @@ type Column = Int32[Any, "*slots"]  # A NumPy array on the host, and a JAX array
 ANY_BLOCK = -1
 _WRITE = [("id", "i4"), ("logprob", "f4"), ("entropy", "f4"), ("step", "i4")]
 REPORTED = np.dtype([*_WRITE, ("row", "i4")])  # What a step's report has for each position.
-TOKEN = np.dtype([*_WRITE, ("forced", "i4")])  # What the host keeps.
+TOKEN_RECORD = np.dtype([*_WRITE, ("forced", "i4")])  # What the host keeps.
+STEP = _WRITE.index(("step", "i4"))  # Its place in both.
 
 
 class Fields(NamedTuple):

@@ -8,9 +8,9 @@ import numpy as np
 from jaxtyping import Bool, Int, Int32, Shaped
 
 from jetjax.engine.request import Request
+from jetjax.engine.resolved_config import ResolvedConfig
 from jetjax.engine.scheduling.sequence import Storage
-from jetjax.engine.sizing import ResolvedConfig
-from jetjax.engine.state.fields import PLAN, PROGRESS, REPORTED, TOKEN, Fields
+from jetjax.engine.state.fields import PLAN, PROGRESS, REPORTED, STEP, TOKEN_RECORD, Fields
 
 type SlotMask = Bool[np.ndarray, "slots"]
 type SlotList = Int[np.ndarray, "members"]
@@ -65,7 +65,7 @@ class Mirror:
         self.on_device = self.table.copy()  # What the edits and reports so far have left there.
         self.device_fields = Fields(*self.on_device.reshape(len(self.table), config.replicas, -1))
         self._is_new = True  # The device may still hold the slots of an earlier mirror.
-        self.tokens = np.zeros((count, config.slot_length), TOKEN)
+        self.tokens = np.zeros((count, config.slot_length), TOKEN_RECORD)
         self.tokens_run = np.zeros((count, 1), np.int64)
         self.requests: Any = np.full(count, None)
         self.occupied: SlotMask = np.zeros(count, bool)
@@ -152,7 +152,7 @@ class Mirror:
         self.on_device[PROGRESS, report.slots] = report.progress.T
 
     def apply(self, report: Report) -> None:
-        member, offset = report.tokens[..., 3].nonzero()
+        member, offset = report.tokens[..., STEP].nonzero()
         slot = report.slots[member]
         words = self.tokens.view(np.int32).reshape(*self.tokens.shape, -1)
         words[slot, self.fields.block_start[slot] + offset, :4] = report.tokens[member, offset, :4]

@@ -47,10 +47,8 @@ def penalise(shards: Shards, logits: Logits, table: RowTable, slots: Slots) -> L
 def penalise_counts(shards: Shards, logits: Logits, table: RowTable, slots: Slots) -> Logits:
     """The presence and frequency penalties."""
     rows, starts = Rows(*table.T), slots.of(jnp.arange(len(slots.tokens))).prompt_length[:, None]
-    counts, own = (
-        _counts(shards, slots, rows, starts, logits.shape[1], jnp.int32),
-        slots.of(rows.slot),
-    )
+    counts = _counts(shards, slots, rows, starts, logits.shape[1], jnp.int32)
+    own = slots.of(rows.slot)
     presence, frequency = as_float(own.presence_penalty), as_float(own.frequency_penalty)
     return logprobs.penalise_counts(logits, counts, presence, frequency)
 
