@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jetjax
+from jetjax.bench.workloads import random_prompt
 from jetjax.compilations import watch_compilations
 from jetjax.decoding.block import Block, Positions, highest
 from jetjax.model.params import Params
@@ -37,7 +38,7 @@ def measure_calls(params: Params, shrink: int) -> Iterator[Call]:
             drawn = rng.integers(low, high, max(count // shrink, 1), endpoint=True)
             return np.maximum(drawn // shrink, 1).tolist()
 
-        prompts = [rng.integers(params.config.vocab_size, size=n).tolist() for n in draw(*lengths)]
+        prompts = [random_prompt(rng, params.config, n) for n in draw(*lengths)]
         config = jetjax.GenerationConfig(ignore_eos=True, **settings)
         configs = [dataclasses.replace(config, max_tokens=n) for n in draw(*new)]
         with watch_compilations() as compiled:

@@ -96,7 +96,7 @@ def measure_grammars(params: Params, workload: Workload, backend: Any, runs: int
 
     def run(number: int, **settings: Any) -> Steps:
         sample = dataclasses.replace(workload, settings=settings).sample
-        tasks = make_tasks(params, *sample(number, params.config.vocab_size))
+        tasks = make_tasks(params, *sample(number, params.config))
         engine.update_params(params)  # No run may find its prompts in the prefix cache.
         return _steady_steps(engine.core, tasks)
 

@@ -77,20 +77,20 @@ def measure(
         backend=backend,  # type: ignore[arg-type]
         cache_dtype=workload.cache_dtype,
     )
-    tasks = make_tasks(params, *workload.sample(0, model.vocab_size))
+    tasks = make_tasks(params, *workload.sample(0, model))
     demand = Demand.of(params, config, [task.cache_positions for task in tasks])
     speeds, step_times, host_times, idleness = [], [], [], Idleness()
     earlier_peak = (device.memory_stats() or {}).get("peak_bytes_in_use")
     with Engine(params, config, demand=demand) as engine:
         held = (device.memory_stats() or {}).get("bytes_in_use", 0)
-        first_call, start = workload.sample(0, model.vocab_size), time.perf_counter()
+        first_call, start = workload.sample(0, model), time.perf_counter()
         engine.warm_up(max(first_call[1], key=lambda cfg: cfg.max_tokens or 0))
         engine.generate(*first_call, progress=False)
         first_seconds = time.perf_counter() - start
         wait_until_quiet()
         with watch_compilations() as timed:
             for run in range(1, runs + 1):
-                prompts, configs = workload.sample(run, model.vocab_size)
+                prompts, configs = workload.sample(run, model)
                 with idleness.watch(device):
                     before, start, busy = engine.stats, time.perf_counter(), time.thread_time()
                     completions = engine.generate(prompts, configs, progress=False)

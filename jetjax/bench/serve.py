@@ -70,9 +70,7 @@ async def _run(params: Params, limits: EngineConfig, workload: Workload, runs: i
                         "seed": own.seed,
                         "temperature": 1,
                     }
-                    for prompt, own in zip(
-                        *workload.sample(run, params.config.vocab_size), strict=True
-                    )
+                    for prompt, own in zip(*workload.sample(run, params.config), strict=True)
                 ]
                 results.append(await _call(listener.getsockname()[1], bodies))
                 await asyncio.to_thread(wait_until_quiet)

@@ -43,7 +43,7 @@ def measure_starts(model: Any, shrink: int) -> list[Start]:
 
 def _time_first_call(model: Any, shrink: int) -> float:
     params = jax.block_until_ready(jetjax.init(model))
-    call = FIRST_CALL.shrunk(shrink).sample(0, params.config.vocab_size)
+    call = FIRST_CALL.shrunk(shrink).sample(0, params.config)
     start = time.perf_counter()
     jetjax.generate(params, *call, progress=False)
     return time.perf_counter() - start

@@ -15,6 +15,7 @@ from jetjax.config import GenerationConfig
 from jetjax.decoding.block import Decision, highest
 from jetjax.decoding.samplers import Block
 from jetjax.decoding.stateful import TokenEditing
+from jetjax.model.config import ModelConfig
 from jetjax.model.families import FAMILIES
 
 SDAR_4B: dict[str, Any] = {
@@ -131,7 +132,9 @@ class Workload:
             self, requests=requests, prompt_tokens=prompt, new_tokens=new, at_once=at_once
         )
 
-    def sample(self, run: int, vocab_size: int) -> tuple[list[list[int]], list[GenerationConfig]]:
+    def sample(
+        self, run: int, model: ModelConfig
+    ) -> tuple[list[list[int]], list[GenerationConfig]]:
         """Every run has the same lengths, but fresh prompts and seeds."""
         lengths, content = np.random.default_rng(0), np.random.default_rng([1, run])
         prompts, configs = [], []
@@ -140,12 +143,18 @@ class Workload:
                 lengths.integers(*limits, endpoint=True)
                 for limits in (self.prompt_tokens, self.new_tokens)
             )
-            prompts.append(content.integers(vocab_size, size=prompt).tolist())
+            prompts.append(random_prompt(content, model, prompt))
             seed = int(content.integers(2**63))
             configs.append(
                 GenerationConfig(max_tokens=int(new), ignore_eos=True, seed=seed, **self.settings)
             )
         return prompts, configs
+
+
+def random_prompt(rng: np.random.Generator, model: ModelConfig, length: Any) -> list[int]:
+    """Random ids other than the mask, which the engine would warn of."""
+    ids = rng.integers(model.vocab_size, size=length)
+    return ((ids + (ids == model.mask_token_id)) % model.vocab_size).tolist()
 
 
 def coin_flip(block: Block) -> Bool[Array, "block_length"]:

@@ -143,7 +143,7 @@ def test_bench_reports_speculation_and_the_rejection_kernel(capsys):
 def test_the_h200_rooflines(name, roofline):
     workload = WORKLOADS[name]
     model = jetjax.ModelConfig.from_dict(workload.model)
-    prompts, configs = workload.sample(0, model.vocab_size)
+    prompts, configs = workload.sample(0, model)
     cfg = configs[0].for_model(model)
     steps = [1 + index * cfg.denoising_steps // 4 for index in range(cfg.max_tokens)]
     completion = SimpleNamespace(
@@ -151,6 +151,12 @@ def test_the_h200_rooflines(name, roofline):
     )
     seconds = floor_seconds(model, 2, [completion] * len(prompts), 128, Ceilings(790e12, 4.3e12))
     assert len(prompts) * len(steps) / seconds == pytest.approx(roofline, rel=0.01)
+
+
+def test_random_prompts_hold_every_id_but_the_mask(sdar):
+    prompts, _ = WORKLOADS["batch"].sample(0, sdar.config)
+    drawn = {token for prompt in prompts for token in prompt}
+    assert drawn == set(range(sdar.config.vocab_size)) - {sdar.config.mask_token_id}
 
 
 def test_the_roofline_reads_only_the_experts_that_were_hit():
