@@ -63,7 +63,10 @@ def _is_finite(value: numbers.Real) -> bool:
 
 
 def _shown(value: Any) -> str:
-    """Python refuses to print an integer of thousands of digits."""
+    """A value as an error message shows it.
+
+    Python refuses to print an integer of thousands of digits.
+    """
     if (
         isinstance(value, numbers.Rational)
         and abs(whole := int(value.numerator) // int(value.denominator)) > 10**30

@@ -67,7 +67,10 @@ def render(completion: "Completion", color: str) -> str:
 
 
 def _span(text: str, share: float | None, title: str = "", *, edited: bool = False) -> str:
-    """Grey for a forced token, which has no `share`."""
+    """A token as coloured HTML.
+
+    A forced token has no `share`, and is grey.
+    """
     rgb = "215,215,215" if share is None else _colour(share)
     style = f"background:rgb({rgb});color:#111;padding:2px 0;white-space:pre-wrap"
     style += ";text-decoration:underline wavy #a0a" * edited

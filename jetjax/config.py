@@ -211,7 +211,7 @@ def _stop_strings(name: str, value: Any) -> tuple[str, ...]:
 
 
 def _top_k(name: str, value: Any) -> int:
-    """-1 is vLLM's way to turn it off."""
+    """Checks a top-k. -1 is vLLM's way to turn it off."""
     return max(checks.whole_number(name, value, -1, _INT32_MAX), 0)
 
 

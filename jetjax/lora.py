@@ -138,7 +138,10 @@ def _merged(
     groups: int,
     scale: float,
 ) -> Float[Array, "..."]:
-    """`weight` interleaves pieces of so many `rows` by group, as `Source` says."""
+    """`weight` plus the scaled products of its factors.
+
+    `weight` interleaves pieces of so many `rows` by group, as `Source` says.
+    """
     pieces: Any = [own and jnp.matmul(own["B"], own["A"], precision="highest") for own in factors]
     if len(pieces) < len(rows):  # One module holds them all.
         pieces = [*jnp.split(pieces[0], np.cumsum(rows)[:-1])]

@@ -99,7 +99,7 @@ class Acceptance:
 
     @property
     def rate(self) -> float:
-        """0 until something has been proposed."""
+        """The share of proposals that were accepted, or 0 if there were none."""
         return self.accepted / max(self.proposed, 1)
 
 

@@ -90,7 +90,7 @@ async def _call(port: int, bodies: list[dict[str, Any]]) -> Any:
 
 
 def _with_a_tokenizer(params: Params) -> Params:
-    """One that has a word for each id, if the model has none, so that the text is made and sent."""
+    """`params` with a word for each id if it has no tokenizer, so that text is made and sent."""
     if params.tokenizer is not None:
         return params
     words = {f"w{token}": token for token in range(params.config.vocab_size)}

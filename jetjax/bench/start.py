@@ -26,7 +26,10 @@ class Start(NamedTuple):
 
 
 def measure_starts(model: Any, shrink: int) -> list[Start]:
-    """Two processes share a new compilation cache: the first finds it empty."""
+    """Times a new process's first completion.
+
+    Two processes share a new compilation cache: the first finds it empty.
+    """
     with tempfile.TemporaryDirectory() as folder:
         settings = {"XDG_CACHE_HOME": folder, "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
         environment = os.environ | settings

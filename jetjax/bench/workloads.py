@@ -135,7 +135,10 @@ class Workload:
     def sample(
         self, run: int, model: ModelConfig
     ) -> tuple[list[list[int]], list[GenerationConfig]]:
-        """Every run has the same lengths, but fresh prompts and seeds."""
+        """The prompts and configs of a run.
+
+        Every run has the same lengths, but fresh prompts and seeds.
+        """
         lengths, content = np.random.default_rng(0), np.random.default_rng([1, run])
         prompts, configs = [], []
         for _ in range(self.requests):

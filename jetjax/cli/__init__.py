@@ -60,7 +60,10 @@ def _showing_compilation() -> Iterator[None]:
 
 
 def _replace_closed_streams() -> None:
-    """Python makes them None, and the next file that is opened would take their descriptor."""
+    """Opens the null device in place of a closed standard stream.
+
+    Python makes them None, and the next file that is opened would take their descriptor.
+    """
     for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
         if getattr(sys, name) is None:
             setattr(sys, name, open(os.devnull, mode))  # noqa: SIM115

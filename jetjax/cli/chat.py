@@ -85,7 +85,7 @@ def _user_messages() -> Iterator[str]:
 def _latest_turns(
     params: jetjax.Params, system: Messages, turns: Messages, room: int, /, **variables: Any
 ) -> Messages:
-    """As many as leave room for an answer, and at least the last question."""
+    """The latest turns that leave room for an answer, and at least the last question."""
     tokenizer, dropped = params.tokenizer, 0
     assert tokenizer is not None
 

@@ -60,7 +60,10 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _in_order(updates: Iterable[jetjax.Update], n: int) -> Iterator[jetjax.Update]:
-    """Samples run together. The first unfinished one is shown live while the others are held."""
+    """Yields the updates one sample after another.
+
+    Samples run together. The first unfinished one is shown live while the others are held.
+    """
     held: dict[int, list[jetjax.Update]] = defaultdict(list)
     current = 0
     for update in updates:

@@ -16,7 +16,10 @@ _MOST_OF_WHAT_IS_FREE = 0.9
 
 
 def claim_share(utilization: float) -> None:
-    """JAX takes its share of a card for good when it starts, so this must come before that."""
+    """Sets JAX's share of the card, unless the user has.
+
+    JAX takes its share of a card for good when it starts, so this must come before that.
+    """
     if not devices.jax_has_started() and not any(map(os.environ.get, _SHARE_VARIABLES)):
         os.environ[_SHARE_VARIABLES[0]] = str(min(utilization, 0.95))  # CUDA needs the rest.
 

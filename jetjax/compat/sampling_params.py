@@ -12,7 +12,10 @@ from jetjax.decoding.samplers import EntropyBounded, LowConfidenceDynamic
 
 @dataclasses.dataclass
 class SamplingParams:
-    """As in JetEngine, fields may be changed later, so they are checked again at each use."""
+    """JetEngine's sampling settings.
+
+    As in JetEngine, fields may be changed later, so they are checked again at each use.
+    """
 
     temperature: float = 1.0
     max_tokens: int = 64

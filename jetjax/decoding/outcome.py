@@ -8,7 +8,10 @@ MASKED = -1  # In place of a token. It is no id, since a prompt may hold the mas
 
 
 class Outcome(NamedTuple):
-    """Tokens are listed from the start of the block. A causal model's may run past its end."""
+    """What a pass's steps did to some blocks.
+
+    Tokens are listed from the start of the block. A causal model's may run past its end.
+    """
 
     tokens: Int32[Array, "*blocks width"]  # MASKED where they stay so.
     logprobs: Float[Array, "*blocks width"]  # These two are 0 where nothing was drawn.

@@ -38,7 +38,7 @@ class BlockState(NamedTuple):
 
 
 def even_share[N: (int, Array)](block_length: int, step: N, num_steps: N) -> N:
-    """The earlier steps take the remainder."""
+    """How many positions a step fills under an even schedule. Earlier steps take the remainder."""
     return block_length // num_steps + (step < block_length % num_steps)
 
 

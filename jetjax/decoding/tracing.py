@@ -167,7 +167,10 @@ def _extra_steps(sampler: Any) -> int:
 
 
 def _is_built_in(structure: Any) -> bool:
-    """Such a sampler has no globals or fields that could change, so one trace serves all calls."""
+    """Whether a sampler is made of jetjax's own classes alone.
+
+    Such a sampler has no globals or fields that could change, so one trace serves all calls.
+    """
     if (node := structure.node_data()) is None:
         return True
     ours = node[0] is not Opaque and node[0].__module__.startswith("jetjax.")

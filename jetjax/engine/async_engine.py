@@ -39,7 +39,7 @@ class _Call:
 
 
 class AsyncEngine:
-    """Use it with `async with`. Cancelling a task frees its request.
+    """An engine for asyncio. Use it with `async with`. Cancelling a task frees its request.
 
     The event loop never waits for a step, a compile, a grammar or the tokenizer. If one step takes
     more than `stuck_seconds`, all that wait get an `EngineUnavailableError`.

@@ -48,7 +48,10 @@ def require_config(config: EngineConfig | None, name: str) -> EngineConfig:
 
 
 class Engine:
-    """Calls from several threads are batched together. It shares the buffers of `params`."""
+    """A model with a cache and a scheduler of its own, for long-lived use.
+
+    Calls from several threads are batched together. It shares the buffers of `params`.
+    """
 
     def __init__(
         self, params: Params, config: EngineConfig | None = None, *, demand: Demand | None = None

@@ -23,7 +23,10 @@ class Counts:
 
 
 class Loop:
-    """The device stays one pass ahead, so it has work while the host reads, delivers and plans."""
+    """Runs an engine's steps.
+
+    The device stays one pass ahead, so it has work while the host reads, delivers and plans.
+    """
 
     def __init__(self, parts: Parts, features: Sequence[type[Feature]]) -> None:
         self.parts, self.features, self.counts = parts, [each(parts) for each in features], Counts()

@@ -22,9 +22,10 @@ _FLOATS = (
 
 
 class Request(Sequence):
-    """Tokens become final by one assignment, to `block_start` or to `ending`.
+    """One sample of a task, from its arrival to its completion.
 
-    All other state can be rebuilt from the final tokens, which is how `rewind` survives Ctrl-C.
+    Tokens become final by one assignment, to `block_start` or to `ending`. All other state can be
+    rebuilt from the final tokens, which is how `rewind` survives Ctrl-C.
     """
 
     def __init__(self, task: Task, sample_index: int, streaming: bool, every_step: bool) -> None:

@@ -91,7 +91,10 @@ def _tasks(
     configs: Sequence[GenerationConfig],
     max_length: int | None,
 ) -> list[Task]:
-    """Seeded by a prompt's text and by which repeat it is, so other tasks change nothing."""
+    """A task for each request.
+
+    Each is seeded by its prompt's text and by which repeat it is, so other tasks change nothing.
+    """
     tasks: list[Task] = []
     repeats: collections.Counter[tuple[str, str]] = collections.Counter()
     for index, (request, config) in enumerate(zip(requests, configs, strict=True)):

@@ -60,7 +60,10 @@ class Job:
         return output.count - before
 
     def _require_same_settings(self, dtype: str | None = None) -> None:
-        """The dtype is judged once it is known, since its default depends on the device."""
+        """Refuses to continue an output that was made with other settings.
+
+        The dtype is judged once it is known, since its default depends on the device.
+        """
         if (stamp := self.output.stamp) is None:
             return
         old = stamp.settings | {"seed": stamp.seed}
@@ -84,7 +87,10 @@ class Job:
         return old or Stamp(FORMAT_VERSION, self.prompts.digest, model, settings, self._seed())
 
     def _seed(self) -> int:
-        """One that is made here is short enough for readers that hold every number as a float."""
+        """The job's seed.
+
+        One that is made here is short enough for readers that hold every number as a float.
+        """
         if self.config.seed is not None:
             return self.config.seed
         if self.prompts.shard is None:
@@ -93,7 +99,7 @@ class Job:
         return int(self.prompts.digest[:12], 16)
 
     def _task(self, params: Params, entry: Entry, seed: int) -> Task:
-        """Seeded as `generate` would seed the same list of prompts."""
+        """The task for an entry, seeded as `generate` would seed the same list of prompts."""
         settings = {"seed": seed_for_prompt(seed, entry.index), **entry.settings}
         prompt = as_prompt(params, entry.prompt, raw=self.raw or entry.raw)
         length = self.engine.max_length

@@ -46,7 +46,10 @@ def from_array(chunks: Iterable[str]) -> Iterator[tuple[str, Any]]:
 
 
 def _events(chunks: Iterable[str]) -> Iterator[tuple[int, str, Any]]:
-    """The parser is fed a line at a time, since it does not count lines itself."""
+    """Yields the parser's events, each with its line.
+
+    The parser is fed a line at a time, since it does not count lines itself.
+    """
     events, line = ijson.sendable_list(), 1
     # The C backend would turn half of a character into a question mark.
     parser = ijson.get_backend("python").basic_parse_coro(events)

@@ -8,5 +8,8 @@ _STRICT = {"NaN": "null", "Infinity": "1e999", ",": ""}
 
 
 def strict_json(text: str) -> str:
-    """NaN becomes null, infinity a number that overflows, and a list loses a trailing comma."""
+    """Rewrites loose JSON as strict JSON.
+
+    NaN becomes null, infinity a number that overflows, and a list loses a trailing comma.
+    """
     return _LOOSE.sub(lambda match: _STRICT.get(match[0], match[0]), text)

@@ -32,7 +32,7 @@ class _CacheFree:
 
 @struct.dataclass
 class DenseAttention(_CacheFree):
-    """Differentiable and cache-free. With `keeps_map`, it returns its attention map as pages."""
+    """Attention under any mask. With `keeps_map`, it returns its attention map as pages."""
 
     visible: Bool[Array, "#batch queries keys"]
     keeps_map: bool = struct.field(pytree_node=False, default=False)
@@ -54,7 +54,7 @@ class DenseAttention(_CacheFree):
 
 @struct.dataclass
 class BranchAttention(_CacheFree):
-    """Differentiable and cache-free, over a trunk of text followed by branches of equal width.
+    """Attention over a trunk of text, followed by branches of equal width.
 
     A branch sees the trunk up to its start, and itself. Its cost does not grow with other branches.
     """

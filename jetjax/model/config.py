@@ -258,7 +258,10 @@ def _family_of(config: Mapping[str, Any]) -> Family:
 
 
 def _model_type(config: Mapping[str, Any]) -> str:
-    """LLaDA-MoE's checkpoints give that of dense LLaDA, which is another network."""
+    """The `model_type` whose family the config belongs to.
+
+    LLaDA-MoE's checkpoints give that of dense LLaDA, which is another network.
+    """
     model_type = checks.one_of("model_type", config.get("model_type"), FAMILIES)
     sparse = model_type == "llada" and "expert_intermediate_size" in config
     return "llada_moe" if sparse else model_type

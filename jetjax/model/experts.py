@@ -20,7 +20,7 @@ _REQUIRED = ("num_experts", "num_experts_per_tok", "moe_intermediate_size")
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Experts:
-    """The fields have the names that a `config.json` gives them."""
+    """The settings of a mixture of experts, with the names that a `config.json` gives them."""
 
     num_experts: int
     num_experts_per_tok: int

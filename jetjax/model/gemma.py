@@ -71,7 +71,7 @@ class _GemmaModule(Module):
         return self.project(f"{prefix}down", inner, dtype, backend)
 
     def project(self, name: str, x: Rows, dtype: DTypeLike, backend: Backend) -> Rows:
-        """Back to the hidden size, summed over the matmul's splits and the tensor shards."""
+        """Projects to the hidden size, and sums the matmul's splits and the tensor shards."""
         updates = self.linear(name, x, dtype=dtype, backend=backend, split=True)
         return self.shards.sum(sum(updates[1:], updates[0]), "tensor")  # Unrolled, so XLA fuses it.
 

@@ -29,7 +29,7 @@ type Rotation = Float[Array, "2 *tokens pairs"]
 
 
 class Residual(NamedTuple):
-    """The hidden states are the sum of both. The next norm adds them, in the same kernel."""
+    """The residual stream: the sum of both fields. The next norm's kernel adds them."""
 
     rows: Rows
     updates: Updates | None = None
@@ -93,9 +93,10 @@ class Module(nn.Module):
 
 
 class DecoderLayer(Module):
-    """Projections that share an input are stored as one weight, and so run as one matmul.
+    """Attention, and then an MLP or experts.
 
-    On a mesh, attention and the MLP each end in one all-reduce, and need no other exchange.
+    Projections that share an input are stored as one weight, and so run as one matmul. On a mesh,
+    attention and the MLP each end in one all-reduce, and need no other exchange.
     """
 
     sparse: bool = False

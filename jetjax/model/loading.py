@@ -190,8 +190,9 @@ def _make(
     *,
     rounded: bool = False,
 ) -> Params:
-    """`fill` gets each weight's shape, dtype and sharding, and yields the weights in that order.
+    """Builds `Params` from the weights that `fill` yields.
 
+    `fill` gets each weight's shape, dtype and sharding, and yields the weights in that order.
     Unless they come `rounded`, each is rounded before the next is made, so only one is ever wide.
     """
     float8, placement = check_quantize(quantize) or rounded, Placement.on(mesh, config)

@@ -48,7 +48,10 @@ class WeightTree:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Params(WeightTree):
-    """A pytree whose leaves are the weights. `config` and `tokenizer` are static."""
+    """A model: its weights, config and tokenizer.
+
+    It is a pytree whose leaves are the weights. `config` and `tokenizer` are static.
+    """
 
     config: ModelConfig = dataclasses.field(metadata={"static": True})
     tokenizer: Tokenizer | None = dataclasses.field(default=None, metadata={"static": True})
@@ -70,7 +73,10 @@ class Params(WeightTree):
 
 
 def check_weights(params: Params, dtypes: Collection[str] = DTYPES) -> None:
-    """Users rebuild `params` with tree maps, and a slip there would fail deep in the step."""
+    """Refuses params with a missing, misshapen or deleted weight.
+
+    Users rebuild `params` with tree maps, and a slip there would fail deep in the step.
+    """
     if not isinstance(params, Params):
         raise ValueError(f"params must come from jetjax.load or init, not be {params!r:.80}")
     shapes = float8_shapes if params.quantize else weight_shapes
@@ -160,7 +166,7 @@ def plan_weights(
 
 
 def random_weights(config: ModelConfig, seed: int, shapes: Weights) -> Iterator[Array]:
-    """One for each leaf of `shapes`, in order."""
+    """Yields a random weight for each leaf of `shapes`, in order."""
     leaves = jax.tree.leaves_with_path(shapes)
     keys = np.asarray(jax.random.key_data(jax.random.split(jax.random.key(seed), len(leaves))))
     for key, (path, leaf) in zip(keys, leaves, strict=True):

@@ -28,7 +28,7 @@ _SETTINGS = {
 
 @dataclasses.dataclass(frozen=True)
 class Rope:
-    """The fields have the names that `rope_scaling` gives them in a `config.json`."""
+    """RoPE's settings, with the names that `rope_scaling` gives them in a `config.json`."""
 
     theta: float = 10_000.0
     rope_type: str = "default"

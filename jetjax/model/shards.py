@@ -18,7 +18,10 @@ class Shards:
     kv_copy: int = 1  # Tensor shards that have the same KV head, and share out its query heads.
 
     def axes(self, *ways: str) -> tuple[str, ...]:
-        """Their mesh axes. With copies of KV heads, `kv_copy` is the minor part of `tensor`."""
+        """The mesh axes that these ways of sharding use.
+
+        With copies of KV heads, `kv_copy` is the minor part of `tensor`.
+        """
         names = [way for way in ways if getattr(self, way) > 1]
         return (*names, "kv_copy") if "tensor" in names and self.kv_copy > 1 else tuple(names)
 

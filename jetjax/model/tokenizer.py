@@ -217,7 +217,10 @@ def wrap_backend(backend: Any, **settings: Any) -> Tokenizer:
 
 @contextlib.contextmanager
 def _without_warnings() -> Iterator[None]:
-    """Importing transformers warns that torch is missing, which jetjax does not need."""
+    """Hides transformers' warnings.
+
+    Importing transformers warns that torch is missing, which jetjax does not need.
+    """
 
     def errors_only(record: logging.LogRecord) -> bool:
         return record.levelno >= logging.ERROR

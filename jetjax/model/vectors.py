@@ -25,7 +25,7 @@ def join_vectors(weights: Weights, config: ModelConfig, shards: Shards) -> Weigh
 
 
 def part_vectors(joined: Weights, config: ModelConfig, shards: Shards) -> Weights:
-    """Inside a program. The vectors come back in float32, in which they are used."""
+    """Undoes `join_vectors` inside a program. The vectors come back in float32."""
     weights, start = jax.tree.map(lambda leaf: leaf, joined), 0
     vectors = weights.pop("vectors")
     for layer, name, shape in _places(config, shards, float8=is_float8(weights)):

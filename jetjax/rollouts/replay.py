@@ -100,7 +100,7 @@ def _run(models: list[Params], batch: ReplayBatch, names: tuple[str, ...]) -> di
 def _replay(
     configs: tuple[ModelConfig, ...], names: tuple[str, ...], weights: list[Weights], batch: Any
 ) -> dict[str, Float[Array, "batch new ..."]]:
-    """The model comes first, and then any reference."""
+    """Computes the outputs in `names`. The model comes first, and then any reference."""
     position = batch.positions
     states = [hidden_at(*model, batch, position) for model in zip(configs, weights, strict=True)]
 
@@ -137,7 +137,7 @@ def _replay(
 def _adjusted(
     logits: Float[Array, "batch vocab"], batch: Any, column: dict[str, Any]
 ) -> Float[Array, "batch vocab"]:
-    """As the draw took them: after the sampler's temperature, the bias and the penalties."""
+    """The logits as the draw took them: after the sampler's temperature, the bias and penalties."""
     row, index = jnp.arange(len(logits))[:, None], jnp.arange(batch.tokens.shape[1])[None]
     if batch.logit_temperature is not None:
         logits *= invert_temperature(column["logit_temperature"])[:, None]

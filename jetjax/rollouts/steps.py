@@ -20,7 +20,10 @@ def in_block_order(steps: Steps, blocks: Steps) -> bool:
 
 
 def merged(completion: Completion, count: int) -> Completion:
-    """As if the first of every `count` steps of a block had written the tokens of them all."""
+    """A completion with its steps merged.
+
+    It is as if the first of every `count` steps of a block had written the tokens of them all.
+    """
     if count == 1:
         return completion
     firsts = np.cumsum([1, *completion.block_steps])

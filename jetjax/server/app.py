@@ -146,7 +146,7 @@ def _admin_routes(service: Service) -> APIRouter:
 
 
 def _load_on_host(path: Any, service: Service) -> Params:
-    """The device has no room for a second copy."""
+    """Loads new weights into host memory, since the device has no room for a second copy."""
     if not isinstance(path, str) or not path or not (folder := Path(path).absolute()).is_dir():
         raise refuse("path", "must name a folder on the server")
     try:

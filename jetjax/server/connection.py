@@ -36,7 +36,10 @@ class Sender:
 
 
 class WhileConnected(Response):
-    """Starlette's own responses notice a disconnect only when they next write, or not at all."""
+    """A response whose work is cancelled as soon as its client disconnects.
+
+    Starlette's own responses notice a disconnect only when they next write, or not at all.
+    """
 
     def __init__(self, work: Callable[[Sender], Coroutine[Any, Any, None]]) -> None:
         super().__init__()

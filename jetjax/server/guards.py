@@ -17,7 +17,10 @@ _OPEN_PATHS = ("/", "/health")
 
 
 class Guard:
-    """Plain ASGI, since Starlette's `BaseHTTPMiddleware` hides disconnects from the routes."""
+    """Checks each request's key and origin before the routes see it.
+
+    It is plain ASGI, since Starlette's `BaseHTTPMiddleware` hides disconnects from the routes.
+    """
 
     def __init__(
         self, app: ASGIApp, key: str | None, origins: Collection[str], local: bool

@@ -146,7 +146,10 @@ def _is_text_or_ids(prompt: Any) -> bool:
 
 
 def _native(message: dict[str, Any]) -> dict[str, Any]:
-    """OpenAI's clients send a call's arguments as JSON text, which a template may quote again."""
+    """A message in the form that chat templates expect.
+
+    OpenAI's clients send a call's arguments as JSON text, which a template may quote again.
+    """
     if message.get("reasoning") and not message.get("reasoning_content"):
         message["reasoning_content"] = message["reasoning"]
     calls = message.get("tool_calls")

@@ -62,7 +62,7 @@ async def open_server(
 async def serve(
     server: uvicorn.Server, service: Service, listener: socket.socket, on_warm: Callable[[], None]
 ) -> None:
-    """Until a signal or `server.should_exit`. Requests that are under way then finish."""
+    """Serves until a signal or `server.should_exit`. Requests that are under way then finish."""
     running = asyncio.create_task(server.serve([listener]))
     warming = asyncio.create_task(service.warm_up())
     try:

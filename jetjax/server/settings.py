@@ -142,7 +142,7 @@ def _response_format(value: Any) -> Grammar | None:
 
 
 def _structured_output(value: Any) -> Grammar:
-    """vLLM's."""
+    """The grammar for vLLM's `structured_outputs`."""
     given = (
         {k: v for k, v in value.items() if v is not None and v is not False}
         if isinstance(value, dict)

@@ -58,7 +58,7 @@ def check_messages(messages: Iterable[Any]) -> list[dict[str, Any]]:
 def chat_ids(
     codec: Codec, render: Render, messages: Iterable[Any], tools: Sequence[Any] | None = None
 ) -> list[int]:
-    """Special tokens' strings within the messages and the tools stay text."""
+    """Renders and encodes a chat. Special tokens' strings in its messages and tools stay text."""
     chat = [escaped(codec, message) for message in check_messages(messages)]
     escaped_tools = escaped(codec, tools) if tools else None
     chat, labelled = _in_known_roles(render, chat, escaped_tools)

@@ -19,9 +19,10 @@ class Hole:
 
 @dataclasses.dataclass(frozen=True, init=False)
 class Template:
-    """`Template("def f(", Hole(8), "):")`. Its other parts are text or token ids.
+    """A prompt with holes to fill, as in `Template("def f(", Hole(8), "):")`.
 
-    The completion runs from the first hole to the end, whatever `max_tokens` and the stops say.
+    Its other parts are text or token ids. The completion runs from the first hole to the end,
+    whatever `max_tokens` and the stops say.
     """
 
     parts: tuple[str | tuple[int, ...] | Hole, ...]

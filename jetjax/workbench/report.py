@@ -118,5 +118,8 @@ class Comparison:
 
 
 def _plain(label: str) -> str:
-    """Matplotlib reads dollar signs as mathematics, and hides a label that starts with `_`."""
+    """Escapes a label for Matplotlib.
+
+    Matplotlib reads dollar signs as mathematics, and hides a label that starts with `_`.
+    """
     return label.replace("$", r"\$").lstrip("_")

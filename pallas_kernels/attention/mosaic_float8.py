@@ -55,7 +55,7 @@ def read(source: Keys, stage: Index, plane: int) -> Callable[[Ref], None]:
 
 
 def _key_biases(source: Keys, stage: Index) -> _Part:
-    """Rotated for each key's position."""
+    """The keys' bias, rotated for each key's position."""
     biases, pairs = source.inputs.biases, source.inputs.biases.frequencies.shape[0]
     like = jax.ShapeDtypeStruct((KEYS_PER_STEP, pairs), jnp.float32)
     positions = load(source.stages.positions.at[stage, 0], _LAYOUT.reduce(1)).astype(jnp.float32)

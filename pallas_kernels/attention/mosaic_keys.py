@@ -28,7 +28,7 @@ class Stages(NamedTuple):
 
     @classmethod
     def for_cache(cls, inputs: Inputs, count: int) -> "Stages":
-        """Their types, to hold what the cache holds."""
+        """The scratch types for `count` stages of this cache."""
         extras = [
             None
             if array is None

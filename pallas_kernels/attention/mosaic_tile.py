@@ -58,7 +58,10 @@ class TileWork:
         return (self.tile.first_token + self.tile.num_tokens) * self.group - self.start
 
     def load_queries(self) -> None:
-        """Rows of other tiles become zeros, which draw less power and so leave a higher clock."""
+        """Loads the tile's queries into shared memory.
+
+        Rows of other tiles become zeros, which draw less power and so leave a higher clock.
+        """
         source, height = self.inputs.rows.at[self.head], self.queries.shape[0]
         if (count := min(source.shape[0], height)) < TILE_ROWS:
             # For a small tile or batch. Other rows hold anything, and are never sent.
@@ -127,7 +130,7 @@ class TileWork:
     def send(
         self, result_ref: Ref, out_ref: Ref, offset: Index | int = 0, column: Index | int = 0
     ) -> None:
-        """Token by token, since the rest of the rows belong to other tiles."""
+        """Copies results out token by token, since the rest of the rows belong to other tiles."""
         first, kv_heads, start = self.tile.first_token, self.inputs.rows.shape[0], self.start
         plgpu.commit_smem()
 
@@ -143,7 +146,7 @@ class TileWork:
 
     @property
     def _first_peak(self) -> float:
-        """Above a hidden score, so that one weighs nothing."""
+        """The softmax's first maximum. It is above a hidden score, so that one weighs nothing."""
         return HIDDEN_SCORE * self._scale / 2
 
     def _own(self, shape: tuple[int, ...]) -> Any:

@@ -51,7 +51,7 @@ def grouped_matmul(
 def _each_block(
     parts: int, tiling: Tiling, programs: int, operands: Operands, program: Index, serve: Serve
 ) -> Index:
-    """Tile by tile, up to the first that has no rows."""
+    """Serves a program's blocks tile by tile, up to the first tile that has no rows."""
     table, (_, columns, features) = operands.table, operands.weights.shape
     wide, steps = pl.cdiv(columns, tiling.columns), jnp.int32(features // tiling.depth)
 

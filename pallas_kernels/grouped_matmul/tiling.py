@@ -33,7 +33,7 @@ class SortedRows(NamedTuple):
 
 
 class Room(NamedTuple):
-    """Enough for the most uneven choices."""
+    """The sizes of the sorted rows and their tiles: enough for the most uneven choices."""
 
     size: int  # Of a tile.
     alignment: int  # Each group starts at a multiple of this.
@@ -60,7 +60,10 @@ def room_for(tokens: int, choices: int, num_groups: int, backend: Backend) -> Ro
 def sort_into_tiles(
     groups: Int[Array, "tokens choices"], num_groups: int, *, backend: Backend
 ) -> SortedRows:
-    """A token's choices must differ. One outside `[0, num_groups)` gets no row."""
+    """Gives each choice a row among its group's, and cuts the rows into tiles.
+
+    A token's choices must differ. One outside `[0, num_groups)` gets no row.
+    """
     tokens, choices = groups.shape
     size, alignment, num_rows, num_tiles = room_for(tokens, choices, num_groups, backend)
 

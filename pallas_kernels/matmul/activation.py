@@ -16,7 +16,10 @@ GELU_CUBIC = 0.044715 * GELU_LINEAR
 
 
 class Activation(NamedTuple):
-    """Two parts give `silu(first) * second`, and one part stays as it is, unless a field is set."""
+    """What a matmul applies to its sums.
+
+    Two parts give `silu(first) * second`, and one part stays as it is, unless a field is set.
+    """
 
     gelu: bool = False  # In place of SiLU.
     cap: float | None = None  # Squashes one part, to lie within this on either side of 0.

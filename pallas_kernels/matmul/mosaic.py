@@ -44,7 +44,10 @@ def matmul(
 def _each_block(
     tiling: Tiling, programs: int, operands: Operands, program: Index, serve: Serve
 ) -> Index:
-    """Blocks that run side by side form a band of a few rows' height, and share what they read."""
+    """Serves a program's blocks in turn.
+
+    Blocks that run side by side form a band of a few rows' height, and share what they read.
+    """
     rows, (_, columns, features) = operands.rows.shape[0], operands.weights.shape
     high, wide = pl.cdiv(rows, tiling.rows), pl.cdiv(columns, tiling.columns)
     band = high if high <= 12 else math.gcd(high, 8)

@@ -23,7 +23,10 @@ __all__ = ["Drafts", "Target", "Verdict", "sample"]
 
 
 class Drafts(NamedTuple):
-    """Request `i` owns the rows from `offsets[i]` to `offsets[i + 1]`. Others are padding."""
+    """The drafted tokens of all requests, end to end.
+
+    Request `i` owns the rows from `offsets[i]` to `offsets[i + 1]`. Others are padding.
+    """
 
     tokens: Int[Array, "rows"]
     offsets: Int[Array, "requests+1"]

@@ -20,7 +20,10 @@ type Scalar = Float[Array, ""]
 
 
 class Summary(NamedTuple):
-    """Sums are of `exp((logit - reference) / temperature)`, unless said otherwise."""
+    """What a draw needs to know of one chunk.
+
+    Sums are of `exp((logit - reference) / temperature)`, unless said otherwise.
+    """
 
     peak: Float[Array, "..."]  # The highest logit, and the reference of the next three.
     total: Float[Array, "..."]

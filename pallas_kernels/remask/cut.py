@@ -21,7 +21,10 @@ _LAST_SUBNORMAL = np.uint32((1 << 23) - 1)
 
 
 class _Bracket(NamedTuple):
-    """Keeping from `low` up is enough, and keeping from `high` up is not."""
+    """The bounds of a row's search for its cut.
+
+    Keeping from `low` up is enough, and keeping from `high` up is not.
+    """
 
     low: Float[Array, "rows"]
     low_count: Float[Array, "rows"]

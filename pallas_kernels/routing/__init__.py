@@ -19,7 +19,7 @@ def choose_experts(
     *,
     backend: Backend,
 ) -> tuple[Int[Array, "tokens choices"], Float[Array, "tokens choices"]]:
-    """The best come first, and of equals the lowest.
+    """Each token's experts and their shares. The best come first, and of equals the lowest.
 
     Without `bias`, the shares are a softmax. With it they are sigmoids, and the bias has a say in
     who is chosen, but none in the shares.

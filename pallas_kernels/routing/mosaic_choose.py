@@ -74,7 +74,7 @@ def _kernel(scores_ref: Ref, bias_ref: Ref, chosen_ref: Ref, shares_ref: Ref, ru
 
 
 def _in_best_groups(ranks: _Rows, rule: Rule) -> _Rows:
-    """A group is worth its two best. The experts of the other groups get -inf."""
+    """Gives -inf to experts outside the best groups. A group is worth its two best."""
     expert, size = _columns(ranks.shape[1]), ranks.shape[1] // rule.groups
 
     def group_from(first: Int[Array, "..."]) -> Bool[Array, "warps experts"]:

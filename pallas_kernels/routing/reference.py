@@ -56,7 +56,7 @@ def choose_experts(
 def _in_best_groups(
     ranks: Float[Array, "tokens experts"], rule: Rule
 ) -> Float[Array, "tokens experts"]:
-    """A group is worth its two best. The experts of the other groups get -inf."""
+    """Gives -inf to experts outside the best groups. A group is worth its two best."""
     groups = ranks.reshape(len(ranks), rule.groups, -1)
     is_best = jnp.arange(groups.shape[2])[None, None] == groups.argmax(axis=2, keepdims=True)
     worth = groups.max(axis=2) + jnp.where(is_best, -jnp.inf, groups).max(axis=2)

@@ -48,7 +48,10 @@ def _remove_look_aheads(node: dict[str, Any]) -> Iterator[dict[str, Any]]:
 
 
 def _inner_bounds(node: dict[str, Any], merged: Sequence[dict[str, Any]]) -> Iterator[Any]:
-    """llguidance admits an excluded whole number if the range ends before the next one."""
+    """Yields bounds that keep an excluded whole number out.
+
+    llguidance admits an excluded whole number if the range ends before the next one.
+    """
     for inclusive, exclusive, sign in _BOUNDS:
         # In draft 4, the exclusive keyword is a flag for the other.
         bound = node.get(inclusive if node.get(exclusive) is True else exclusive)

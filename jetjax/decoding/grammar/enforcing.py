@@ -96,7 +96,10 @@ def _require_short_escapes(schema: Schema, options: dict[str, Any]) -> None:
 
 
 def _require_multiples(schema: Schema, options: dict[str, Any]) -> None:
-    """llguidance does not always notice that it can write no multiple within a range."""
+    """Refuses a `multipleOf` that no output can meet.
+
+    llguidance does not always notice that it can write no multiple within a range.
+    """
     if not any("multipleOf" in node for node in schema.subschemas):
         return
     for node in schema.subschemas:

@@ -32,7 +32,10 @@ _TYPES = ("null", "boolean", "integer", "number", "string", "array", "object")
 
 
 def require_known_keywords(node: dict[str, Any], used: Container[int], *, is_root: bool) -> None:
-    """Other keys pass, as a user's own notes. `used` has the `id` of each subschema in use."""
+    """Refuses a key that looks like a misspelt or misplaced keyword.
+
+    Other keys pass, as a user's own notes. `used` has the `id` of each subschema in use.
+    """
     known = (*_CONSTRAINTS, *_ANNOTATIONS)
     unknown = [key for key in node if key not in known and not key.startswith("x-")]
     if is_root and unknown and not any(key in _CONSTRAINTS for key in node):

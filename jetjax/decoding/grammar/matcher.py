@@ -30,7 +30,10 @@ class Jump:
 
 
 class Matcher:
-    """Get one from `Grammar.matcher`. It reads an output from left to right, and never back."""
+    """Follows an output through a grammar.
+
+    Get one from `Grammar.matcher`. It reads an output from left to right, and never back.
+    """
 
     def __init__(self, native: llguidance.LLMatcher, vocabulary: Vocabulary) -> None:
         self._native, self._vocabulary = native, vocabulary
@@ -108,7 +111,10 @@ class Matcher:
             self.ahead = self._forced_ids()
 
     def require_sound(self) -> None:
-        """llguidance raises nothing: a matcher that fails only stops."""
+        """Raises if the matcher has failed.
+
+        llguidance raises nothing: a matcher that fails only stops.
+        """
         if self._native.is_error():
             problem = reason(self._native.get_error())
             if "NoExtension" in problem:

@@ -176,7 +176,10 @@ def _unwrapped(value: Any) -> Any:
 
 
 def _pydantic_schema(model: Any) -> dict[str, Any]:
-    """Pydantic ignores other keys by default, so its schemas allow them. Nobody wants them."""
+    """A Pydantic model's schema, closed to other keys.
+
+    Pydantic ignores other keys by default, so its schemas allow them. Nobody wants them.
+    """
     try:
         schema = model.model_json_schema()
     except Exception as error:  # Pydantic's own kinds, or those of a model's hooks.
@@ -259,7 +262,10 @@ def values_in[T](value: Any, kind: type[T]) -> Iterator[T]:
 
 
 def _keyword(node: Any, keyword: str, default: Any) -> Any:
-    """One of the wrong type counts as absent. llguidance reports it, wherever it matters."""
+    """A keyword's value, or `default`.
+
+    One of the wrong type counts as absent. llguidance reports it, wherever it matters.
+    """
     value = node.get(keyword) if isinstance(node, dict) else None
     return value if isinstance(value, type(default)) else default
 

@@ -48,7 +48,7 @@ class Vocabulary:
         return b"".join(map(self._shown.__getitem__, ids))
 
     def text(self, ids: Iterable[int]) -> str:
-        """Unlike the tokenizer's, it drops an unfinished character."""
+        """Decodes ids. Unlike the tokenizer, it drops an unfinished character."""
         return codecs.utf_8_decode(self.data(ids), "replace", False)[0]
 
 

@@ -26,7 +26,10 @@ class Job(NamedTuple):
 
 
 class BackgroundCompiler:
-    """JAX keeps what these threads compile. A fault shows only if the program is then used."""
+    """Compiles programs in other threads.
+
+    JAX keeps what these threads compile. A fault shows only if the program is then used.
+    """
 
     def __init__(self, device: Any) -> None:
         self._device = device

@@ -32,7 +32,10 @@ def _field(name: str) -> Any:
 
 
 class Sequence:
-    """Tokens before `block_start` are final. The block that follows is being denoised."""
+    """A request as the scheduler sees it.
+
+    Tokens before `block_start` are final. The block that follows is being denoised.
+    """
 
     block_start, cached, masks = _field("block_start"), _field("cached"), _field("masks")
     step, steps, passes = _field("step"), _field("steps"), _field("passes")

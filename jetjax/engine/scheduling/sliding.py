@@ -36,7 +36,7 @@ class SlidingScheduler[S: Sequence](Scheduler[S]):
             sequence.window_pages, sequence.window_start = held[passed:], start + passed
 
     def _take_pages(self, grant: Grant[S], shared: list[int]) -> bool:
-        """A prompt gets the sliding layers' pages one chunk at a time."""
+        """Takes pages from both pools. A prompt gets the sliding layers' one chunk at a time."""
         sequence, start, reused = grant.sequence, grant.sequence.window_start, []
         if shared:
             start = self._first_page(len(shared) * self._page_size)

@@ -25,7 +25,9 @@ type SlotRows = Int32[Array, "2 slots"]  # Each slot's first row in a pass, and 
 
 
 class Slots(NamedTuple):
-    """Every device holds all slots, so that each host can read a step's whole report.
+    """The running sequences on the device, one in each slot.
+
+    Every device holds all slots, so that each host can read a step's whole report.
 
     Speculation runs *side tokens* in the cache positions after a block. They are never counted as
     cached, so what belongs there overwrites them. A causal model's go on from its next token.
@@ -96,9 +98,10 @@ def first_spare_row(config: ResolvedConfig) -> int:
 
 
 class DeviceState:
-    """Programs donate these and put their results in their place, so none of them ever moves.
+    """An engine's buffers on the device, apart from the weights and the cache.
 
-    A buffer that moved would make XLA update the pass's CUDA graph, which takes milliseconds.
+    Programs donate these and put their results in their place, so none of them ever moves. A buffer
+    that moved would make XLA update the pass's CUDA graph, which takes milliseconds.
     """
 
     def __init__(self, model: ModelConfig, dtype: np.dtype, config: ResolvedConfig) -> None:

@@ -11,9 +11,10 @@ from jetjax.model.weights import Weights, dtype_of, weight_names
 
 
 class EngineWeights:
-    """Weights move one at a time, in place.
+    """An engine's weights, on its devices or in host memory.
 
-    So no move needs room for the model twice, and one that is cut short can be taken up again.
+    Weights move one at a time, in place. So no move needs room for the model twice, and one that is
+    cut short can be taken up again.
     """
 
     def __init__(self, params: Params, placement: Placement) -> None:

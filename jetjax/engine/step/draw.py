@@ -81,7 +81,7 @@ def shortlist_threshold(
 
 @program("", SCORED, "allowed", donate=(0,))
 def draw(shards: Shards, draws: Draws, scored: Scored, allowed: Allowed, backend: Backend) -> Draws:
-    """Every device ends up with the draws of all replicas."""
+    """Draws a token for each scored row. Every device ends up with the draws of all replicas."""
     logits, table, threshold = scored
     settings, axes = Rows.settings(table), shards.axes("tensor")
     drawn = remask.draw(logits, allowed, settings, threshold, backend=backend, axes=axes)

@@ -91,9 +91,10 @@ def forward(
 
 
 def _overwrite(buffer: Shaped[Array, "rows n"], new: Shaped[Array, "some n"]) -> Array:
-    """JAX reuses a donated buffer only if the program reads it.
+    """Writes `new` over the start of a donated buffer.
 
-    In jax 0.11, `keep_unused` never frees a program, and `.at[:].set` crashes XLA on a mesh.
+    JAX reuses a donated buffer only if the program reads it. In jax 0.11, `keep_unused` never frees
+    a program, and `.at[:].set` crashes XLA on a mesh.
     """
     return jax.lax.dynamic_update_slice(buffer, new.astype(buffer.dtype), (0, 0))
 

@@ -92,7 +92,10 @@ class Checkpoint:
         return self.folder / _ADAPTER_FILE
 
     def weight_files(self, progress: bool | None) -> list[Path]:
-        """As in transformers, a single file comes before an index, which may be an older save's."""
+        """The paths of the weights, which are fetched first if they are on the hub.
+
+        As in transformers, a single file comes before an index, which may be an older save's.
+        """
         shards = self._shard_names() if (self.folder / INDEX_FILE).exists() else []
         sharded = not self._has(SINGLE_FILE, progress) and shards
         names = shards if sharded else [SINGLE_FILE]

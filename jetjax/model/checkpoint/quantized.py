@@ -96,7 +96,7 @@ def _grid(shape: tuple[int, ...], tile: Tile) -> tuple[int, ...]:
 
 
 def _fits(shape: tuple[int, ...], grid: tuple[int, ...]) -> bool:
-    """A scale may lack its last axes where they are 1."""
+    """Whether scales of `shape` cover `grid`. They may lack its last axes where those are 1."""
     return shape == grid[: len(shape)] and math.prod(shape) == math.prod(grid)
 
 

@@ -26,7 +26,7 @@ _DTYPES = {
 
 
 def list_tensors(files: Iterable[Path]) -> dict[str, Tensor]:
-    """As in transformers, the last file that holds a name counts."""
+    """The files' tensors by name. As in transformers, the last file that holds a name counts."""
     tensors = {}
     for path in files:
         try:

@@ -21,7 +21,7 @@ _FUSED = {"experts_gate_up": "gate_up_proj", "experts_down": "down_proj"}
 
 
 class Tensor(NamedTuple):
-    """One of a checkpoint's, which is read only when it is needed."""
+    """A tensor of a checkpoint, which is read only when it is needed."""
 
     shape: tuple[int, ...]
     dtype: str  # As safetensors names it.
@@ -67,7 +67,10 @@ def tensor_names(config: ModelConfig, weight: str) -> tuple[str, ...]:
 
 
 def sources(config: ModelConfig, present: Collection[str] = ()) -> Iterator[Source]:
-    """One for each leaf of `weight_shapes(config)`, in order. Fused experts count if `present`."""
+    """Yields where each leaf of `weight_shapes(config)` lies in a checkpoint, in order.
+
+    Fused experts count if `present`.
+    """
     for path, leaf in jax.tree.leaves_with_path(weight_shapes(config)):
         *layer, name = (entry.key for entry in path)
         number, parts = "".join(layer).removeprefix("layer_"), tensor_names(config, name)

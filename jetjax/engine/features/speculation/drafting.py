@@ -53,7 +53,10 @@ class Drafting(Speculation):
                 self._propose(plan, request, most)
 
     def advance(self, step: Step) -> None:
-        """The verdict decides what is drafted next, so the host reads it before the next pass."""
+        """Accepts each request's drafts up to the first that differs from the draw.
+
+        The verdict decides what is drafted next, so the host reads it before the next pass.
+        """
         sampler, drawing = self.parts.sampler, step.drawing
         checked, longest = np.zeros_like(drawing), 0
         for request in self.requests(drawing & (step.side > 0)):
