@@ -74,13 +74,7 @@ class BranchAttention(_CacheFree):
         trunk, width = self.trunk_ends.shape[1], self.width
         queries, keys, values = map(_heads_first, (queries, keys, values))
         ends = jnp.concatenate([self.trunk_ends, self.branch_starts.repeat(width, axis=1)], axis=1)
-        attended, log_sums = _attend(
-            queries,
-            keys[:, :, :trunk],
-            values[:, :, :trunk],
-            ends,
-            lambda ends: jnp.arange(trunk)[None, None] < ends[..., None],
-        )
+        attended, log_sums = _attend_up_to(ends, queries, keys[:, :, :trunk], values[:, :, :trunk])
         if self.branch_starts.size:
             own, own_log_sums = self._within(
                 *(each[:, :, trunk:] for each in (queries, keys, values))
@@ -102,15 +96,22 @@ class BranchAttention(_CacheFree):
             return jax.lax.collapse(array.reshape(batch, -1, *array.shape[1:]).swapaxes(1, 2), 2, 4)
 
         lengths = self.branch_lengths.reshape(-1, 1).repeat(self.width, axis=1)
-        queries, keys, values = map(apart, heads)
-        own, log_sums = _attend(
-            queries,
-            keys,
-            values,
-            lengths,
-            lambda ends: jnp.arange(self.width)[None, None] < ends[..., None],
-        )
+        own, log_sums = _attend_up_to(lengths, *map(apart, heads))
         return together(own), together(log_sums)
+
+
+def _attend_up_to(
+    ends: Int[Array, "batch queries"],
+    queries: Float[Array, "batch kv_heads queries group head_dim"],
+    keys: Float[Array, "batch kv_heads keys head_dim"],
+    values: Float[Array, "batch kv_heads keys head_dim"],
+) -> _Attended:
+    """Attention in which each query sees the keys before its end."""
+
+    def visible(ends: Int[Array, "batch some"]) -> Bool[Array, "batch some keys"]:
+        return jnp.arange(keys.shape[2])[None, None] < ends[..., None]
+
+    return _attend(queries, keys, values, ends, visible)
 
 
 def _attend(

@@ -29,8 +29,9 @@ def grouped_matmul(
         group, own, *row_scales = tile
         # A gather, unlike a slice, has a gradient that XLA can add up in place.
         [matrices] = weights[group[None]]
-        options: Any = {"precision": "highest", "preferred_element_type": jnp.float32}
-        sums = jnp.einsum("rf,pcf->prc", own, matrices, **options)
+        sums = jnp.einsum(
+            "rf,pcf->prc", own, matrices, precision="highest", preferred_element_type=jnp.float32
+        )
         if scales:
             sums *= row_scales[0][None, :, None] * scales[1][group][:, None]
         return activation.in_xla(list(sums)).astype(dtype)
