@@ -60,8 +60,12 @@ class PagedAttention:
         layout = (self.readers or self).layout
         return jnp.maximum(layout.prefix_end, layout.own_end) > 0
 
-    def fuses(self, heads: Float[Array, "tokens kv_heads group+2 head_dim"]) -> bool:
-        return can_prepare(heads, self.backend)
+    def fuses(
+        self,
+        heads: Float[Array, "tokens kv_heads group+2 head_dim"],
+        rotation: Float[Array, "2 tokens pairs"],
+    ) -> bool:
+        return can_prepare(heads, rotation, self.backend)
 
     def fused(
         self,

@@ -156,7 +156,7 @@ class GemmaLayer(_GemmaModule):
         gain = self.weight("query_norm").astype(jnp.float32) * size**0.5
         if self.has_variable("params", "qkv"):
             heads = linear("qkv", normed).reshape(*tokens, -1, group + 2, size)
-            if isinstance(attention, PagedAttention) and attention.fuses(heads):
+            if isinstance(attention, PagedAttention) and attention.fuses(heads, rotation):
                 norms = (gain, self.weight("key_norm"), jnp.ones(size))
                 return attention.fused(heads, norms, epsilon, rotation, pages)
             queries = self.shards.own(heads[..., :group, :], "kv_copy", axis=-2)

@@ -59,6 +59,7 @@ class Module(nn.Module):
 
         A small pass uses XLA. Over 36 layers, Mosaic's kernels would save an H200 0.12 ms, but take
         a slow host 0.5 ms longer to launch. Fusing them into fewer kernels saves the GPU less.
+        Float8 stays with Mosaic, since XLA's kernels for its rounding take 0.5 ms longer.
         """
         small = len(x.rows) <= SMALL_PASS and not self.float8
         return "xla" if small else attention.backend
@@ -153,11 +154,7 @@ class DecoderLayer(Module):
         config, group, epsilon = self.config, self.config.group_size, self.config.rms_norm_eps
         names = ("query_norm", "key_norm") if config.family.qk_norm else ()
         norms = tuple(map(self.weight, names))
-        if config.rope.partial_rotary_factor < 1:
-            norms = tuple(map(config.rope.pair_up, norms))
-            turned, values = jnp.split(heads, [group + 1], axis=-2)
-            heads = jnp.concatenate([config.rope.pair_up(turned), values], axis=-2)
-        if isinstance(attention, PagedAttention) and attention.fuses(heads):
+        if isinstance(attention, PagedAttention) and attention.fuses(heads, rotation):
             return attention.fused(heads, norms, epsilon, rotation, pages)
         queries, keys, values = jnp.split(heads, [group, group + 1], axis=-2)
         pair = [self.shards.own(queries, "kv_copy", axis=-2), keys]

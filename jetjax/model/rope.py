@@ -85,18 +85,6 @@ class Rope:
             values["partial_rotary_factor"] = self.partial_rotary_factor
         return values
 
-    def turning_pairs(self, head_dim: int) -> int:
-        return int(head_dim * self.partial_rotary_factor) // 2
-
-    def pair_up(self, heads: Float[Array, "... head_dim"]) -> Float[Array, "... head_dim"]:
-        """Reorders features, so that partners are half a head apart, as in a whole rotation.
-
-        Queries and keys are reordered alike, which leaves their products as they were.
-        """
-        half, pairs = heads.shape[-1] // 2, self.turning_pairs(heads.shape[-1])
-        first, second, still, rest = jnp.split(heads, [pairs, 2 * pairs, pairs + half], axis=-1)
-        return jnp.concatenate([first, still, second, rest], axis=-1)
-
     def frequencies(self, head_dim: int) -> Float[np.ndarray, "pairs"]:
         """Radians per position. Scaling slows each pair by a share of `factor`, from 0 to 1."""
         pair = np.arange(head_dim // 2)
@@ -118,26 +106,22 @@ class Rope:
     def rotation(
         self, positions: Int[Array, "*tokens"], head_dim: int
     ) -> Float[Array, "2 *tokens pairs"]:
-        """Cosines and sines. The pairs that do not turn come last."""
-        pairs = self.turning_pairs(head_dim)
+        """Cosines and sines, for the pairs of features that turn."""
+        pairs = int(head_dim * self.partial_rotary_factor) // 2
         frequencies = jnp.asarray(self.frequencies(2 * pairs), jnp.float32)
         angles = jnp.outer(positions.astype(jnp.float32), frequencies).reshape(*positions.shape, -1)
-        turns = jnp.stack([jnp.cos(angles), jnp.sin(angles)]) * self.attention_factor
-        if not (still := head_dim // 2 - pairs):
-            return turns
-        none = jnp.zeros((2, *positions.shape, still)).at[0].set(1)
-        return jnp.concatenate([turns, none], axis=-1)
+        return jnp.stack([jnp.cos(angles), jnp.sin(angles)]) * self.attention_factor
 
 
 def rotate(
     heads: Float[Array, "*tokens kv_heads group head_dim"],
     rotation: Float[Array, "2 *tokens pairs"],
 ) -> Float[Array, "*tokens kv_heads group head_dim"]:
-    """Turns each feature in a head's first half with its partner in the second half."""
-    cos, sin = rotation[..., None, None, :]
-    first, second = jnp.split(heads.astype(jnp.float32), 2, axis=-1)
-    turned = jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
-    return turned.astype(heads.dtype)
+    """Turns each of a head's first `pairs` features with its partner among the next `pairs`."""
+    (cos, sin), pairs = rotation[..., None, None, :], rotation.shape[-1]
+    first, second, rest = jnp.split(heads.astype(jnp.float32), [pairs, 2 * pairs], axis=-1)
+    turned = [first * cos - second * sin, second * cos + first * sin, rest]
+    return jnp.concatenate(turned, axis=-1).astype(heads.dtype)
 
 
 def with_rope_overrides(config: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:

@@ -39,10 +39,16 @@ def paged_attention(
     return implementation(__name__, backend).paged_attention(queries, pages, layout, biases)
 
 
-def can_prepare(heads: Float[Array, "tokens kv_heads group+2 head_dim"], backend: Backend) -> bool:
-    _, kv_heads, size, head_dim = heads.shape
+def can_prepare(
+    heads: Float[Array, "tokens kv_heads group+2 head_dim"],
+    rotation: Float[Array, "2 tokens pairs"],
+    backend: Backend,
+) -> bool:
+    (_, kv_heads, size, head_dim), pairs = heads.shape, rotation.shape[-1]
     return (
         backend == "mosaic"
+        and pairs >= 32  # A warp takes this many features at a time, and one or more for each lane.
+        and head_dim % pairs == 0
         and kv_heads % HEADS_AT_ONCE == 0
         and size * max(head_dim, 128) <= _MOST_VALUES
     )

@@ -18,7 +18,7 @@ from pallas_kernels.attention.pages import Float8Pages, Pages
 from pallas_kernels.mosaic_parts import LANES, Ref, across, div, down, load, rem, warp_rows
 from pallas_kernels.norm.reference import scale_for
 
-type _Halves = list[Float[Array, "warps pairs"]]
+type _Head = list[Float[Array, "warps pairs"]]  # In parts, of which the first two turn.
 
 
 @functools.partial(jax.jit, static_argnums=2)  # So that each shape is lowered once.
@@ -32,12 +32,12 @@ def prepare_heads(
     positions: Int[Array, "tokens"] | None,
 ) -> tuple[Float[Array, "tokens kv_heads group head_dim"], Pages]:
     (tokens, kv_heads, size, head_dim), (num_pages, _, _, page_size, _) = heads.shape, pages.shape
-    group, pairs, cache = size - 2, head_dim // 2, jax.tree.map(jax.new_ref, pages)
+    group, pairs, cache = size - 2, rotation.shape[-1], jax.tree.map(jax.new_ref, pages)
     float8: Any = cache if isinstance(cache, Float8Pages) else None
     pages_ref = float8.values if float8 else cache
     if float8 is None or float8.positions is None:
         positions = None
-    halves = (pl.ds(0, pairs), pl.ds(pairs, pairs))
+    places = [pl.ds(first, pairs) for first in range(0, head_dim, pairs)]
     layout = warp_rows(pairs // LANES)
 
     def kernel(
@@ -48,45 +48,45 @@ def prepare_heads(
         token = div(program, kv_heads // HEADS_AT_ONCE)
         own = pl.ds(rem(program, kv_heads // HEADS_AT_ONCE) * HEADS_AT_ONCE, HEADS_AT_ONCE)
 
-        def read(index: int) -> _Halves:
-            parts = (heads_ref.at[token, own, index, half] for half in halves)
+        def read(index: int) -> _Head:
+            parts = (heads_ref.at[token, own, index, place] for place in places)
             return [load(part, layout).astype(jnp.float32) for part in parts]
 
         def for_each_head(ref: Ref) -> Float[Array, "warps pairs"]:
             return down(load(ref, layout.reduce(0)).astype(jnp.float32), key[0])
 
-        def normed(head: _Halves, scale: _Halves | None) -> _Halves:
+        def normed(head: _Head, scale: _Head | None) -> _Head:
             if not scale:
                 return head
-            mean = (head[0] * head[0] + head[1] * head[1]).sum(axis=1) * (1 / head_dim)
+            mean = functools.reduce(jnp.add, map(jnp.square, head)).sum(axis=1) * (1 / head_dim)
             factor = across(lax.rsqrt(mean + epsilon), head[0])
-            return [half * factor * own for half, own in zip(head, scale, strict=True)]
+            return [part * factor * own for part, own in zip(head, scale, strict=True)]
 
-        def turn(head: _Halves, scale: _Halves | None) -> _Halves:
-            first, second = normed(head, scale)
-            return [first * cos - second * sin, second * cos + first * sin]
+        def turn(head: _Head, scale: _Head | None) -> _Head:
+            first, second, *rest = normed(head, scale)
+            return [first * cos - second * sin, second * cos + first * sin, *rest]
 
         slot, (*queries, key, value) = slots_ref[token], map(read, range(size))
         cos, sin = (for_each_head(rotation_ref.at[index, token]) for index in (0, 1))
-        scales = [[for_each_head(ref.at[half]) for half in halves] for ref in norm_refs]
+        scales = [[for_each_head(ref.at[place]) for place in places] for ref in norm_refs]
         query_scale, key_scale, value_scale = [*scales, None, None, None][:3]
         value = normed(value, value_scale)
         for index, query in enumerate(queries):
-            for half, part in zip(halves, turn(query, query_scale), strict=True):
-                queries_ref[own, token * group + index, half] = part.astype(heads.dtype)
+            for place, part in zip(places, turn(query, query_scale), strict=True):
+                queries_ref[own, token * group + index, place] = part.astype(heads.dtype)
 
         @pl.when(slot < num_pages * page_size)
         def write() -> None:
             page, offset = div(slot, page_size), rem(slot, page_size)
-            finite = [jnp.abs(half) < jnp.inf for half in value]
-            keys = [*map(jnp.where, finite, turn(key, key_scale), (jnp.nan, jnp.nan))]
-            for plane, head in enumerate((keys, [*map(jnp.where, finite, value, (0, 0))])):
+            finite = [jnp.abs(part) < jnp.inf for part in value]
+            for plane, (head, other) in enumerate(((turn(key, key_scale), jnp.nan), (value, 0))):
+                head = [jnp.where(*each, other) for each in zip(finite, head, strict=True)]
                 if float8:
-                    scale = scale_for(jnp.maximum(*map(jnp.abs, head)).max(axis=1))
+                    scale = scale_for(functools.reduce(jnp.maximum, map(jnp.abs, head)).max(axis=1))
                     float8.scales[page, own, plane, offset, 0] = scale
-                    head = [half * across(1 / scale, half) for half in head]
-                for half, part in zip(halves, head, strict=True):
-                    pages_ref[page, own, plane, offset, half] = part.astype(pages_ref.dtype)
+                    head = [part * across(1 / scale, part) for part in head]
+                for place, part in zip(places, head, strict=True):
+                    pages_ref[page, own, plane, offset, place] = part.astype(pages_ref.dtype)
             if float8 and positions is not None:
                 position = jnp.broadcast_to(positions_ref[token], HEADS_AT_ONCE)
                 float8.positions[page, own, 0, offset, 0] = plgpu.layout_cast(
