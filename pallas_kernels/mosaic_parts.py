@@ -23,12 +23,17 @@ def warp_rows(run: int) -> Any:
     return plgpu.Layout.TILED(tiling, warp_dims=(-3,), lane_dims=(-2,), vector_dim=-1)
 
 
-def operand(dtype: DTypeLike, *shape: int) -> Any:
-    """Shared memory as the tensor cores read it."""
+def operand(dtype: DTypeLike, *shape: int, features: int = 0) -> Any:
+    """Shared memory as the tensor cores read it. `features` is the width of its source."""
     itemsize = jnp.dtype(dtype).itemsize
-    span = min(shape[-1], 128 // itemsize)
+    span = math.gcd(shape[-1], features, 128 // itemsize)
     swizzled = (plgpu.TilingTransform((8, span)), plgpu.SwizzleTransform(span * itemsize))  # type: ignore[abstract]
     return plgpu.SMEM(shape, dtype, transforms=swizzled)
+
+
+def limit_registers() -> None:
+    """Holds a program of one warpgroup to so few registers that four share a multiprocessor."""
+    plgpu.set_max_registers(128, action="increase")  # The assembler takes it as a limit.
 
 
 def load(ref: Ref, layout: Any = MATRIX) -> Any:

@@ -53,7 +53,7 @@ def _each_block(
 ) -> Index:
     """Serves a program's blocks tile by tile, up to the first tile that has no rows."""
     table, (_, columns, features) = operands.table, operands.weights.shape
-    wide, steps = pl.cdiv(columns, tiling.columns), jnp.int32(features // tiling.depth)
+    wide, steps = pl.cdiv(columns, tiling.columns), jnp.int32(tiling.steps(features))
 
     def has_rows(state: tuple[Index, Index]) -> Index:
         tile, last = div(state[0], wide), table.shape[0] - 1

@@ -61,7 +61,7 @@ def _each_block(
         # The last block steps back to stay in bounds, and writes some values a second time.
         row = jnp.minimum((rest * band + row) * tiling.rows, rows - tiling.rows)
         column = jnp.minimum(column * tiling.columns, columns - tiling.columns)
-        first, end = (div((split + i) * (features // tiling.depth), tiling.splits) for i in (0, 1))
+        first, end = (div((split + i) * tiling.steps(features), tiling.splits) for i in (0, 1))
         corner = (pl.multiple_of(row, PIECE), pl.multiple_of(column, PIECE))
         serve(Block(*corner, steps=end - first, first_step=first, split=split), done)
         return done + end - first

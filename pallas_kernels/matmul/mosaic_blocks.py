@@ -34,6 +34,8 @@ from pallas_kernels.mosaic_parts import (
     rem,
 )
 
+_MOST_SUMS_BESIDE_SCALES = 64 * 256  # In a warpgroup's registers.
+
 
 class Operands(NamedTuple):
     """Arrays outside the kernel, and their references inside."""
@@ -71,13 +73,14 @@ def multiply_blocks(
     activation: Activation,
 ) -> Float[Array, "splits rows columns"]:
     groups, height = tiling.warpgroups, max(tiling.rows, 64)  # One instruction takes 64 rows.
-    stages, dtype = tiling.stages, operands.rows.dtype
+    stages, rows = tiling.stages, operands.rows
+    buffers = functools.partial(operand, rows.dtype, features=rows.shape[1])
     return plgpu.kernel(
         functools.partial(_kernel, each_block=each_block, tiling=tiling, activation=activation),
         out_type=out,
         scratch_types={
-            "left": operand(dtype, stages, height, tiling.depth),
-            "right": operand(dtype, stages * parts, tiling.columns, tiling.depth),
+            "left": buffers(stages, height, tiling.depth),
+            "right": buffers(stages * parts, tiling.columns, tiling.depth),
             "result": plgpu.SMEM(
                 (groups, height // groups, tiling.piece), out.dtype, transforms=()
             ),
@@ -139,18 +142,27 @@ def _kernel(
 
             return [finished(accumulator[...]) for accumulator in accumulators]
 
+        # Where registers have room for the scales, they come from memory beside the first fetch.
+        early = operands.scales and height * parts * width <= _MOST_SUMS_BESIDE_SCALES
+        scales = load_scales(block) if early else None
         sums = pl.run_scoped(accumulate, *[plgpu.ACC((height, width), jnp.float32)] * parts)
         free(block.steps - 1)
+        if operands.scales:
+            of_rows, *of_parts = scales or load_scales(block)
+            per_row = across(_per_row(of_rows, height), sums[0])
+            sums = [s * (per_row * down(own, s)) for s, own in zip(sums, of_parts, strict=True)]
         store(block, sums)
 
+    def load_scales(block: Block) -> list[Float[Array, "..."]]:
+        """The scales of a block's rows, and of each part's columns."""
+        of_rows, of_columns = operands.scales
+        rows = of_rows.at[pl.ds(block.row + group * height, min(height, tiling.rows))]
+        own = (of_columns.at[block.matrix + n, pl.ds(block.column, width)] for n in range(parts))
+        # Mosaic loads per-row values only 64 at a time.
+        layout = PER_ROW if tiling.rows >= height else PER_COLUMN
+        return [load(rows, layout), *(load(each, PER_COLUMN) for each in own)]
+
     def store(block: Block, sums: list[Float[Array, "height width"]]) -> None:
-        if operands.scales:
-            of_rows, of_columns = operands.scales
-            own = of_rows.at[pl.ds(block.row + group * height, min(height, tiling.rows))]
-            per_row = across(_load_per_row(own, height), sums[0])
-            for part in range(parts):
-                own = of_columns.at[block.matrix + part, pl.ds(block.column, width)]
-                sums[part] *= per_row * down(load(own, PER_COLUMN), per_row)
         product = activation.in_kernel(sums).astype(result.dtype)
         for start in (*range(0, width - piece, piece), width - piece):
             plgpu.wait_smem_to_gmem(0, wait_read_only=True)
@@ -188,14 +200,13 @@ def _kernel(
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
 
-def _load_per_row(ref: Ref, height: int) -> Float[Array, "height"]:
-    """One value for each row of a block, and 0 for rows past the end of `ref`.
+def _per_row(values: Float[Array, "rows"], height: int) -> Float[Array, "height"]:
+    """One value for each row of a block, and 0 for rows past the end of `values`.
 
-    Mosaic loads per-row values only 64 at a time. So fewer are loaded per column, and each row
-    picks its own off the diagonal.
+    Fewer than `height` come laid out per column, and each row picks its own off the diagonal.
     """
-    if ref.shape[0] == height:
-        return load(ref, PER_ROW)
-    shape = (height, ref.shape[0])
+    if len(values) == height:
+        return values
+    shape = (height, len(values))
     row, column = (plgpu.broadcasted_iota(jnp.int32, shape, n, layout=MATRIX) for n in (0, 1))
-    return jnp.where(row == column, down(load(ref, PER_COLUMN), row), 0).sum(axis=1)
+    return jnp.where(row == column, down(values, row), 0).sum(axis=1)

@@ -9,6 +9,7 @@ PIECE = 8  # Mosaic copies rows in runs of this many.
 _SHARED_BYTES = 226 * 1024
 _SPAN_BYTES = 128  # Of a row, in one fetch: what the swizzle covers.
 _MOST_STAGES = 8
+_WIDEST_LONG_FETCH = 192  # Columns. Three stages of two spans each then fit in shared memory.
 
 # In microseconds on one multiprocessor, for 16-bit operands. Fitted to an H200 under sustained
 # load, where power sets the clock: so fetches cost time even though they overlap the matmuls.
@@ -31,6 +32,10 @@ class Tiling(NamedTuple):
     def warpgroups(self) -> int:
         """How many warpgroups multiply."""
         return 2 if self.rows > 64 else 1
+
+    def steps(self, features: int) -> int:
+        """The fetches along a row. The last may reach past its end, and brings zeros from there."""
+        return -(-features // self.depth)
 
     def blocks(self, rows: int, columns: int) -> int:
         return -(-rows // self.rows) * -(-columns // self.columns) * self.splits
@@ -70,7 +75,7 @@ def choose_tiling(
 
 def widest_tiling(rows: int, parts: int, columns: int, features: int, itemsize: int) -> Tiling:
     """A tiling with few blocks of equal width, since each fetches the rows again."""
-    blocks = -(-parts * columns // 256)
+    blocks = -(-parts * columns // (_WIDEST_LONG_FETCH if rows <= 64 else 256))
     tiling = _fit(rows, -(-columns // (8 * blocks)) * 8, 1, parts, features, itemsize, 2)
     assert tiling is not None
     return tiling
@@ -88,8 +93,8 @@ def _fit(
     """A tiling with as many buffers as shared memory holds. None if registers cannot hold it."""
     height, width = max(rows, 64), parts * columns
     depth = math.gcd(features, _SPAN_BYTES // itemsize)
-    if rows <= 64 and width <= 96 and features % (2 * depth) == 0:
-        depth *= 2  # Longer reads of each row get more of the memory's bandwidth.
+    if rows <= 64 and width <= _WIDEST_LONG_FETCH and features * itemsize >= 2 * _SPAN_BYTES:
+        depth = 2 * _SPAN_BYTES // itemsize  # Longer reads get more of the memory's bandwidth.
     if width > (192 if rows == 256 else 304) or splits > features // depth:
         return None
     stage_bytes, column_bytes = (height + width) * depth * itemsize, height * out_itemsize

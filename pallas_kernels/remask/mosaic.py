@@ -10,6 +10,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Int, UInt32
 
+from pallas_kernels.mosaic_parts import limit_registers
 from pallas_kernels.remask import chunk
 from pallas_kernels.remask.chunk import CHUNK, PIVOTS, Scalar, Summary
 from pallas_kernels.remask.types import Allowed, Logits
@@ -27,6 +28,7 @@ def summarise(
     first_token: Int[Array, ""],
 ) -> Float[Array, "rows chunks fields"]:
     def reduce(values: Any, column: Any, drawable: Any, *row: Any) -> Summary:
+        limit_registers()
         inverse_temperature, noise_scale, cut, first, second, offset = row
         token, key = column + offset, (first.astype(jnp.uint32), second.astype(jnp.uint32))
         return chunk.summarise(values, token, drawable, inverse_temperature, noise_scale, cut, key)

@@ -59,6 +59,7 @@ def check_product(run, rows, parts, columns, features, dtype="bfloat16", float8=
         ((16, 1, 24, 512), "bfloat16", False),
         ((72, 2, 40, 128), "float16", False),
         ((8, 2, 40, 256), "bfloat16", True),
+        ((16, 1, 24, 320), "bfloat16", True),  # Its last fetch reaches past the rows' end.
         # Its loop is unrolled, so the compiler is free to use the sums too early: see `finished`.
         pytest.param((8, 1, 768, 256), "bfloat16", False, marks=pytest.mark.gpu),
         ((5, 1, 30, 100), "bfloat16", False),  # Mosaic leaves this one to XLA.
@@ -126,12 +127,15 @@ def test_rounding_scales_each_row_and_keeps_zeros_and_faults(backend, features):
 
 @on_mosaic
 @pytest.mark.parametrize(
-    ("kv_heads", "group", "head_dim", "normed"), [(8, 4, 128, 2), (4, 1, 64, 0), (4, 2, 256, 3)]
+    ("kv_heads", "group", "head_dim", "normed", "turning"),
+    [(8, 4, 128, 2, 1), (4, 1, 64, 0, 1), (4, 2, 256, 3, 1), (4, 1, 128, 2, 0.5)],
 )
-def test_preparing_heads_equals_norm_rotation_and_write(backend, kv_heads, group, head_dim, normed):
+def test_preparing_heads_equals_norm_rotation_and_write(
+    backend, kv_heads, group, head_dim, normed, turning
+):
     heads = normal((3, kv_heads, group + 2, head_dim)).at[2, 1, -1, 5].set(jnp.inf)
     norms = tuple(normal((normed, head_dim)))
-    rotation = Rope().rotation(jnp.array([0, 900, 7]), head_dim)
+    rotation = Rope(partial_rotary_factor=turning).rotation(jnp.array([0, 900, 7]), head_dim)
     pages, slots = normal((3, kv_heads, 2, 8, head_dim)), jnp.array([9, 24, 23])  # 24 is padding.
 
     parts = jnp.split(heads.astype("float32"), [group, group + 1], axis=2)
