@@ -8,7 +8,7 @@ from jaxtyping import Array, Float
 
 from pallas_kernels.attention import mosaic_long_spans, mosaic_short_spans
 from pallas_kernels.attention.layout import Layout, tokens_per_tile
-from pallas_kernels.attention.mosaic_inputs import MOST_COLUMNS
+from pallas_kernels.attention.mosaic_inputs import LARGEST_WHOLE_HEAD
 from pallas_kernels.attention.pages import Biases, Pages
 from pallas_kernels.backends import count_cores
 
@@ -20,7 +20,7 @@ def paged_attention(
     biases: Biases | None,
 ) -> Float[Array, "tokens kv_heads group head_dim"]:
     tokens, kv_heads, group, head_dim = queries.shape
-    if head_dim > MOST_COLUMNS:  # Several programs share a tile already.
+    if head_dim > LARGEST_WHOLE_HEAD:  # Several programs share a tile already.
         return mosaic_short_spans.attend(queries, pages, layout, biases, 1)
     if has_long_spans(tokens // tokens_per_tile(group), kv_heads, len(layout.page_table)):
         return mosaic_long_spans.attend(queries, pages, layout, biases, count_cores())

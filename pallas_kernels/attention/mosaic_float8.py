@@ -1,10 +1,11 @@
-"""Widens a step of a float8 cache in shared memory, so that attention runs on it as on any other.
+"""Widens a step of a float8 cache for the tensor cores: in registers, or through shared memory.
 
 It becomes float16, whatever the model's dtype: a Hopper GPU converts to that in one instruction.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,13 +14,15 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
+from pallas_kernels import mosaic_registers
 from pallas_kernels.attention.layout import KEYS_PER_STEP
 from pallas_kernels.attention.mosaic_keys import Keys
-from pallas_kernels.mosaic_parts import Index, Ref, across, down, load
+from pallas_kernels.attention.mosaic_tile import Fetched
+from pallas_kernels.mosaic_parts import MATRIX, Index, Ref, across, down, load
 
 WIDE = jnp.float16
 # Neighbouring threads take neighbouring rows, so neither loads nor stores conflict over banks.
-_LAYOUT = plgpu.Layout.TILED(
+_ROWS = plgpu.Layout.TILED(
     plgpu.Tiling(((64, 32), (16, 32), (8, 32), (8,))),
     warp_dims=(-7,),
     lane_dims=(-2, -3),
@@ -30,46 +33,93 @@ _TURN = 6.28125  # A part of 2 pi with so few bits that its multiples are exact.
 type _Part = Float[Array, "keys columns"]
 
 
-def read(source: Keys, stage: Index, plane: int) -> Callable[[Ref], None]:
-    """Takes the keys (plane 0) or the values of `stage` into registers.
-
-    The function that it returns writes them for the tensor cores, with their scales and biases.
-    """
-    stages, biases, width = source.stages, source.inputs.biases, source.inputs.columns
-    narrow = (stages.keys, stages.values)[plane]
-    places = [pl.ds(first, width) for first in range(0, narrow.shape[2], width)]
-    scales = load(stages.scales.at[stage, plane], _LAYOUT.reduce(1)).astype(WIDE)
-    parts = [load(narrow.at[stage, :, columns], _LAYOUT) for columns in places]
+def to_shared(source: Keys, stage: Index, plane: int) -> Callable[[Ref], None]:
+    """As `_read`, but the function that it returns writes them to shared memory."""
+    widen = _read(source, stage, plane, _ROWS)
 
     def write(wide: Ref) -> None:
-        for columns, part in zip(places, parts, strict=True):
-            part = part.astype(WIDE) * across(scales, part)
-            if biases is not None and plane == 0:
-                part += _key_biases(source, stage)
-            elif biases is not None:
-                part += down(_columns(biases.values.at[source.head]).astype(WIDE), part)
-            wide[:, columns] = part
+        for index, part in enumerate(widen()):
+            wide[:, pl.ds(index * part.shape[1], part.shape[1])] = part
         plgpu.commit_smem()
 
     return write
 
 
-def _key_biases(source: Keys, stage: Index) -> _Part:
+def in_registers(source: Keys, stage: Index) -> Fetched:
+    """The keys and the transposed values of `stage`, for `attend_transposed`.
+
+    Bytes cannot be loaded transposed. So each thread loads a run of neighbouring columns of the
+    values, and takes those as its rows. `store_result` puts them back in order.
+    """
+
+    def values() -> Float[Array, "columns keys"]:
+        layout = _runs(source.inputs.columns)
+        [wide] = _read(source, stage, 1, layout)()
+        return mosaic_registers.reorder(wide, _shuffle, layout, MATRIX)
+
+    [keys] = _read(source, stage, 0, MATRIX)()
+    return keys, values
+
+
+def store_result(ref: Ref, out: Float[Array, "columns rows"]) -> None:
+    """Stores a product with the values of `in_registers`, whose columns were out of order."""
+    layout = _runs(len(out))
+    ref[...] = mosaic_registers.reorder(out.astype(ref.dtype), _unshuffle, MATRIX, layout)
+
+
+def _runs(columns: int) -> Any:
+    """As `MATRIX` transposed, but with each thread's columns side by side."""
+    run = columns // 32
+    tiling = plgpu.Tiling(((8, columns), (2, 8 * run), (run,)))
+    return plgpu.Layout.TILED(tiling, warp_dims=(-4,), lane_dims=(-2, -5), vector_dim=-1)
+
+
+def _shuffle(values: _Part) -> Float[Array, "columns keys"]:
+    """Takes columns in the order (warp, lane, tile, half) to rows in (tile, warp, half, lane)."""
+    keys, columns = values.shape
+    return values.reshape(keys, 4, 8, -1, 2).transpose(3, 1, 4, 2, 0).reshape(columns, keys)
+
+
+def _unshuffle(out: Float[Array, "columns rows"]) -> Float[Array, "rows columns"]:
+    columns, rows = out.shape
+    return out.reshape(-1, 4, 2, 8, rows).transpose(4, 1, 3, 0, 2).reshape(rows, columns)
+
+
+def _read(source: Keys, stage: Index, plane: int, layout: Any) -> Callable[[], Iterator[_Part]]:
+    """Takes the keys (plane 0) or the values of `stage` into registers.
+
+    The function that it returns widens them with their scales and biases, 128 columns at a time.
+    """
+    stages, biases, width = source.stages, source.inputs.biases, source.inputs.columns
+    narrow = (stages.keys, stages.values)[plane]
+    places = [pl.ds(first, width) for first in range(0, narrow.shape[2], width)]
+    scales = load(stages.scales.at[stage, plane], layout.reduce(1)).astype(WIDE)
+    parts = [load(narrow.at[stage, :, columns], layout) for columns in places]
+
+    def widen(part: _Part) -> _Part:
+        part = part.astype(WIDE) * across(scales, part)
+        if biases is None:
+            return part
+        if plane == 0:
+            return part + _key_biases(source, stage, layout)
+        return part + down(load(biases.values.at[source.head], layout.reduce(0)).astype(WIDE), part)
+
+    return lambda: map(widen, parts)
+
+
+def _key_biases(source: Keys, stage: Index, layout: Any) -> _Part:
     """The keys' bias, rotated for each key's position."""
     biases, pairs = source.inputs.biases, source.inputs.biases.frequencies.shape[0]
     like = jax.ShapeDtypeStruct((KEYS_PER_STEP, pairs), jnp.float32)
-    positions = load(source.stages.positions.at[stage, 0], _LAYOUT.reduce(1)).astype(jnp.float32)
-    cos, sin = _cos_and_sin(across(positions, like) * down(_columns(biases.frequencies), like))
-    first, second = (
-        down(_columns(biases.keys.at[source.head, pl.ds(start, pairs)]), like)
-        for start in (0, pairs)
-    )
+
+    def for_each_key(ref: Ref) -> _Part:
+        return down(load(ref, layout.reduce(0)), like)
+
+    positions = load(source.stages.positions.at[stage, 0], layout.reduce(1)).astype(jnp.float32)
+    cos, sin = _cos_and_sin(across(positions, like) * for_each_key(biases.frequencies))
+    first, second = (for_each_key(biases.keys.at[source.head, pl.ds(n, pairs)]) for n in (0, pairs))
     halves = (first * cos - second * sin, second * cos + first * sin)
     return jnp.concatenate([half.astype(WIDE) for half in halves], axis=1)
-
-
-def _columns(ref: Ref) -> Float[Array, "columns"]:
-    return load(ref, _LAYOUT.reduce(0))
 
 
 def _cos_and_sin(angles: _Part) -> tuple[_Part, _Part]:

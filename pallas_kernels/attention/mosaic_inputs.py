@@ -12,7 +12,7 @@ from pallas_kernels.attention.pages import Biases, Float8Pages, Pages
 from pallas_kernels.backends import TILE_ROWS
 from pallas_kernels.mosaic_parts import Index, Ref, div
 
-MOST_COLUMNS = 128  # Of the values, in one program: their sums must fit in its registers.
+LARGEST_WHOLE_HEAD = 128  # That one program serves alone.
 
 
 class Tile(NamedTuple):
@@ -44,8 +44,13 @@ class Inputs(NamedTuple):
 
     @property
     def columns(self) -> int:
-        """The value columns that one program serves. Several programs share a larger head."""
-        return min(self.pieces.shape[2], MOST_COLUMNS)
+        """The value columns that one program serves.
+
+        Two programs share a larger head, or more if they need their registers for widening it.
+        """
+        head_dim = self.pieces.shape[2]
+        most = max(head_dim // 2 if self.scales is None else 0, LARGEST_WHOLE_HEAD)
+        return min(head_dim, most)
 
     def tile(self, bundle: Index, member: Index | int) -> Tile:
         return Tile(*(self.tiles[bundle, member, field] for field in range(len(Tile._fields))))

@@ -122,7 +122,7 @@ def _kernel(
             with keys.stage_of(step, end) as source:
                 stage = free_stage(done + step)
                 for plane, wide in enumerate((stages.keys, stages.values)):
-                    mosaic_float8.read(keys, source, plane)(wide.at[stage])
+                    mosaic_float8.to_shared(keys, source, plane)(wide.at[stage])
                 plgpu.barrier_arrive(stages.arrived.at[stage])
 
     def read(bundle: Index, head: Index, key_end: Index, done: Index) -> None:
@@ -135,12 +135,12 @@ def _kernel(
 
         tile, bounds = inputs.tile(bundle, member), inputs.bounds.at[bundle, member]
         group, steps = out_ref.shape[1], (jnp.int32(0), count_steps(tile.key_end))
-        work = TileWork(inputs, tile, bounds, head, group, steps, fetched, queries.at[member])
+        work = TileWork(inputs, tile, bounds, head, group, steps, queries.at[member])
 
         @pl.when(tile.num_tokens > 0)
         def serve_tile() -> None:
             work.load_queries()
-            out, _ = work.attend()
+            out, _ = work.attend(fetched)
             plgpu.wait_smem_to_gmem(0, wait_read_only=True)  # The last tile's result.
             results[member] = out.astype(results.dtype)
             work.send(results.at[member], out_ref)

@@ -3,8 +3,9 @@
 A program is one warpgroup, which fetches its own keys. A batch too small to fill the card shares
 each tile's keys out among several programs, and XLA joins their results.
 
-A float8 cache is widened here, and a warpgroup is then too slow to keep up with memory. So its
-programs take tiles of half the height, and hold so little that four share a multiprocessor.
+A float8 cache is widened here, and a warpgroup is then too slow to keep up with memory. So in a
+large batch its programs take tiles of half the height, widen in registers, and hold so little that
+four share a multiprocessor. Wider loads of keys, or scaling the scores instead, gain nothing.
 
 On an H200, in 16 bits, fetching alone would make a layer only 2 to 3% faster. Smaller fetches,
 four stages, persistent programs and separate barriers for keys and values gain nothing.
@@ -25,7 +26,7 @@ from jaxtyping import Array, Float
 from pallas_kernels.attention import mosaic_float8
 from pallas_kernels.attention.layout import KEYS_PER_STEP, Layout
 from pallas_kernels.attention.mosaic_inputs import (
-    MOST_COLUMNS,
+    LARGEST_WHOLE_HEAD,
     Inputs,
     count_steps,
     cut_smaller,
@@ -34,15 +35,23 @@ from pallas_kernels.attention.mosaic_inputs import (
     tile_fields,
 )
 from pallas_kernels.attention.mosaic_keys import Keys, Stages
-from pallas_kernels.attention.mosaic_tile import Fetched, TileWork
+from pallas_kernels.attention.mosaic_tile import Fetched, TileWork, store_transposed
 from pallas_kernels.attention.pages import Biases, Float8Pages, Pages
 from pallas_kernels.backends import TILE_ROWS
-from pallas_kernels.mosaic_parts import MATRIX, Index, Ref, across, div, operand, rem
+from pallas_kernels.mosaic_parts import (
+    MATRIX,
+    Index,
+    Ref,
+    across,
+    div,
+    limit_registers,
+    operand,
+    rem,
+)
 
 _STAGES = 2  # Fetches in flight. With two, two programs fit in one multiprocessor's shared memory.
 _ONE_STAGE = 512  # A head of this size leaves room for no more.
 _FEW_ROWS, _HALF_TILE = 16, 32  # The heights that are multiplied transposed.
-_REGISTERS = 128  # Of a thread, so that four programs fit.
 _LOG_SUM_COPIES = 32  # Of each row's log-sum, since a store moves 128 bytes or more.
 
 
@@ -56,14 +65,15 @@ def attend(
 ) -> Float[Array, "tokens kv_heads group head_dim"]:
     (tokens, kv_heads, group, head_dim), dtype = queries.shape, queries.dtype
     float8, height = isinstance(pages, Float8Pages), TILE_ROWS
-    if float8 and splits == 1 and head_dim <= MOST_COLUMNS and group <= _HALF_TILE:
+    if float8 and splits == 1 and head_dim <= LARGEST_WHOLE_HEAD and group <= _HALF_TILE:
         height = _HALF_TILE
         layout = cut_smaller(layout, group, height)
     tiles = tile_fields(layout, group)[:, None]
     ordered = longest_first(tiles) if splits == 1 else tiles
     inputs = make_inputs(queries, pages, layout, biases, ordered, height)
     wide = mosaic_float8.WIDE if float8 else dtype
-    stages = 1 if head_dim >= _ONE_STAGE or height == _HALF_TILE else _STAGES
+    widens_in_shared = float8 and height == TILE_ROWS
+    stages = 1 if head_dim >= _ONE_STAGE else _STAGES
 
     def output(width: int, own: int, dtype: Any) -> tuple[jax.ShapeDtypeStruct, Any]:
         whole = jax.ShapeDtypeStruct((splits * tokens * kv_heads, group, width), dtype)
@@ -78,7 +88,7 @@ def attend(
             # The results take the place of the queries.
             "shared": plgpu.RefUnion(operand(wide, height, head_dim), [own for _, own in outputs]),
             "stages": Stages.for_cache(inputs, stages),
-            "widened": operand(wide, 1, KEYS_PER_STEP, head_dim) if float8 else (),
+            "widened": operand(wide, 1, KEYS_PER_STEP, head_dim) if widens_in_shared else (),
             "weights": operand(wide, _HALF_TILE if float8 else _FEW_ROWS, KEYS_PER_STEP),
         },
         grid=(len(tiles) * kv_heads * splits * head_dim // inputs.columns,),
@@ -109,7 +119,7 @@ def _kernel(
     (kv_heads, _, head_dim), group = inputs.rows.shape, out_refs[0].shape[1]
     queries, results = shared
     if halved := queries.shape[0] == _HALF_TILE:
-        plgpu.set_max_registers(_REGISTERS, action="increase")  # The assembler takes it as a limit.
+        limit_registers()
     program = lax.axis_index("program")
     column: Index | int = 0
     if (sharing := head_dim // inputs.columns) > 1:
@@ -121,14 +131,15 @@ def _kernel(
     steps = count_steps(tile.key_end) - skipped
     first, end = (skipped + div((split + i) * steps, splits) for i in (0, 1))
     keys = Keys(inputs, stages, page_size, tile.sequence, head, column)
+    float8 = inputs.scales is not None
 
     @contextlib.contextmanager
     def fetched(step: Index) -> Iterator[Fetched]:
         with keys.stage_of(step, end) as stage:
-            if inputs.scales is None:
+            if not float8:
                 yield stages.keys.at[stage], lambda: stages.values.at[stage]
                 return
-            write_keys, write_values = (mosaic_float8.read(keys, stage, plane) for plane in (0, 1))
+            write_keys, write_values = (mosaic_float8.to_shared(keys, stage, n) for n in (0, 1))
             # The index is 0. With a constant, the compiler would hold every address in a register.
             write_keys(wide := widened.at[step >> 30])
 
@@ -138,28 +149,36 @@ def _kernel(
 
         yield wide, values  # The stage is being filled again meanwhile.
 
-    work = TileWork(inputs, tile, bounds, head, group, (first, end), fetched, queries)
+    @contextlib.contextmanager
+    def transposed(step: Index) -> Iterator[Fetched]:
+        with keys.stage_of(step, end) as stage:
+            if float8:
+                yield mosaic_float8.in_registers(keys, stage)
+            else:
+                yield stages.keys.at[stage], lambda: stages.values.at[stage].transpose((1, 0))
+
+    work = TileWork(inputs, tile, bounds, head, group, (first, end), queries)
 
     def attend_all_rows() -> None:
-        out, log_sum = work.attend()
+        out, log_sum = work.attend(fetched)
         results[0][...] = out.astype(results[0].dtype)
         if splits > 1:
             results[1][...] = plgpu.layout_cast(across(log_sum, results[1]), MATRIX)
+
+    def attend_first(rows: int) -> None:
+        store = mosaic_float8.store_result if float8 else store_transposed
+        store(results[0].at[:rows], work.attend_transposed(transposed, rows, weights))
 
     @pl.when(tile.num_tokens > 0)
     def serve_tile() -> None:
         keys.start(first, end)
         work.load_queries()
         # A small batch leaves power to spare, and large heads come with whole canvases.
-        if splits > 1 or sharing > 1:
+        if splits > 1 or sharing > 1 or (float8 and not halved):
             attend_all_rows()
         else:
-            few, half = (
-                functools.partial(work.attend_transposed, rows, weights, results[0])
-                for rows in (_FEW_ROWS, _HALF_TILE)
-            )
-            whole = half if halved else attend_all_rows
-            lax.cond(work.rows_used <= _FEW_ROWS, few, whole)
+            few, half = (functools.partial(attend_first, rows) for rows in (_FEW_ROWS, _HALF_TILE))
+            lax.cond(work.rows_used <= _FEW_ROWS, few, half if halved else attend_all_rows)
         for result, out_ref in zip(results, out_refs, strict=True):
             work.send(result, out_ref, split * tokens, column)
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)

@@ -12,6 +12,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
+from pallas_kernels import mosaic_registers
 from pallas_kernels.attention.layout import HIDDEN_SCORE, KEYS_PER_STEP
 from pallas_kernels.attention.mosaic_inputs import Inputs, Tile, first_row
 from pallas_kernels.backends import TILE_ROWS
@@ -28,13 +29,15 @@ from pallas_kernels.mosaic_parts import (
 )
 
 _TINY = 1e-30  # In place of the sum of no weights.
+_MOST_EXCESS = 12.0  # Of a score over the peak, in bits. Its weight must fit in float16.
 _EIGHT_ROWS = plgpu.Layout.TILED(
     plgpu.Tiling(((8, 64), (2, 64), (4,))), warp_dims=(-5,), lane_dims=(-3, -2), vector_dim=-1
 )
 
 type Scores = Float[Array, "rows columns"]
-# A step's keys in shared memory, and a function for its values. Those may take the keys' place.
+# A step's keys, and a function for its values. Those may take the keys' place in shared memory.
 type Fetched = tuple[Ref, Callable[[], Ref]]
+type Fetch = Callable[[Index], AbstractContextManager[Fetched]]  # Of a step.
 type _Running = tuple[Float[Array, "rows"], Float[Array, "..."], Float[Array, "..."]]
 
 
@@ -46,7 +49,6 @@ class TileWork:
     head: Index
     group: int
     steps: tuple[Index, Index]  # The first, and the end.
-    fetched: Callable[[Index], AbstractContextManager[Fetched]]
     queries: Ref  # Shared memory for the tile's rows.
 
     @property
@@ -72,13 +74,13 @@ class TileWork:
             self.queries[...] = jnp.where(self._own(rows.shape), rows, 0).astype(self.queries.dtype)
         plgpu.commit_smem()
 
-    def attend(self) -> tuple[Float[Array, "rows columns"], Float[Array, "rows"]]:
+    def attend(self, fetched: Fetch) -> tuple[Float[Array, "rows columns"], Float[Array, "rows"]]:
         """Attention for all of the tile's rows, and log2 of each row's sum of weights."""
 
         def take(step: Index, running: _Running, hide: Callable[[Scores], Scores]) -> _Running:
             peak, total, out = running
-            with self.fetched(step) as (keys, values):
-                scores = hide(_product(self.queries, keys.transpose((1, 0))))
+            with fetched(step) as (keys, values):
+                scores = hide(product(self.queries, keys.transpose((1, 0))))
                 new_peak = jnp.maximum(peak, scores.max(axis=1) * self._scale)
                 decay = jnp.exp2(peak - new_peak)
                 weights = jnp.exp2(scores * self._scale - across(new_peak, scores))
@@ -97,26 +99,35 @@ class TileWork:
         total = jnp.maximum(total, _TINY)
         return out * across(1 / total, out), peak + jnp.log(total) * math.log2(math.e)
 
-    def attend_transposed(self, rows: int, weights_ref: Ref, result_ref: Ref) -> None:
+    def attend_transposed(
+        self, fetched: Fetch, rows: int, weights_ref: Ref
+    ) -> Float[Array, "columns rows"]:
         """Attention for the first `rows` alone, with less arithmetic, power and registers.
 
-        An instruction's left side has 64 rows, so the keys go there. Only one warpgroup of a
-        program may call this, since all share the scratch memory of reductions across warps.
+        An instruction's left side has 64 rows, so the keys go there, and `fetched` must give the
+        values transposed. Only one warpgroup of a program may call this, since all share the
+        scratch memory of reductions across warps.
         """
-        queries, weights_ref = self.queries.at[:rows], weights_ref.at[:rows].transpose((1, 0))
+        queries, weights_ref = self.queries.at[:rows], weights_ref.at[:rows]
+
+        def raise_peak(scores: Scores, running: _Running) -> _Running:
+            (peak, totals, out), top = running, scores.max(axis=0) * self._scale
+            new_peak = jnp.where(top - peak > _MOST_EXCESS, top, peak)  # No row sways another.
+            decay = jnp.exp2(peak - new_peak)
+            return new_peak, totals * down(decay, totals), out * down(decay, out)
 
         def take(step: Index, running: _Running, hide: Callable[[Scores], Scores]) -> _Running:
-            peak, totals, out = running
-            with self.fetched(step) as (keys, values):
-                scores = hide(_product(keys, queries.transpose((1, 0))))
-                new_peak = jnp.maximum(peak, scores.max(axis=0) * self._scale)
-                decay = jnp.exp2(peak - new_peak)
-                weights = jnp.exp2(scores * self._scale - down(new_peak, scores))
-                _store_transposed(weights_ref, weights)
+            with fetched(step) as (keys, values):
+                scores = hide(product(keys, queries.transpose((1, 0))))
+                # A maximum over keys crosses warps, which is slow. So the peak is left to lag.
+                excess = scores * self._scale - down(running[0], scores)
+                outgrown = mosaic_registers.any_above(excess, _MOST_EXCESS)
+                peak, totals, out = lax.cond(outgrown, raise_peak, lambda _, r: r, scores, running)
+                weights = jnp.exp2(scores * self._scale - down(peak, scores))
+                store_transposed(weights_ref, weights)
                 plgpu.commit_smem()
-                totals = totals * down(decay, totals) + weights
-                out = add_product(out * down(decay, out), values().transpose((1, 0)), weights_ref)
-            return new_peak, totals, out
+                out = add_product(out, values(), weights_ref.transpose((1, 0)))
+            return peak, totals + weights, out
 
         running = (
             _filled(self._first_peak, PER_COLUMN, rows),
@@ -124,8 +135,7 @@ class TileWork:
             _filled(0, MATRIX, self.inputs.columns, rows),
         )
         _, totals, out = self._each_step(take, running, rows, key_axis=0)
-        out *= down(1 / jnp.maximum(totals.sum(axis=0), _TINY), out)
-        _store_transposed(result_ref.at[:rows].transpose((1, 0)), out)
+        return out * down(1 / jnp.maximum(totals.sum(axis=0), _TINY), out)
 
     def send(
         self, result_ref: Ref, out_ref: Ref, offset: Index | int = 0, column: Index | int = 0
@@ -191,7 +201,9 @@ def add_product(
     return finished(add(plgpu.ACC.init(total)))
 
 
-def _product(left: Ref, right: Ref) -> Float[Array, "rows columns"]:
+def product(left: Float[Array, "rows inner"] | Ref, right: Ref) -> Float[Array, "rows columns"]:
+    """`left @ right`, as in `add_product`."""
+
     def run(accumulator: Ref) -> Float[Array, "rows columns"]:
         plgpu.wgmma(accumulator, left, right)
         return finished(accumulator[...])
@@ -203,5 +215,6 @@ def _filled(value: float, layout: Any, *shape: int) -> Float[Array, "..."]:
     return plgpu.layout_cast(jnp.full(shape, value, jnp.float32), layout)
 
 
-def _store_transposed(ref: Ref, values: Float[Array, "rows columns"]) -> None:
-    ref[...] = plgpu.layout_cast(values.astype(ref.dtype), plgpu.Layout.WGMMA_TRANSPOSED)
+def store_transposed(ref: Ref, values: Float[Array, "columns rows"]) -> None:
+    layout = plgpu.Layout.WGMMA_TRANSPOSED
+    ref.transpose((1, 0))[...] = plgpu.layout_cast(values.astype(ref.dtype), layout)

@@ -1,12 +1,14 @@
 """The `backend` fixture: every kernel test runs on each backend, interpreted and for real."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels import triton_launch
+from pallas_kernels import mosaic_registers, triton_launch
 from pallas_kernels.attention import mosaic_tile
 from tests.conftest import ON_GPU
 from tests.helpers import require_backend
@@ -61,6 +63,9 @@ def backend(request, monkeypatch):
         pytest.skip("the interpreters run where there is no GPU")
     elif name == "mosaic":
         monkeypatch.setattr(mosaic_tile, "add_product", add_product)
+        monkeypatch.setattr(mosaic_tile, "product", functools.partial(add_product, 0))
+        monkeypatch.setattr(mosaic_registers, "any_above", lambda array, most: (array > most).any())
+        monkeypatch.setattr(mosaic_registers, "reorder", lambda array, order, *_: order(array))
         with plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams()):
             yield name
     else:

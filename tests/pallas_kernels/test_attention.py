@@ -5,7 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pallas_kernels.attention import mosaic, paged_attention, write_pages
+from pallas_kernels.attention import Float8Pages, mosaic, paged_attention, write_pages
+from pallas_kernels.norm import to_float8
 from tests.conftest import ON_GPU
 from tests.pallas_kernels.cases import MIXED, block_causal, in_float8, make_case, sliding
 
@@ -171,6 +172,26 @@ def test_mosaics_half_tiles_over_a_float8_cache_take_any_group(backend, monkeypa
     tokens = 64 // group + 2  # A whole tile and a part of one.
     spans = [block_causal(70, 70 + tokens, 1), block_causal(0, 2, 2)]
     check(backend, spans, cache="fp8", group=group, padding=1)
+
+
+@pytest.mark.parametrize("cache", [None, "fp8"])
+def test_mosaics_lagging_peak_follows_scores_that_keep_rising(backend, monkeypatch, cache):
+    if backend != "mosaic":
+        pytest.skip("only Mosaic lets the softmax's maximum lag")
+    monkeypatch.setattr(mosaic, "count_splits", lambda *_: 1)
+    spans = [block_causal(316, 320, 4)]
+    queries, pages, layout = make_case(spans, dtype="float16", padding=0)
+    # For some rows the pages rise by a little under the limit of 12 bits, and then by far more.
+    queries = queries.at[..., 0].set(jnp.array([8, 0, -8, 4])[None, None]) / 4
+    rises = jnp.array([0, 30, 60, 160, 160], "float16")[:, None, None]
+    pages = pages.at[layout.page_table[0], :, 0, :, 0].set(rises)
+    case = (queries, pages, layout)
+    if cache:
+        values, scales = to_float8(pages)
+        case = (queries, Float8Pages(values, scales[..., None]), layout)
+        pages = np.float64(values) * np.float64(scales)[..., None]
+    expected = dense_attention(queries, pages, layout, spans)
+    np.testing.assert_allclose(attend(backend, *case), expected, atol=TOLERANCE["bfloat16"], rtol=0)
 
 
 def test_mosaics_large_batches_keep_a_non_finite_value_to_those_that_see_it(large_mosaic):
