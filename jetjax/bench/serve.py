@@ -15,6 +15,7 @@ from jetjax.bench import clients
 from jetjax.bench.workloads import Workload
 from jetjax.config import EngineConfig
 from jetjax.engine.programs.background import wait_until_quiet
+from jetjax.engine.programs.buckets import next_power_of_two
 from jetjax.extras import require_extra
 from jetjax.model.params import Params
 from jetjax.model.tokenizer import wrap_backend
@@ -40,7 +41,7 @@ def measure_server(params: Params, workload: Workload, backend: Any, runs: int) 
     """Times the server from the first request to the last byte, after one run that warms up."""
     require_extra("serve", "fastapi", "jetjax bench serve")
     longest = workload.prompt_tokens[1] + workload.new_tokens[1]
-    pages = workload.requests * (longest // EngineConfig.page_size + 2)
+    pages = next_power_of_two(workload.requests * (longest // EngineConfig.page_size + 2))
     limits = EngineConfig(
         max_sequences=workload.requests, max_length=longest, num_pages=pages, backend=backend
     )
