@@ -14,7 +14,6 @@ import tokenizers
 from jetjax.bench import clients
 from jetjax.bench.workloads import Workload
 from jetjax.config import EngineConfig
-from jetjax.engine.programs.background import wait_until_quiet
 from jetjax.engine.programs.buckets import next_power_of_two
 from jetjax.extras import require_extra
 from jetjax.model.params import Params
@@ -38,7 +37,7 @@ class Result(NamedTuple):
 
 
 def measure_server(params: Params, workload: Workload, backend: Any, runs: int) -> Result:
-    """Times the server from the first request to the last byte, after one run that warms up."""
+    """Times a warm server from the first request to the last byte. Its first run does not count."""
     require_extra("serve", "fastapi", "jetjax bench serve")
     longest = workload.prompt_tokens[1] + workload.new_tokens[1]
     pages = next_power_of_two(workload.requests * (longest // EngineConfig.page_size + 2))
@@ -61,7 +60,8 @@ async def _run(params: Params, limits: EngineConfig, workload: Workload, runs: i
 
     config, results = ServerConfig(name="bench"), []
     with socket.create_server(("127.0.0.1", 0), backlog=2048) as listener, share_the_interpreter():
-        async with open_server(lambda: params, limits, config, listener) as (server, _):
+        async with open_server(lambda: params, limits, config, listener) as (server, service):
+            await service.warm_up()
             running = asyncio.create_task(server.serve([listener]))
             for run in range(1 + runs):
                 bodies = [
@@ -74,7 +74,6 @@ async def _run(params: Params, limits: EngineConfig, workload: Workload, runs: i
                     for prompt, own in zip(*workload.sample(run, params.config), strict=True)
                 ]
                 results.append(await _call(listener.getsockname()[1], bodies))
-                await asyncio.to_thread(wait_until_quiet)
             server.should_exit = True
             await running
     return results
