@@ -18,6 +18,7 @@ from jetjax.engine.programs.buckets import next_power_of_two
 from jetjax.extras import require_extra
 from jetjax.model.params import Params
 from jetjax.model.tokenizer import wrap_backend
+from jetjax.threads import share_the_interpreter
 
 HEADER = "server              tok/s  first token, ms: median    p99  between blocks: median    p99"
 
@@ -56,7 +57,7 @@ def measure_server(params: Params, workload: Workload, backend: Any, runs: int) 
 
 
 async def _run(params: Params, limits: EngineConfig, workload: Workload, runs: int) -> list[Any]:
-    from jetjax.server.running import ServerConfig, open_server, share_the_interpreter
+    from jetjax.server.running import ServerConfig, open_server
 
     config, results = ServerConfig(name="bench"), []
     with socket.create_server(("127.0.0.1", 0), backlog=2048) as listener, share_the_interpreter():

@@ -11,6 +11,7 @@ import sys
 from jetjax import checks, demo
 from jetjax.cli import options
 from jetjax.extras import require_extra
+from jetjax.threads import share_the_interpreter
 
 _KEY_VARIABLE = "JETJAX_API_KEY"
 
@@ -33,7 +34,7 @@ def run(arguments: argparse.Namespace) -> None:
     for module in ("fastapi", "uvicorn", "prometheus_client"):
         require_extra("serve", module, "jetjax serve")
     from jetjax.server.guards import is_loopback
-    from jetjax.server.running import ServerConfig, open_server, serve, share_the_interpreter
+    from jetjax.server.running import ServerConfig, open_server, serve
 
     key = os.environ.get(_KEY_VARIABLE) if arguments.api_key is None else arguments.api_key
     if key is not None and (not key.strip() or arguments.no_api_key):

@@ -4,8 +4,7 @@ import asyncio
 import contextlib
 import dataclasses
 import socket
-import sys
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 
 import uvicorn
 from starlette.middleware.cors import CORSMiddleware
@@ -28,17 +27,6 @@ class ServerConfig:
     max_queue: int = 1024  # Samples that wait, beyond those that run.
     stuck_seconds: float = 600
     examples: Sequence[str] = ()
-
-
-@contextlib.contextmanager
-def share_the_interpreter() -> Iterator[None]:
-    """A step takes the interpreter's lock several times, and would wait 5 ms for each."""
-    usual = sys.getswitchinterval()
-    sys.setswitchinterval(0.0005)
-    try:
-        yield
-    finally:
-        sys.setswitchinterval(usual)
 
 
 @contextlib.asynccontextmanager

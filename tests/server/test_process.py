@@ -7,10 +7,12 @@ import re
 import signal
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 
 from jetjax.cli import main
+from jetjax.server.service import Service
 from tests.helpers import GOLDEN
 from tests.server import load
 from tests.server.harness import KEY, ask, send
@@ -72,7 +74,9 @@ def test_bench_reports_speed_and_latency_and_leaves_the_processs_logging_alone(c
     handler = logging.Handler()
     handler.close = lambda: closed.append(handler)
     flags = ["--model", str(GOLDEN / "sdar"), "--shrink", "32", "--runs", "1", "--json"]
-    assert main(["bench", "serve", *flags]) == 0
+    with mock.patch.object(Service, "warm_up", autospec=True, side_effect=Service.warm_up) as warm:
+        assert main(["bench", "serve", *flags]) == 0
+    assert warm.called  # Else a GPU's engine would keep to coarse buckets.
     assert not closed
     [result] = json.loads(capsys.readouterr().out)
     assert result["tokens_per_second"] > 0

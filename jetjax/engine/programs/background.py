@@ -10,6 +10,7 @@ import jax
 
 from jetjax.engine.programs import notice
 from jetjax.jax_settings import own_settings
+from jetjax.threads import share_the_interpreter
 
 type Call = tuple[Any, ...]  # A jitted function, and then its arguments.
 
@@ -73,7 +74,7 @@ def wait_until_quiet() -> None:
 
 
 def _start(calls: tuple[Call, ...], device: Any) -> list[Future[Any]]:
-    with own_settings(device):
+    with own_settings(device), share_the_interpreter():
         jobs = [_compiling.submit(program.lower(*shapes).compile) for program, *shapes in calls]
     for job in jobs:
         _under_way.add(job)

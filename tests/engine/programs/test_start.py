@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jetjax.engine.programs import disk_cache, notice, program
+from jetjax.engine.programs import background, disk_cache, notice, program
 from pallas_kernels.attention import Float8Pages
 from tests.helpers import (
     assert_same,
@@ -222,3 +222,15 @@ def test_a_long_wait_says_what_is_being_compiled(sdar, monkeypatch, capsys, capl
         caplog.clear()
         engine.generate([ids(9)], own, progress=progress)
         assert "ompiling" not in capsys.readouterr().err + caplog.text
+
+
+def test_threads_take_short_turns_only_while_a_program_is_lowered_in_the_background():
+    usual, seen = sys.getswitchinterval(), []
+
+    @jax.jit
+    def traced():
+        seen.append(sys.getswitchinterval())
+
+    background.BackgroundCompiler(jax.devices()[0]).compile(background.Job("own", 1), (traced,))
+    background.wait_until_quiet()
+    assert seen[0] < usual == sys.getswitchinterval()
