@@ -106,8 +106,9 @@ def resolve(params: Params, config: EngineConfig, demand: Demand | None) -> Reso
     active = count_weights(model) - idle_weights(model, tokens=1)
     resolved = ResolvedConfig(
         max_sequences=sequences,
-        # Spare slots cost a CPU nothing, and let its engines share programs.
-        slots_per_replica=max(sequences, on_cpu * default_max_sequences(device)),
+        # Spare slots cost a CPU nothing, and let its engines share programs. With only one slot,
+        # XLA would launch a dozen copies of single numbers in each step on a GPU.
+        slots_per_replica=max(sequences, default_max_sequences(device) if on_cpu else 2),
         max_length=max_length,
         # A last block may run past `max_length`.
         longest_slot=max(max_length, min(context, Demand().length)) + MAX_BLOCK_LENGTH,
