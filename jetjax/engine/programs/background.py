@@ -67,6 +67,13 @@ def compiler_for(device: Any, *_shapes: Hashable) -> BackgroundCompiler:
     return BackgroundCompiler(device)
 
 
+def start_compiling(lowered: jax.stages.Lowered) -> Future[Any]:
+    job = _compiling.submit(lowered.compile)
+    _under_way.add(job)
+    job.add_done_callback(_under_way.discard)
+    return job
+
+
 def wait_until_quiet() -> None:
     """Waits until no thread is compiling, which would disturb a timing."""
     _lowering.submit(int).result()
@@ -75,11 +82,7 @@ def wait_until_quiet() -> None:
 
 def _start(calls: tuple[Call, ...], device: Any) -> list[Future[Any]]:
     with own_settings(device), share_the_interpreter():
-        jobs = [_compiling.submit(program.lower(*shapes).compile) for program, *shapes in calls]
-    for job in jobs:
-        _under_way.add(job)
-        job.add_done_callback(_under_way.discard)
-    return jobs
+        return [start_compiling(program.lower(*shapes)) for program, *shapes in calls]
 
 
 def _shape_of(leaf: Any) -> Any:

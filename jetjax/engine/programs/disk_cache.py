@@ -19,10 +19,11 @@ import jax
 import numpy as np
 
 import pallas_kernels
+from jetjax.engine.programs import kernels
 
 _MOST_BYTES = 4 << 30
 _MOST_LOWERED_BYTES = 256 << 20
-_MOSAIC = [jax.export.DisabledSafetyCheck.custom_call("mosaic_gpu_v2")]
+_MOSAIC = [jax.export.DisabledSafetyCheck.custom_call(kernels.MOSAIC_CALL)]
 
 
 def turn_on() -> None:
@@ -56,6 +57,7 @@ def lowered_once(function: Callable[..., Any], platform: str, *arguments: Any) -
         # Only leaves, since `serialize` refuses a pytree of our own classes.
         flat = jax.jit(lambda *arrays: jax.tree.leaves(jitted(*arrays)))
         exported = jax.export.export(flat, platforms=[platform], disabled_checks=_MOSAIC)(*shapes)
+        kernels.compile_side_by_side(exported)
         _write(path, bytes(exported.serialize()))
     return jax.tree.unflatten(jax.tree.structure(traced.out_info), exported.call(*leaves))
 

@@ -165,8 +165,10 @@ def logit_rows(
         seen_from=seen_from,
         seen_to=jnp.where(target, position - own.block_start, seen_to),
     )
+    # Fused into the scatter, the columns would make one kernel that takes a second to compile.
+    table = jnp.stack(jax.lax.optimization_barrier(rows), axis=1)
     padding = jnp.tile(np.array(Rows(), np.int32)[None], (capacity, 1))
-    return padding.at[jnp.where(wanted, row, capacity)].set(jnp.stack(rows, axis=1), mode="drop")
+    return padding.at[jnp.where(wanted, row, capacity)].set(table, mode="drop")
 
 
 def select_rows(

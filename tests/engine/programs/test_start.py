@@ -4,6 +4,7 @@ import functools
 import gc
 import logging
 import os
+import re
 import subprocess
 import sys
 
@@ -13,8 +14,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jetjax.engine.programs import background, disk_cache, notice, program
+from jetjax.engine.programs import background, disk_cache, kernels, notice, program
 from pallas_kernels.attention import Float8Pages
+from pallas_kernels.norm import round_rows
 from tests.helpers import (
     assert_same,
     config,
@@ -234,3 +236,21 @@ def test_threads_take_short_turns_only_while_a_program_is_lowered_in_the_backgro
     background.BackgroundCompiler(jax.devices()[0]).compile(background.Job("own", 1), (traced,))
     background.wait_until_quiet()
     assert seen[0] < usual == sys.getswitchinterval()
+
+
+def test_each_distinct_kernel_is_compiled_as_a_program_of_its_own(monkeypatch):
+    def three_calls(wide, narrow):
+        return [round_rows(rows, backend="mosaic") for rows in (wide, 2 * wide, narrow)]
+
+    shapes = (jax.ShapeDtypeStruct((4, width), "bfloat16") for width in (512, 256))
+    export = jax.export.export(
+        jax.jit(three_calls), platforms=["cuda"], disabled_checks=disk_cache._MOSAIC
+    )
+    exported, started = export(*shapes), []
+    monkeypatch.setattr(background, "start_compiling", started.append)
+    kernels.compile_side_by_side(exported)
+
+    attributes = functools.partial(re.findall, r"mhlo\.backend_config = \{(.*?)metadata = ")
+    wanted = attributes(exported.mlir_module())
+    assert len(wanted) == 2
+    assert sorted(attributes(each.as_text()) for each in started) == sorted([[a] for a in wanted])
