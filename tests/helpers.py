@@ -15,6 +15,7 @@ from jax.sharding import Mesh
 import jetjax
 from jetjax import Engine, EngineConfig, GenerationConfig
 from jetjax.engine.model_runner import ModelRunner
+from jetjax.engine.state.weights import EngineWeights
 from pallas_kernels.backends import Problem, choose_backend
 
 GOLDEN = Path(__file__).parent / "golden"
@@ -123,6 +124,13 @@ def record_programs(monkeypatch):
 
     monkeypatch.setattr(ModelRunner, "run", spy)
     return calls
+
+
+def join_vectors_as_for_mosaic(monkeypatch):
+    monkeypatch.setattr(
+        "jetjax.engine.model_runner.EngineWeights",
+        lambda params, placement, _: EngineWeights(params, placement, "mosaic"),
+    )
 
 
 def with_fixed_logits(params, logits):

@@ -18,6 +18,7 @@ from jetjax.engine.state.mirror import Edits
 from jetjax.engine.state.slots import DeviceState, Rows
 from jetjax.engine.state.weights import EngineWeights
 from jetjax.engine.step import draw, edit, forward
+from jetjax.model.layer import SMALL_PASS
 from jetjax.model.params import Params
 from jetjax.model.sharding import put
 from jetjax.model.transformer import head_weight
@@ -30,7 +31,8 @@ _KEPT_UPLOADS = 64
 class ModelRunner:
     def __init__(self, params: Params, config: ResolvedConfig) -> None:
         self.model, self.config, placement = params.config, config, config.placement
-        self.weights, self.cache = EngineWeights(params, placement), KVCache(params, config)
+        self.weights = EngineWeights(params, placement, config.backend)
+        self.cache = KVCache(params, config)
         shapes = (params.config, params.dtype, params.quantize, config)
         self.compiler = compiler_for(placement.device, *shapes)
         self._uploads: dict[Any, Array] = {}
@@ -108,7 +110,7 @@ class ModelRunner:
     def _forward_call(self, size: int, last_rows: int | None) -> Call:
         config, state = self.config, self.state
         return (
-            forward.forward if size <= config.buckets.free_tokens else forward.large_forward,
+            forward.forward if size <= SMALL_PASS else forward.large_forward,
             *(self.weights.on_device(), self.cache.layers, state.hidden, state.rows),
             *(state.slot_rows, state.slots, state.page_table),
             *(self.model, config.backend, size, last_rows),

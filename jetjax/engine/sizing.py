@@ -12,13 +12,13 @@ from jetjax.engine.cache_size import count_pages
 from jetjax.engine.programs.buckets import DRAW_ROWS, Buckets, next_power_of_two
 from jetjax.engine.resolved_config import DEFAULT_CANVAS, ResolvedConfig, default_max_sequences
 from jetjax.model.config import MAX_BLOCK_LENGTH, ModelConfig
-from jetjax.model.layer import SMALL_PASS
 from jetjax.model.params import Params, require_concrete
 from jetjax.model.sharding import Placement, problem_of
 from jetjax.model.weights import count_weights, idle_weights
 from pallas_kernels.backends import choose_backend
 
 GPU_STEP_TOKENS = 8192
+_FREE_TOKENS = 128  # Up to here, a GPU spends a pass on reading the weights.
 _USUAL_CONTEXT = 32_768
 # What an H200 computes in the 6 s that a bucket takes to compile. A CPU compiles one in less time
 # than a padded step of a real model takes, so there it costs nothing.
@@ -118,7 +118,9 @@ def resolve(params: Params, config: EngineConfig, demand: Demand | None) -> Reso
         prefix_cache=config.prefix_cache,
         backend=backend,
         backend_reason=reason,
-        buckets=Buckets(smallest, free_tokens=smallest if on_cpu else SMALL_PASS, tiny_model=tiny),
+        buckets=Buckets(
+            smallest, free_tokens=smallest if on_cpu else _FREE_TOKENS, tiny_model=tiny
+        ),
         speculation_tokens=min(speculation_tokens, max_step_tokens, DRAW_ROWS),
         longest_span=_longest_span(model, max_length),
         usual_block_length=model.block_length or 1,
@@ -128,7 +130,7 @@ def resolve(params: Params, config: EngineConfig, demand: Demand | None) -> Reso
         pads_blocks=model.family.time_schedule,
         pass_price=int(flops / (2 * active)),
         draw_price=int(flops / (2 * model.vocab_size * model.hidden_size)),
-        pass_overhead=SMALL_PASS * count_weights(model) // active,
+        pass_overhead=_FREE_TOKENS * count_weights(model) // active,
     )
     num_pages = count_pages(params, config, resolved, demand.pages if demand else None)
     if placement.spans_hosts:

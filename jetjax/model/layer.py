@@ -21,7 +21,7 @@ from pallas_kernels.matmul import Activation, Scales, matmul
 from pallas_kernels.matmul.activation import SILU
 from pallas_kernels.norm import Rounded, add_and_norm, rms_norm, round_rows
 
-SMALL_PASS = 128  # Tokens. Up to here, a GPU spends its time on reading the weights.
+SMALL_PASS = 32  # Tokens. Up to here, a GPU runs a pass about as fast as a host can launch it.
 
 type Rows = Float[Array, "rows features"]  # One for each token of the batch.
 type Updates = Float[Array, "splits rows features"]  # Partial sums.

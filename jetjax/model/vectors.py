@@ -1,4 +1,8 @@
-"""The layers' small weights as one array, since every argument of a program costs host time."""
+"""The layers' small weights as one array, since every argument of a program costs host time.
+
+This is for the Mosaic backend. XLA builds a slice's offset into the kernel that reads it, and so
+would compile every layer's norms apart, which takes five times as long.
+"""
 
 import math
 from collections.abc import Iterator
@@ -25,7 +29,9 @@ def join_vectors(weights: Weights, config: ModelConfig, shards: Shards) -> Weigh
 
 
 def part_vectors(joined: Weights, config: ModelConfig, shards: Shards) -> Weights:
-    """Undoes `join_vectors` inside a program. The vectors come back in float32."""
+    """Undoes any `join_vectors` inside a program. Joined vectors come back in float32."""
+    if "vectors" not in joined:
+        return joined
     weights, start = jax.tree.map(lambda leaf: leaf, joined), 0
     vectors = weights.pop("vectors")
     for layer, name, shape in _places(config, shards, float8=is_float8(weights)):

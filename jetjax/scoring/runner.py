@@ -45,7 +45,7 @@ class Runner:
         problem = problem_of(config, params.dtype, placement.shards, PAGE)
         self.backend = choose_backend(backend, placement.device, problem).backend
         self._usual, self._rows = _CPU_SIZES if placement.device.platform == "cpu" else _GPU_SIZES
-        self._weights = EngineWeights(params, placement).on_device()
+        self._weights = EngineWeights(params, placement, self.backend).on_device()
         self._drawable = put(config.drawable_ids()[None], placement.sharding("allowed"))
 
     def run(self, spans: Iterable[Span]) -> Iterator[Result]:

@@ -28,6 +28,7 @@ from tests.helpers import (
     golden_model,
     ids,
     internals,
+    join_vectors_as_for_mosaic,
     record_programs,
     small_engine,
 )
@@ -89,6 +90,16 @@ def test_a_mesh_gives_the_tokens_of_one_device(family, sizes):
     engine = engine_for(load(family, **sizes))
     assert_same(engine.generate(PROMPTS, CONFIGS), on_one_device(family))
     assert_idle(engine)
+
+
+@pytest.mark.parametrize("family", ["sdar_moe", pytest.param("dream", marks=pytest.mark.slow)])
+def test_small_weights_are_joined_only_for_mosaic_and_give_the_same_tokens(family, monkeypatch):
+    expected, params = on_one_device(family), load(family, tensor=2)
+    assert "vectors" not in internals(engine_for(params)).runner.weights.on_device()
+    join_vectors_as_for_mosaic(monkeypatch)
+    engine = engine_for(params)
+    assert "attention_norm" not in internals(engine).runner.weights.on_device()["layer_0"]
+    assert_same(engine.generate(PROMPTS[:2], CONFIGS[:2]), expected[:2])
 
 
 @pytest.mark.slow
@@ -202,6 +213,7 @@ def test_a_tensor_parallel_step_has_two_all_reduces_a_layer_and_gathers_only_sta
 
 @pytest.mark.slow
 def test_the_sharded_step_with_the_pallas_kernels_lowers_for_cuda(monkeypatch):
+    join_vectors_as_for_mosaic(monkeypatch)
     params = jetjax.init(WIDE, dtype="bfloat16", mesh=cpu_mesh(data=2, expert=2, tensor=2))
     calls = calls_of_a_step(params, monkeypatch)
     checks = [jax.export.DisabledSafetyCheck.custom_call("mosaic_gpu_v2")]

@@ -13,7 +13,13 @@ from safetensors.numpy import load_file, save_file
 import jetjax
 from jetjax.model.shards import WHOLE
 from jetjax.model.vectors import part_vectors
-from tests.helpers import GOLDEN, assert_same_model, internals, small_engine
+from tests.helpers import (
+    GOLDEN,
+    assert_same_model,
+    internals,
+    join_vectors_as_for_mosaic,
+    small_engine,
+)
 
 FOLDERS = GOLDEN / "checkpoints"
 EMBEDDING, HEAD, PREFIX = "model.embed_tokens.weight", "lm_head.weight", "base_model.model."
@@ -277,7 +283,10 @@ def test_nothing_is_lost_on_the_way_out(tmp_path, family, write):
         assert json.loads((tmp_path / "out/generation_config.json").read_text())["top_k"] == 20
 
 
-def test_the_expert_bias_stays_exact_in_an_engine():
+@pytest.mark.parametrize("joined", [False, True])
+def test_the_expert_bias_stays_exact_in_an_engine(joined, monkeypatch):
+    if joined:
+        join_vectors_as_for_mosaic(monkeypatch)
     exact = jetjax.load(GOLDEN / "llada2", dtype="float32")
     engine = small_engine(jax.tree.map(lambda weight: weight.astype("bfloat16"), exact))
     engine.update_params(exact)

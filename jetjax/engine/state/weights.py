@@ -8,6 +8,7 @@ from jetjax.model.params import Params, is_deleted
 from jetjax.model.sharding import Placement, bytes_on_a_device, is_placed, place
 from jetjax.model.vectors import join_vectors
 from jetjax.model.weights import Weights, dtype_of, weight_names
+from pallas_kernels.backends import Backend
 
 
 class EngineWeights:
@@ -17,14 +18,14 @@ class EngineWeights:
     cut short can be taken up again.
     """
 
-    def __init__(self, params: Params, placement: Placement) -> None:
+    def __init__(self, params: Params, placement: Placement, backend: Backend) -> None:
         weights, self._config = params.weights, params.config
         self._leaves, self._structure = jax.tree.flatten(weights)
         named = zip(jax.tree.leaves(weight_names(weights)), self._leaves, strict=True)
         # What the programs are compiled for.
         self._targets = [(dtype_of(name, a.dtype), placement.sharding(name)) for name, a in named]
         self._placed: Weights | None = None
-        self.dtype, self._placement = params.dtype, placement
+        self.dtype, self._placement, self._backend = params.dtype, placement, backend
         self._float8 = is_float8(weights)
 
     @property
@@ -61,13 +62,14 @@ class EngineWeights:
         return sum(bytes_on_a_device(a.shape, *to) for a, to in pairs if not is_placed(a, *to))
 
     def on_device(self) -> Weights:
-        """The weights as `join_vectors` gives them. Those already in place are not copied."""
+        """The weights as the programs take them. Those already in place are not copied."""
         if self._placed is None:
             for index, target in enumerate(self._targets):
                 self._leaves[index] = place(self._leaves[index], *target)
             weights = jax.tree.unflatten(self._structure, self._leaves)
-            joined = join_vectors(weights, self._config, self._placement.shards)
-            self._placed = jax.block_until_ready(joined)
+            if self._backend == "mosaic":
+                weights = join_vectors(weights, self._config, self._placement.shards)
+            self._placed = jax.block_until_ready(weights)
         return self._placed
 
     def move_to_host(self) -> None:
