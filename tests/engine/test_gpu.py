@@ -14,6 +14,7 @@ import pytest
 import jetjax
 from jetjax import Engine, EngineConfig, GenerationConfig
 from jetjax.bench.workloads import GEMMA_26B
+from jetjax.engine import sizing
 from jetjax.engine.resolved_config import ResolvedConfig
 from jetjax.model.attention import Selection
 from pallas_kernels.attention import mosaic_long_spans
@@ -109,6 +110,13 @@ def test_diffusion_gemma_agrees_with_the_xla_backend_past_its_window(cache_dtype
     assert_close(generate("mosaic"), generate("xla"), quantile=0.95)
 
 
+@pytest.fixture
+def long_passes(monkeypatch):
+    """Makes compiling count as free. Otherwise a new engine cuts prompts into short passes."""
+    monkeypatch.setitem(sizing.COMPILE_FLOPS, jax.default_backend(), 0)
+
+
+@pytest.mark.usefixtures("long_passes")
 @pytest.mark.parametrize("family", ["sdar", "dream"])
 def test_long_prompts_agree_with_the_xla_backend(family):
     require_backend("mosaic")
@@ -128,6 +136,7 @@ def test_long_prompts_agree_with_the_xla_backend(family):
     assert kernel.called
 
 
+@pytest.mark.usefixtures("long_passes")
 @pytest.mark.parametrize(
     ("backend", "family", "quantize", "sequences"),
     [
