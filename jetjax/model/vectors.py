@@ -1,7 +1,7 @@
 """The layers' small weights as one array, since every argument of a program costs host time.
 
-This is for the Mosaic backend. XLA builds a slice's offset into the kernel that reads it, and so
-would compile every layer's norms apart, which takes five times as long.
+Only the Mosaic backend joins them. On the others XLA runs the norms, and it builds a slice's offset
+into the kernel. So each layer's norms would be kernels of their own, and slow to compile.
 """
 
 import math
