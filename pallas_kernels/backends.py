@@ -71,6 +71,8 @@ def _obstacle(backend: Backend, device: Any, problem: Problem) -> str | None:
 def _mosaic_obstacle(generation: int, card: str, problem: Problem) -> str | None:
     if generation != 9:
         return f"needs a Hopper GPU, not {card}"
+    if jax.__version_info__ >= (0, 12):  # It refuses the kernels' narrow stores to global memory.
+        return f"needs jax 0.11, which the cuda12 and cuda13 extras install, not {jax.__version__}"
     if (dtype := jnp.dtype(problem.dtype).name) not in ("bfloat16", "float16"):
         return f"needs bfloat16 or float16 weights, not {dtype}"
     if others := set(problem.head_dims) - {64, 128, 256, 512}:

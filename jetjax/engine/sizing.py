@@ -4,7 +4,7 @@ import dataclasses
 import heapq
 import logging
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from jetjax import hosts
 from jetjax.config import EngineConfig
@@ -15,7 +15,7 @@ from jetjax.model.config import MAX_BLOCK_LENGTH, ModelConfig
 from jetjax.model.params import Params, require_concrete
 from jetjax.model.sharding import Placement, problem_of
 from jetjax.model.weights import count_weights, idle_weights
-from pallas_kernels.backends import choose_backend
+from pallas_kernels.backends import Backend, Choice, Problem, choose_backend
 
 GPU_STEP_TOKENS = 8192
 _FREE_TOKENS = 128  # Up to here, a GPU spends a pass on reading the weights.
@@ -70,6 +70,14 @@ def placement_of(params: Params) -> Placement:
     return placement
 
 
+def announce_backend(requested: Backend | Literal["auto"], device: Any, problem: Problem) -> Choice:
+    """Chooses a backend and logs why, as a warning if a GPU is left with XLA."""
+    choice = choose_backend(requested, device, problem)
+    slow = choice.backend == "xla" and requested == "auto" and device.platform != "cpu"
+    logger.log(logging.WARNING if slow else logging.INFO, "%s backend: %s", *choice)
+    return choice
+
+
 def resolve(params: Params, config: EngineConfig, demand: Demand | None) -> ResolvedConfig:
     """What `config` leaves open is fitted to `demand`, or without one to the model and device."""
     model, placement = params.config, placement_of(params)
@@ -85,10 +93,8 @@ def resolve(params: Params, config: EngineConfig, demand: Demand | None) -> Reso
         )
     problem = problem_of(model, params.dtype, placement.shards, config.page_size)
     problem = problem._replace(float8_cache=config.cache_dtype is not None)
-    backend, reason = choose_backend(config.backend, device, problem)
+    backend, reason = announce_backend(config.backend, device, problem)
     on_cpu = device.platform == "cpu"
-    slow = backend == "xla" and config.backend == "auto" and not on_cpu
-    logger.log(logging.WARNING if slow else logging.INFO, "%s backend: %s", backend, reason)
 
     # Padding costs a tiny model nothing, and every bucket costs a compilation.
     smallest = min(max(next_power_of_two(2**26 // count_weights(model) + 1), 8), 128)

@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from jetjax.engine.programs.program import CUBLAS, program
-from jetjax.engine.sizing import placement_of
+from jetjax.engine.sizing import announce_backend, placement_of
 from jetjax.engine.state.weights import EngineWeights
 from jetjax.model import transformer
 from jetjax.model.attention import PagedAttention
@@ -24,7 +24,7 @@ from jetjax.model.weights import Weights
 from jetjax.scoring.passes import Pass, PassArrays, bucket, count_pages, pack
 from jetjax.scoring.spans import PAGE, Span
 from pallas_kernels.attention import Layout, cut_tiles
-from pallas_kernels.backends import Backend, choose_backend
+from pallas_kernels.backends import Backend
 
 _CPU_SIZES, _GPU_SIZES = (2048, 128), (8192, 1024)  # Tokens in a usual pass, and rows of logits.
 _PASSES_AHEAD = 2  # That the device has queued while the host reads a result.
@@ -43,7 +43,7 @@ class Runner:
         config = self._config = params.config
         placement = self.placement = placement_of(params)
         problem = problem_of(config, params.dtype, placement.shards, PAGE)
-        self.backend = choose_backend(backend, placement.device, problem).backend
+        self.backend = announce_backend(backend, placement.device, problem).backend
         self._usual, self._rows = _CPU_SIZES if placement.device.platform == "cpu" else _GPU_SIZES
         self._weights = EngineWeights(params, placement, self.backend).on_device()
         self._drawable = put(config.drawable_ids()[None], placement.sharding("allowed"))

@@ -12,6 +12,7 @@ import pytest
 
 import jetjax
 from jetjax import EngineConfig, GenerationConfig, samplers
+from jetjax.engine.sizing import announce_backend
 from pallas_kernels import backends
 from tests.helpers import assert_idle, assert_same, config, ids, small_engine
 
@@ -156,11 +157,25 @@ def test_the_choice_of_backend(monkeypatch, capability, change, triton, backend,
         triton
     )
     monkeypatch.setitem(sys.modules, "jax_triton.triton_lib", bridge)
+    monkeypatch.setattr(jax, "__version_info__", (0, 11, 2))
     card = SimpleNamespace(platform="gpu", compute_capability=capability, device_kind="card")
     problem = backends.Problem("bfloat16", (128,), 4, 64)._replace(**change)
     choice = backends.choose_backend("auto", card, problem)
     assert choice.backend == backend
     assert reason in choice.reason
+
+
+def test_a_hopper_gpu_under_a_newer_jax_runs_on_xla_and_is_told_why(monkeypatch, caplog):
+    monkeypatch.setitem(sys.modules, "jax_triton.triton_lib", None)
+    monkeypatch.setattr(jax, "__version_info__", (0, 12, 0))
+    card = SimpleNamespace(platform="gpu", compute_capability="9.0", device_kind="card")
+    problem = backends.Problem("bfloat16", (128,), 4, 64)
+    assert announce_backend("auto", card, problem).backend == "xla"
+    (warning,) = caplog.records
+    assert warning.levelname == "WARNING"
+    assert "mosaic needs jax 0.11, which the cuda12 and cuda13 extras install" in warning.message
+    with pytest.raises(ValueError, match=r"needs jax 0\.11"):
+        announce_backend("mosaic", card, problem)
 
 
 def test_a_chat_template_set_on_the_tokenizer_is_used(sdar):
