@@ -39,7 +39,9 @@ class Completion:
 
     prompt_index: int
     sample_index: int
-    text: str  # Without the stop token, the stop string or, by default, any special token.
+    # Without the stop token or the stop string. By default its only special tokens are the markers
+    # of reasoning and of tool calls.
+    text: str
     finish_reason: FinishReason
     forward_passes: int  # Those that drew tokens for it.
     prompt_token_ids: list[int] = dataclasses.field(repr=False)
@@ -65,6 +67,8 @@ class Completion:
         default=None, repr=False, compare=False
     )
     metrics: Metrics | None = dataclasses.field(default=None, repr=False, compare=False)
+    # `text` as a chat message: `role`, `content`, and any `reasoning_content` and `tool_calls`.
+    message: dict[str, Any] = dataclasses.field(default_factory=dict, repr=False, compare=False)
 
     def _repr_html_(self) -> str:
         return render(self, "step")

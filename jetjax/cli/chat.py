@@ -3,7 +3,9 @@
 import argparse
 import bisect
 import contextlib
+import dataclasses
 import importlib
+import json
 import re
 import sys
 from collections.abc import Iterator
@@ -11,9 +13,11 @@ from typing import Any
 
 import jetjax
 from jetjax.cli import options
-from jetjax.cli.terminal import print_update
+from jetjax.cli.terminal import printable
+from jetjax.text.reply import Parts
+from jetjax.text.reply_context import default_reply_length
 
-type Messages = list[dict[str, str]]
+type Messages = list[dict[str, Any]]
 
 _HELP = "/reset starts anew, /exit leaves, and a line that ends in \\ goes on in the next"
 
@@ -22,14 +26,20 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--system", metavar="TEXT", help="a system message")
     options.add_model(parser)
     options.add_sampling(parser)
+    parser.set_defaults(max_tokens=None)
 
 
 def run(arguments: argparse.Namespace) -> None:
-    config = options.generation_config(arguments)
+    unlimited = {"max_tokens": None} if arguments.max_tokens is None else {}
+    config = options.generation_config(arguments, **unlimited)
     limits = options.engine_config(arguments, max_sequences=1)
     params = options.load(arguments)
     if params.tokenizer is None or not params.tokenizer.chat_template:
         raise ValueError(f"{arguments.model} has no chat template: use jetjax generate")
+    if unlimited:
+        config = dataclasses.replace(
+            config, max_tokens=default_reply_length(params.config, config.cache)
+        )
     config.for_model(params.config)  # A setting that does not suit would fail every turn.
     system = [{"role": "system", "content": arguments.system}] if arguments.system else []
     turns: Messages = []
@@ -51,7 +61,7 @@ def run(arguments: argparse.Namespace) -> None:
                 )
                 answer = _answer(engine, system + asked, config)
                 if answer is not None and remembers:
-                    turns = [*asked, {"role": "assistant", "content": answer}]
+                    turns = [*asked, answer]
 
 
 def _user_messages() -> Iterator[str]:
@@ -102,26 +112,47 @@ def _latest_turns(
 
 def _answer(
     engine: jetjax.Engine, messages: Messages, config: jetjax.GenerationConfig
-) -> str | None:
-    """Streams and returns the model's answer.
+) -> dict[str, Any] | None:
+    """Streams the model's reply, and returns it as a message.
 
-    None if there is no answer to remember. In a terminal the conversation then goes on.
+    None if there is no reply to remember. In a terminal the conversation then goes on.
     """
-    pieces: list[str] = []
+    shown = Parts("", "", [])
     try:
+        [task] = engine.make_tasks([messages], config, warn=False)
+        parser = task.reply_parser(0)
         for update in engine.stream([messages], config):
-            pieces.append(update.text)
-            print_update(update)
-            if update.completion and update.completion.finish_reason == "length":
-                _tell(f"the answer was cut at {len(update.completion.token_ids)} tokens")
+            done = update.completion
+            shown = _show(shown, parser.feed(update.text, done.finish_reason if done else None))
+            if done:
+                _end_reasoning(shown)
+                print(flush=True)
+                if done.finish_reason == "length":
+                    _tell(f"the answer was cut at {len(done.token_ids)} tokens")
+                return done.message
     except (KeyboardInterrupt, ValueError) as error:
         problem = str(error).replace("prompt 0", "the conversation")
         if not sys.stdin.isatty():
             raise (ValueError(problem) if problem else error) from None
         print()
         _tell(problem or "stopped")
-        return "".join(pieces) or None
-    return "".join(pieces)
+    return shown.as_message() if any(shown) else None
+
+
+def _show(shown: Parts, new: Parts) -> Parts:
+    """Prints the reasoning to stderr and the rest to stdout. Returns all that has been shown."""
+    print(printable(new.reasoning, sys.stderr), end="", file=sys.stderr, flush=True)
+    shown = shown._replace(reasoning=shown.reasoning + new.reasoning)
+    if new.content or new.calls:
+        _end_reasoning(shown)
+    calls = "".join(f"\n{json.dumps(call['function'])}" for call in new.calls)
+    print(printable(new.content + calls, sys.stdout), end="", flush=True)
+    return shown._replace(content=shown.content + new.content, calls=shown.calls + new.calls)
+
+
+def _end_reasoning(shown: Parts) -> None:
+    if shown.reasoning and not shown.content and not shown.calls:
+        print("\n", file=sys.stderr, flush=True)
 
 
 def _tell(notice: str) -> None:

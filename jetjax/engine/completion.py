@@ -12,6 +12,7 @@ from jetjax.engine.scheduling.sequence import Sequence
 from jetjax.engine.state.fields import STEP
 from jetjax.engine.task import Task
 from jetjax.outputs import Completion, Edit, FinishReason, Metrics
+from jetjax.text.reply_formats import hidden_tokens
 
 
 class Ending(NamedTuple):
@@ -70,10 +71,11 @@ def make_completion(
         for (at, removed_at), (token, logprob, _, step, _) in history.removed.items()
         if at < sequence.block_start
     ]
+    text = _text(task, ids[: ending.kept - ending.by_stop_token])[: ending.text_end]
     return Completion(
         prompt_index=task.prompt_index,
         sample_index=sample_index,
-        text=_text(task, ids[: ending.kept - ending.by_stop_token])[: ending.text_end],
+        text=text,
         finish_reason=ending.reason,
         forward_passes=sequence.passes if config.speculation else sequence.steps,
         prompt_token_ids=list(task.prompt),
@@ -92,6 +94,7 @@ def make_completion(
         top_logprobs=history.top_of(start, tokens) if config.top_logprobs else [],
         trace=_trace(sequence, history, origin, ends) if config.trace else None,
         metrics=metrics,
+        message=task.reply_parser(sample_index).feed(text, ending.reason).as_message(),
     )
 
 
@@ -100,7 +103,9 @@ def _text(task: Task, ids: list[int]) -> str:
         return ""
     if task.grammar and task.config.skip_special_tokens:
         return task.grammar.vocabulary.text(ids)
-    return task.tokenizer.text(ids, special_tokens=not task.config.skip_special_tokens)
+    codec = task.tokenizer.codec
+    hidden = hidden_tokens(codec) if task.config.skip_special_tokens else {}
+    return codec.text((token for token in ids if token not in hidden), special_tokens=True)
 
 
 def _last_steps(

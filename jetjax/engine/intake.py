@@ -26,6 +26,7 @@ from jetjax.model.config import ModelConfig
 from jetjax.model.inputs import as_array
 from jetjax.model.params import Params, check_token_ids
 from jetjax.text.prompts import Prompts, is_chat, list_prompts, prompt_token_ids, template_parts
+from jetjax.text.reply_context import expected_reply
 from jetjax.text.template import Hole, Template
 
 if TYPE_CHECKING:
@@ -73,7 +74,8 @@ def make_tasks(
         seed, index = task.config.seed, place * shared
         seed = seed_for_prompt(fresh_seed, place) if seed is None else seed_for_prompt(seed, index)
         seeded = dataclasses.replace(task.config, seed=seed)
-        tasks.append(task._replace(prompt_index=first_index + place, config=seeded))
+        reply = expected_reply(params.tokenizer, prompt, task.prompt, seeded)
+        tasks.append(task._replace(prompt_index=first_index + place, config=seeded, reply=reply))
     if warn:
         warn_past_trained_context(params, tasks)
         any(warn_of_masks(task) for task in tasks)
@@ -209,6 +211,8 @@ def _completing(
         )
     task = resolve(config)
     if task.config.max_tokens is None:
+        if task.guided:  # Its slot holds the canvas twice.
+            cache_positions = min(cache_positions or max_length, max_length)
         if cache_positions:  # With room for the rest of the last block.
             held = (cache_positions - task.needed_side) // (1 + task.guided) - task.block_length + 1
             room = max(min(room, held - len(prompt)), 1)
@@ -235,7 +239,7 @@ def _infilling(
         else:
             template[end - length : end] = part
     task = resolve(config, max_tokens=len(template), stop=())
-    task = task._replace(prompt=prompt, template=template, holes=tuple(holes), stop_ids=frozenset())
+    task = task._replace(prompt=prompt, template=template, holes=tuple(holes))
     require_compatible(task, f"{name}: ")
     return task
 

@@ -39,8 +39,8 @@ class Request(Sequence):
         self.streaming, self.every_step = streaming, every_step
         self.ending: Ending | None = None
         self.features: dict[type, Any] = {}  # The state of each feature that it uses.
-        # Under a grammar, only the grammar can tell a stop from text.
-        self._stop_ids = frozenset() if task.grammar else task.stop_ids
+        # Under a grammar, only the grammar can tell a stop from text. A template runs to its end.
+        self._stop_ids = frozenset() if task.grammar or task.holes else task.stop_ids
         tokens = task.tokenizer.special_ids if task.grammar and task.tokenizer else ()
         self._stop_strings = [stop for stop in task.config.stop if stop not in tokens]
         self._arrived_at, self._first_block_at = time.perf_counter(), 0.0
@@ -139,9 +139,12 @@ class Request(Sequence):
         if final := min(self.num_generated, task.max_tokens):
             self._first_block_at = self._first_block_at or time.perf_counter()
         fresh = self.ids[first + self._searched : first + final].tolist()
+        last = self.ending.kept if self.ending else task.max_tokens
         for kept, token in enumerate(fresh, self._searched + 1):
+            is_last = kept == last or token in self._stop_ids
+            may_stop = kept >= task.config.min_tokens
             # The text sees a stop id too, since a stop string may end with it.
-            if self._text and self._text.push(token, may_stop=kept >= task.config.min_tokens):
+            if self._text and self._text.push(token, may_stop=may_stop, last=is_last):
                 self.ending = Ending("stop", kept, token in self._stop_ids, self._text.stop_index)
             elif token in self._stop_ids:
                 self.ending = Ending("stop", kept, by_stop_token=True)
@@ -197,9 +200,12 @@ class Request(Sequence):
         task, self._searched = self.task, 0
         self._text: TextStream | None = None
         if task.tokenizer is not None and (self.streaming or self._stop_strings):
-            special = not task.config.skip_special_tokens
             self._text = TextStream(
-                task.tokenizer, self._stop_strings, special_tokens=special, thought=task.thought
+                task.tokenizer,
+                self._stop_strings,
+                special_tokens=not task.config.skip_special_tokens,
+                reply=task.reply,
+                grammar=task.grammar,
             )
 
     def _completion(self) -> Completion:

@@ -7,9 +7,9 @@ from jaxtyping import Float, Int32
 
 from jetjax.config import GenerationConfig
 from jetjax.decoding.policies import Policy, first_block_start
-from jetjax.decoding.thought import Thought
 from jetjax.decoding.tracing import SplitSampler
 from jetjax.model.tokenizer import Tokenizer
+from jetjax.text.reply import ReplyContext, ReplyParser
 
 if TYPE_CHECKING:  # Importing llguidance takes time, and most calls need none of it.
     from jetjax.decoding.grammar.compiled import Compiled
@@ -36,8 +36,11 @@ class Task(NamedTuple):
     # What follows the prompt in a `Template`, with MASKED in its holes, and where those are.
     template: Int32[np.ndarray, "given"] = np.zeros(0, np.int32)
     holes: tuple[slice, ...] = ()
-    thought: Thought = "none"  # Stop strings do not apply within one.
+    reply: ReplyContext = ReplyContext()
     first_noise: Int32[np.ndarray, "given"] = np.zeros(0, np.int32)  # Its sampler's, end to end.
+
+    def reply_parser(self, sample_index: int) -> ReplyParser:
+        return ReplyParser(self.reply, (self.config.seed, sample_index, self.prompt))
 
     @property
     def guided(self) -> bool:

@@ -17,7 +17,11 @@ from jetjax.text.codec import Codec
 _FILES = ("tokenizer.json", "vocab.json", "tokenizer.model")
 _MASK_TOKENS = ("<|MASK|>", "<MASK>", "<|mask|>", "|<MASK>|")
 # Some checkpoints list only one of their end-of-text and end-of-turn tokens as a stop.
-_END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|role_end|>")
+_END_TOKENS = (
+    *("<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|role_end|>"),
+    "<|dlm_pad|>",  # DiffuCoder fills the rest of its canvas with it.
+    *("<turn|>", "<|tool_response>"),  # DiffusionGemma's turn also ends where a tool must answer.
+)
 # Classes that come as a checkpoint's own code, and those of transformers that split text alike.
 _STAND_INS = {"DreamTokenizer": "Qwen2TokenizerFast"}
 # In transformers 4, these classes follow `add_bos_token`, or this default, over tokenizer.json.

@@ -1,23 +1,20 @@
 """Reads a chat or a completions request into an `Order`. That can take long: use a thread."""
 
-import contextlib
 import dataclasses
-import json
 from collections.abc import Callable
 from typing import Any
 
 from jetjax import checks
 from jetjax.config import MOST_TOP_LOGPROBS, GenerationConfig
-from jetjax.decoding.thought import thought_after
 from jetjax.engine.task import Task
 from jetjax.model.params import Params
 from jetjax.server import tools
 from jetjax.server.errors import blaming, refuse
 from jetjax.server.settings import Fields, make_config
+from jetjax.text.chat import check_messages, with_parsed_arguments
+from jetjax.text.reply_context import default_reply_length
 
 type MakeTasks = Callable[[list[Any], GenerationConfig], list[Task]]
-
-_TAIL = 16  # Tokens at the end of a prompt, which hold any tag and the whitespace after it.
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -32,7 +29,6 @@ class Order:
     ids_as_tokens: bool
     logprobs: bool = False
     echoes: list[str] | None = None  # Each prompt's text.
-    tool_names: tuple[str, ...] = ()  # That calls are read for.
     parallel_calls: bool = True
     tasks: list[Task] = dataclasses.field(default_factory=list)
 
@@ -77,15 +73,24 @@ def read_chat(fields: Fields, params: Params, make_tasks: MakeTasks) -> Order:
     )
     if settings["top_logprobs"] and not order.logprobs:
         raise refuse("top_logprobs", "needs logprobs to be true")
-    # Output that a grammar holds from its first token on has no room for a thought.
-    free = _read_tools(fields, order, variables.get("tools"), settings)
+    choice = _read_tool_choice(fields, order, variables.get("tools"), settings)
     settings["chat_template_kwargs"] = variables
+    settings.setdefault("max_tokens", default_reply_length(params.config, settings.get("cache")))
     fields.origins |= {name: name for name in ("top_logprobs", "chat_template_kwargs", "tools")}
+    if choice.needs_grammar:
+        settings.pop("grammar", None)
     [task] = _tasks(fields, params, make_tasks, [messages], settings, "messages")
-    if free and params.tokenizer is not None:
-        end = params.tokenizer.text(task.prompt[-_TAIL:], special_tokens=True)
-        task = task._replace(thought=thought_after(end))
-    order.tasks = [task]
+    reply = task.reply._replace(tool_names=tuple(choice.functions))
+    if choice.needs_grammar:
+        # The grammar depends on whether the prompt has opened the reasoning. A required call, or an
+        # answer under a grammar, leaves no room for reasoning.
+        if choice.required or choice.answer is not None:
+            reply = reply._replace(start="answer")
+        with blaming("tools"):
+            settings["grammar"] = tools.reply_grammar(choice, reply)
+        fields.origins["grammar"], settings["chat_template_kwargs"] = "tools", None
+        [task] = _tasks(fields, params, make_tasks, [task.prompt], settings, "messages")
+    order.tasks = [task._replace(reply=reply)]
     return order
 
 
@@ -106,7 +111,11 @@ def read_messages(fields: Fields) -> tuple[list[dict[str, Any]], dict[str, Any]]
         variables["continue_final_message"] = True
     if fields.flag("add_generation_prompt", not continues) == continues:
         variables["add_generation_prompt"] = continues
-    return list(map(_native, messages)), variables
+    for message in messages:
+        if message.get("role") == "assistant" and message.get("content") is None:
+            message["content"] = ""  # Clients leave out what is empty.
+    with blaming("messages"):
+        return list(map(with_parsed_arguments, check_messages(messages))), variables
 
 
 def _start(fields: Fields, *, chat: bool) -> Order:
@@ -145,25 +154,9 @@ def _is_text_or_ids(prompt: Any) -> bool:
     return isinstance(prompt, str) or (isinstance(prompt, list) and {*map(type, prompt)} == {int})
 
 
-def _native(message: dict[str, Any]) -> dict[str, Any]:
-    """A message in the form that chat templates expect.
-
-    OpenAI's clients send a call's arguments as JSON text, which a template may quote again.
-    """
-    if message.get("reasoning") and not message.get("reasoning_content"):
-        message["reasoning_content"] = message["reasoning"]
-    calls = message.get("tool_calls")
-    for call in calls if isinstance(calls, list) else ():
-        with contextlib.suppress(TypeError, LookupError, ValueError, RecursionError):
-            if isinstance(arguments := json.loads(call["function"]["arguments"]), dict):
-                call["function"]["arguments"] = arguments
-    if message.get("role") == "assistant" and message.get("content") is None:
-        message["content"] = ""  # A reply that was cut within its thought has none.
-    return message
-
-
-def _read_tools(fields: Fields, order: Order, given: Any, settings: dict[str, Any]) -> bool:
-    """Adds the grammar that the choice of tool needs. Says whether the output's start is free."""
+def _read_tool_choice(
+    fields: Fields, order: Order, given: Any, settings: dict[str, Any]
+) -> tools.ToolChoice:
     with blaming("tools"):
         functions = tools.functions_of([] if given is None else given)
     choice = fields.take("tool_choice", "auto")
@@ -174,22 +167,8 @@ def _read_tools(fields: Fields, order: Order, given: Any, settings: dict[str, An
             functions = {name: functions[checks.one_of("function", name, functions)]}
         elif checks.one_of("tool_choice", choice, ("auto", "none", "required")) == "none":
             functions = {}
-    required, has_grammar = named or choice == "required", "grammar" in settings
-    if required and (has_grammar or not functions):
-        problem = (
-            f"cannot be combined with {fields.origins['grammar']}" if has_grammar else "needs tools"
-        )
-        raise refuse("tool_choice", problem)
-    if has_grammar:
-        return False
-    order.tool_names = tuple(functions)
-    if required or any(function.get("strict") for function in functions.values()):
-        several, fields.origins["grammar"] = order.parallel_calls and not named, "tools"
-        with blaming("tools"):
-            if not all(isinstance(f.get("parameters") or {}, dict) for f in functions.values()):
-                raise ValueError("a function's parameters must be a JSON schema")
-            grammar = tools.calls_grammar(
-                [*functions.values()], several=several, optional=not required
-            )
-        settings["grammar"] = grammar
-    return not required
+    required = named or choice == "required"
+    if required and not functions:
+        raise refuse("tool_choice", "needs tools")
+    several = order.parallel_calls and not named
+    return tools.ToolChoice(functions, required, several, settings.get("grammar"))

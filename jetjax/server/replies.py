@@ -7,12 +7,11 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from jetjax.decoding.thought import ThoughtSplitter
 from jetjax.engine.task import Task
 from jetjax.outputs import Update
 from jetjax.server.orders import Order
-from jetjax.server.tools import CallSplitter
 from jetjax.text.codec import Codec, utf8_decoder
+from jetjax.text.reply_formats import hidden_tokens
 
 type Json = dict[str, Any]
 
@@ -64,7 +63,7 @@ class Reply:
 class _Choice:
     def __init__(self, order: Order, task: Task, index: int) -> None:
         self._order, self._task, self._index = order, task, index
-        self._thought, self._calls = ThoughtSplitter(task.thought), CallSplitter(order.tool_names)
+        self._parser = task.reply_parser(index % task.config.n)
         self._started, self._num_calls = False, 0
         self._decoder, self._offset = utf8_decoder(), 0  # Of the next token in the text.
 
@@ -91,20 +90,17 @@ class _Choice:
 
     def _message(self, update: Update) -> Json:
         order, reason = self._order, update.completion.finish_reason if update.completion else None
-        thought, answer = self._thought.feed(update.text, final=bool(reason))
-        content, calls = self._calls.feed(answer, finish_reason=reason)
+        reasoning, content, calls = self._parser.feed(update.text, reason)
         calls = calls if order.parallel_calls else calls[: 1 - self._num_calls]
         message: Json = {} if order.stream else {"role": "assistant", "content": ""}
         if content:
             message["content"] = content
-        elif not order.stream and (calls or thought):
+        elif not order.stream and (calls or reasoning):
             message["content"] = None
-        if thought:  # Clients know it by either name.
-            message |= {"reasoning_content": thought, "reasoning": thought}
+        if reasoning:  # Clients know it by either name.
+            message |= {"reasoning_content": reasoning, "reasoning": reasoning}
         for call in calls:
-            function = {"name": call.name, "arguments": call.arguments}
-            entry: Json = {"id": call.id, "type": "function", "function": function}
-            entry |= {"index": self._num_calls} if order.stream else {}
+            entry = call | {"index": self._num_calls} if order.stream else call
             message.setdefault("tool_calls", []).append(entry)
             self._num_calls += 1
         logprobs = None
@@ -150,7 +146,7 @@ class _Choice:
             shown = (
                 echo.startswith(name or "", start)
                 if in_prompt
-                else not task.config.skip_special_tokens
+                else not task.config.skip_special_tokens or token not in self._hidden
             )
             if name is None or shown:
                 self._offset += len(self._decoder.decode(self._bytes(token)))
@@ -170,6 +166,10 @@ class _Choice:
 
     def _bytes(self, token: int) -> bytes:
         return self._codec.piece(token) if self._codec else b""
+
+    @functools.cached_property
+    def _hidden(self) -> dict[int, str]:
+        return hidden_tokens(self._codec) if self._codec else {}
 
     @functools.cached_property
     def _codec(self) -> Codec | None:

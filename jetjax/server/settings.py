@@ -6,7 +6,7 @@ from typing import Any
 from jetjax import checks, samplers
 from jetjax.config import GenerationConfig
 from jetjax.decoding import speculation
-from jetjax.decoding.grammar.grammar import Grammar
+from jetjax.decoding.grammar.grammar import Grammar, check_grammar
 from jetjax.decoding.named import BY_NAME
 from jetjax.model.params import Params
 from jetjax.server.errors import blaming, refuse
@@ -108,6 +108,8 @@ def _converted(name: str, value: Any) -> Any:
         return _built(name, value, SAMPLERS | _WRAPPERS)
     if name == "speculation":
         return _built(name, value, _METHODS)
+    if name == "grammar":
+        return check_grammar(name, value)
     if name == "response_format":
         return _response_format(value)
     if name == "structured_outputs":

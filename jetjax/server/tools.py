@@ -1,26 +1,29 @@
-"""Tool calls: the grammar that enforces them, and reading them out of an answer."""
+"""A request's tools, and the grammar that enforces calls of them."""
 
-import contextlib
 import json
-import re
-import secrets
-from collections.abc import Collection, Sequence
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from jetjax.decoding.grammar.grammar import Grammar
-from jetjax.decoding.thought import split_before_tag
+from jetjax.text.reply import ReplyContext
 
-CALL, END_CALL = "<tool_call>", "</tool_call>"
-# Up to the first closing tag that is not within a JSON string. A line break ends a broken string.
-_BODY = re.compile(rf'(?:"(?:[^"\\\n]|\\.)*+["\n]|(?!{END_CALL})[^"])*+{END_CALL}')
 _MOST_TOOLS = 128
-_NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
+_NO_ARGUMENTS = {"properties": {}, "additionalProperties": False}
+_ANY_TEXT = "(?s:.*)"
 
 
-class ToolCall(NamedTuple):
-    id: str
-    name: str
-    arguments: str  # JSON.
+class ToolChoice(NamedTuple):
+    """What a reply may call, and what else it may be."""
+
+    functions: Mapping[str, Mapping[str, Any]]  # By name.
+    required: bool
+    several: bool
+    answer: Grammar | None = None  # For a reply that calls nothing. None allows any text.
+
+    @property
+    def needs_grammar(self) -> bool:
+        strict = any(function.get("strict") for function in self.functions.values())
+        return bool(self.functions) and (self.required or strict or self.answer is not None)
 
 
 def functions_of(tools: Any) -> dict[str, dict[str, Any]]:
@@ -40,69 +43,101 @@ def functions_of(tools: Any) -> dict[str, dict[str, Any]]:
     return functions
 
 
-def calls_grammar(functions: Sequence[dict[str, Any]], *, several: bool, optional: bool) -> Grammar:
-    """Calls as SDAR's template shows them. If `optional`, text may precede or replace them."""
-    opening, closing, rules = json.dumps(CALL), json.dumps(f"}}\n{END_CALL}"), []
-    for index, function in enumerate(functions):
-        start = f'\n{{"name": {json.dumps(function["name"], ensure_ascii=False)}, "arguments": '
-        schema = {"type": "object", **(function.get("parameters") or _NO_ARGUMENTS)}
-        rules.append(f"call_{index}: {json.dumps(start, ensure_ascii=False)} arguments_{index}")
-        rules.append(f"arguments_{index}: %json {json.dumps(schema)}")
-    choices = " | ".join(f"call_{index}" for index in range(len(functions)))
-    rules.append(f"call: ({choices}) {closing}")
-    calls = "call" + f' ("\\n" {opening} call)*' * several
-    if not optional:
-        return Grammar.lark("\n".join([f"start: {opening} {calls}", *rules]))
-    text = f"TEXT: /(?s:.*)/ & ~/(?s:.*){CALL}(?s:.*)/"
-    return Grammar.lark(
-        "\n".join([f"start: TEXT | LEAD {calls}", text, f"LEAD: TEXT {opening}", *rules])
-    )
+def reply_grammar(choice: ToolChoice, reply: ReplyContext) -> Grammar:
+    """The replies that `choice` allows.
 
-
-class CallSplitter:
-    """Parts an answer into content and calls as it arrives. Where it is cut changes nothing.
-
-    A call comes out whole. One that is not valid, or that names no known tool, stays content.
+    A strict function's arguments follow its schema. In a required call the other functions'
+    arguments do too, if all of the schemas can be enforced.
     """
+    strict = [name for name, function in choice.functions.items() if function.get("strict")]
+    if choice.required and len(strict) < len(choice.functions):
+        try:
+            return Grammar.lark(_lark(choice, reply, list(choice.functions)))
+        except ValueError:
+            pass  # The next attempt raises again, unless a loose function's schema was the cause.
+    return Grammar.lark(_lark(choice, reply, strict))
 
-    def __init__(self, names: Collection[str]) -> None:
-        self._names, self._held, self._after_call = names, "", False
 
-    def feed(self, text: str, *, finish_reason: str | None = None) -> tuple[str, list[ToolCall]]:
-        if not self._names:
-            return text, []
-        text, content, calls = self._held + text, "", list[ToolCall]()
-        while True:
-            if self._after_call:
-                self._after_call = not (text := text.lstrip())
-            before, opened, rest = text.partition(CALL)
-            if not opened:
-                sure, self._held = (text, "") if finish_reason else split_before_tag(text, CALL)
-                return content + sure, calls
-            content += before.rstrip()
-            call, end = self._read(rest, unclosed_will_do=finish_reason == "stop")
-            if call:
-                calls.append(call)
-                text, self._after_call = rest[end:], True
-            elif end or finish_reason:  # It is no call after all.
-                end = len(before) + len(CALL) + (end or len(rest))
-                content, text = content + text[len(before.rstrip()) : end], text[end:]
-            else:
-                self._held = text[len(before.rstrip()) :]
-                return content, calls
+def _lark(choice: ToolChoice, reply: ReplyContext, enforced: list[str]) -> str:
+    form = reply.format
+    if form.json_layout is None:
+        raise ValueError(
+            "a grammar cannot enforce this model's calls, so it takes no strict function, required "
+            "call, or response_format beside tools"
+        )
+    before_name, before_arguments, after_arguments = form.json_layout
+    rules = []
+    for index, (name, function) in enumerate(choice.functions.items()):
+        parameters = (function.get("parameters") or _NO_ARGUMENTS) if name in enforced else {}
+        if not isinstance(parameters, dict):
+            raise ValueError("a function's parameters must be a JSON schema")
+        head = json.dumps(name, ensure_ascii=False)[1:-1] + before_arguments
+        rules.append(f"function_{index}: {_literal(head)} arguments_{index}")
+        rules.append(f"arguments_{index}: %json {json.dumps({'type': 'object', **parameters})}")
+    functions = " | ".join(f"function_{index}" for index in range(len(choice.functions)))
+    rules.append(f"function: ({functions}) {_literal(after_arguments + form.call_end)}")
+    call = f"{_literal(before_name)} function"
+    opening = _literal(form.call_start)
+    rules.append(f"calls: {call}" + f' ("\\n" {opening} {call})*' * choice.several)
+    if choice.required:
+        rules.append(f"start: {opening} calls")
+    elif choice.answer is not None:
+        rules += [f"start: answer | {opening} calls", f"answer: {_as_rule(choice.answer)}"]
+    else:
+        rules += _free_text_rules(reply, form.call_start + before_name)
+    return "\n".join(rules)
 
-    def _read(self, text: str, *, unclosed_will_do: bool) -> tuple[ToolCall | None, int]:
-        """The call that `text` starts with, and where it ends. That is 0 while it may go on."""
-        match = _BODY.match(text)
-        if not match and not unclosed_will_do:
-            return None, 0
-        end = match.end() if match else len(text)
-        with contextlib.suppress(ValueError, RecursionError):
-            value = json.loads(text[:end].removesuffix(END_CALL))
-            if isinstance(value, dict) and isinstance(name := value.get("name"), str):
-                arguments = value.get("arguments", value.get("parameters", {}))
-                arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
-                if name in self._names and isinstance(arguments, dict):
-                    written = json.dumps(arguments, ensure_ascii=False, allow_nan=False)
-                    return ToolCall(f"call_{secrets.token_hex(12)}", name, written), end
-        return None, end
+
+def _free_text_rules(reply: ReplyContext, call_head: str) -> list[str]:
+    """Reasoning and text, which calls may follow.
+
+    Reasoning may mention a call's marker. Only the whole `call_head` commits it to a valid call,
+    which counts if the model ends its turn without closing the reasoning.
+    """
+    form = reply.format
+    opening = _literal(form.call_start)
+    rules = [
+        f"TEXT: /{_ANY_TEXT}/ & {_without(form.call_start)}",
+        f"LEAD: TEXT {opening}",
+        "answer: TEXT | LEAD calls",
+    ]
+    if reply.start in ("answer", "closed"):
+        return [*rules, "start: answer"]
+    rules += [
+        f"REASONING: /{_ANY_TEXT}/ & {_without(form.reasoning_end)} & {_without(call_head)}",
+        f"DRAFT: REASONING {_literal(call_head)}",
+        f"CLOSED: REASONING {_literal(form.reasoning_end)}",
+        "UNCLOSED: REASONING & TEXT",
+        "reasoning: (DRAFT function)* (CLOSED answer | UNCLOSED)",
+    ]
+    if reply.start != "undecided":
+        return [*rules, "start: reasoning"]
+    return [
+        *rules,
+        rf"OPENED: /\s*/ {_literal(form.reasoning_start)}",
+        f"FIRST_TEXT: TEXT & ~(OPENED /{_ANY_TEXT}/)",
+        f"FIRST_LEAD: FIRST_TEXT {opening}",
+        "start: OPENED reasoning | FIRST_TEXT | FIRST_LEAD calls",
+    ]
+
+
+def _as_rule(grammar: Grammar) -> str:
+    """The body of a Lark rule for the same language."""
+    from llguidance import regex_to_lark
+
+    if grammar.kind == "json_schema":
+        return f"%json {grammar.text}"
+    if grammar.kind == "regex":
+        return f"/{regex_to_lark(grammar.text, 'd')}/"
+    if grammar.kind == "choice":
+        return " | ".join(map(_literal, json.loads(grammar.text)))
+    raise ValueError('a Lark grammar leaves no way to call them: set tool_choice to "none"')
+
+
+def _literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
+
+
+def _without(text: str) -> str:
+    """A Lark terminal for all text that does not hold `text`."""
+    return f"~(/{_ANY_TEXT}/ {_literal(text)} /{_ANY_TEXT}/)"

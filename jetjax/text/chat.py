@@ -4,6 +4,7 @@ A chat template is the checkpoint's own program, and many skip what they do not 
 So each chat is first rendered with a label in place of each text, to see which labels come out.
 """
 
+import contextlib
 import json
 import re
 import secrets
@@ -11,6 +12,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from jetjax.text.codec import Codec, escape_first, unescape
+from jetjax.text.reply_formats import ReplyFormat, reply_format
 
 type Message = Mapping[str, Any]
 type Render = Callable[[list[dict[str, Any]], list[Any] | None], str]  # Of messages and tools.
@@ -23,7 +25,6 @@ _ROLES = {
     **dict.fromkeys(("function", "ipython"), "tool"),
 }
 _NOT_TEXT = ("audio", "images")
-_THINK, _END_THINK = "<think>", "</think>"
 _LABEL = str(10**20 + secrets.randbelow(10**20))
 
 
@@ -41,6 +42,10 @@ def check_messages(messages: Iterable[Any]) -> list[dict[str, Any]]:
         elif not isinstance(message["tool_calls"], list | tuple):
             raise ValueError(f"the tool_calls of message {index} must be a list")
         else:
+            message["tool_calls"] = list(map(_with_arguments, message["tool_calls"]))
+        if message.get("reasoning") and not message.get("reasoning_content"):  # vLLM's name.
+            message["reasoning_content"] = message["reasoning"]
+        if _may_lack_content(message):
             message.setdefault("content", "")
         if not isinstance(message.get("role"), str) or "content" not in message:
             raise ValueError(f"a message needs a role and content: {given!r:.80}")
@@ -59,18 +64,19 @@ def chat_ids(
     codec: Codec, render: Render, messages: Iterable[Any], tools: Sequence[Any] | None = None
 ) -> list[int]:
     """Renders and encodes a chat. Special tokens' strings in its messages and tools stay text."""
-    chat = [escaped(codec, message) for message in check_messages(messages)]
-    escaped_tools = escaped(codec, tools) if tools else None
-    chat, labelled = _in_known_roles(render, chat, escaped_tools)
-    # Some templates open the model's thought themselves, and then its answers only close it.
-    opens_thought = labelled.rstrip().endswith(_THINK)
-    required = {}
+    checked, escaped_tools = check_messages(messages), escaped(codec, tools) if tools else None
+    parsed = list(map(with_parsed_arguments, checked))
+    if parsed != checked and not _takes_json_text(render, checked, escaped_tools):
+        checked = parsed
+    chat, labelled = _in_known_roles(render, escaped(codec, checked), escaped_tools)
+    # Some templates open the model's reasoning themselves, and then its replies only close it.
+    form, required = reply_format(codec), {}
+    opened = labelled.rstrip().endswith(form.reasoning_start + form.reasoning_label)
     for index, message in enumerate(chat):
         if isinstance(content := message["content"], str):
             if _usual_role(message) == "assistant":
-                thought, answer = _split_thought(content, opens_thought)
-                content = answer.replace(_END_THINK, escape_first(_END_THINK))
-                message["content"] = thought + content
+                reasoning, content = _split_reasoning(codec, form, unescape(content), opened)
+                message["content"] = reasoning + content
             required[index] = content.strip()  # Many templates trim.
     text, position = render(chat, escaped_tools), 0
     for index, content in required.items():
@@ -82,6 +88,46 @@ def chat_ids(
             word = unescape(next((w for w in content.split() if not codec.can_spell(w)), content))
             raise ValueError(f"the tokenizer cannot spell {word!r:.40} in message {index}")
     return codec.encode_escaped(text)
+
+
+def function_of(tool: Any) -> Any:
+    """The part of a tool, or of a call, that has the name. OpenAI's form has it in `function`."""
+    inner = tool.get("function") if isinstance(tool, Mapping) else None
+    return inner if isinstance(inner, Mapping) else tool
+
+
+def with_parsed_arguments(message: dict[str, Any]) -> dict[str, Any]:
+    """A checked message in which arguments that are a JSON object's text are that object."""
+    calls = list(message.get("tool_calls", ()))
+    for index, call in enumerate(calls):
+        with contextlib.suppress(KeyError, TypeError, ValueError, RecursionError):
+            if isinstance(arguments := json.loads(function_of(call)["arguments"]), dict):
+                calls[index] = _changed(call, arguments=arguments)
+    return message | {"tool_calls": calls} if calls else message
+
+
+def _with_arguments(call: Any) -> dict[str, Any]:
+    """Clients leave the arguments out, or empty, in a call of a function that takes none."""
+    call = call.model_dump(exclude_none=True) if hasattr(call, "model_dump") else call
+    function = function_of(copy := _changed(call))
+    given = function.get("arguments", function.get("parameters"))  # Llama's name for them.
+    blank = given is None or (isinstance(given, str) and not given.strip())
+    return _changed(call, arguments={}) if blank else copy
+
+
+def _takes_json_text(render: Render, chat: list[dict[str, Any]], tools: list[Any] | None) -> bool:
+    """Whether the template writes arguments that are text as they are. Many quote them, or fail."""
+    text, probe = json.dumps({_LABEL: 0}), []
+    for message in chat:
+        calls = [_changed(call, arguments=text) for call in message.get("tool_calls", ())]
+        probe.append(message | {"tool_calls": calls} if calls else message)
+    with contextlib.suppress(ValueError):
+        return text in _in_known_roles(render, probe, tools)[1]
+    return False
+
+
+def _may_lack_content(message: Message) -> bool:
+    return "tool_calls" in message or bool(message.get("reasoning_content"))
 
 
 def _text_of(part: Any) -> str:
@@ -104,7 +150,7 @@ def escaped(codec: Codec, value: Any) -> Any:
     """A copy with every string escaped, however deep it lies."""
     if isinstance(value, str):
         return codec.escape(value)
-    if hasattr(value, "model_dump"):  # A tool call from OpenAI's client.
+    if hasattr(value, "model_dump"):  # An object from OpenAI's client.
         value = value.model_dump(exclude_none=True)
     if isinstance(value, Mapping):
         return {escaped(codec, key): escaped(codec, item) for key, item in value.items()}
@@ -115,12 +161,23 @@ def escaped(codec: Codec, value: Any) -> Any:
     return value
 
 
-def _split_thought(content: str, opened: bool) -> tuple[str, str]:
-    """The reasoning that leads an assistant's message, which templates may drop, and the rest."""
-    thought, end, answer = content.partition(_END_THINK)
-    if end and (opened or thought.lstrip().startswith(_THINK)):
-        return thought + end, answer
-    return "", content
+def _split_reasoning(
+    codec: Codec, form: ReplyFormat, content: str, opened: bool
+) -> tuple[str, str]:
+    """The reasoning that leads an assistant's message, which templates may drop, and the rest.
+
+    Both are escaped, except for the two markers around the reasoning.
+    """
+    start, end = form.reasoning_start, form.reasoning_end
+    lead = ""
+    if content.lstrip().startswith(start):
+        space, _, content = content.partition(start)
+        lead = space + start
+    reasoning, closed, answer = content.partition(end)
+    if not lead and not (opened and closed):
+        reasoning, closed, answer = "", "", content
+    rest = codec.escape(answer).replace(end, escape_first(end))
+    return lead + codec.escape(reasoning) + closed, rest
 
 
 def _in_known_roles(
@@ -147,12 +204,13 @@ def _render_labelled(render: Render, chat: list[dict[str, Any]], tools: list[Any
     labelled = []
     for index, message in enumerate(chat):
         name, message = f"message {index}", dict(message)
-        if message["content"] != "" or "tool_calls" not in message:
+        if message["content"] != "" or not _may_lack_content(message):
             message["content"] = label(f"{name}, whose role is {unescape(message['role'])!r:.40}")
         if calls := message.get("tool_calls"):
-            message["tool_calls"] = [_named(c, label(f"the tool_calls of {name}")) for c in calls]
+            part = f"the tool_calls of {name}"
+            message["tool_calls"] = [_changed(call, name=label(part)) for call in calls]
         labelled.append(message)
-    text = render(labelled, tools and [_named(tool, label("the tools")) for tool in tools])
+    text = render(labelled, tools and [_changed(tool, name=label("the tools")) for tool in tools])
     shown = set(map(int, re.findall(rf"{_LABEL}([0-9]{{9}})", text)))
     for index, part in enumerate(parts):
         if index not in shown:
@@ -160,10 +218,10 @@ def _render_labelled(render: Render, chat: list[dict[str, Any]], tools: list[Any
     return text
 
 
-def _named(tool: Any, name: str) -> dict[str, Any]:
-    """A tool or a call of one, under another name."""
-    if not isinstance(tool, dict):
+def _changed(tool: Any, **changes: Any) -> dict[str, Any]:
+    """A copy of a tool or of a call, with `changes` to its function."""
+    if not isinstance(tool, Mapping):
         raise ValueError(f"a tool or a tool call must be a dict, not {tool!r:.80}")
-    if isinstance(tool.get("function"), dict):
-        return tool | {"function": tool["function"] | {"name": name}}
-    return tool | {"name": name}
+    if (function := function_of(tool)) is tool:
+        return {**tool, **changes}
+    return {**tool, "function": {**function, **changes}}

@@ -21,5 +21,5 @@ def test_a_reply_and_its_stream_are_what_generate_gives(family):
         streamed = "".join(chunk.choices[0].delta.content or "" for chunk in chunks)
         [unlimited] = create(model="tiny", messages=chat, seed=1).choices
     assert (whole.token_ids, whole.steps) == (expected.token_ids, expected.steps)
-    assert streamed == whole.message.content == expected.text
+    assert streamed == (whole.message.content or "") == expected.message["content"]
     assert unlimited.finish_reason in ("stop", "length")

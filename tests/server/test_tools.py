@@ -1,4 +1,4 @@
-"""Reasoning and tool calls: the parsers at every split, and a scripted model behind a server."""
+"""Reasoning and tool calls: a scripted model behind a server."""
 
 import dataclasses
 import itertools
@@ -9,45 +9,9 @@ import numpy as np
 import pytest
 
 import jetjax
-from jetjax.decoding.thought import ThoughtSplitter
 from jetjax.model.tokenizer import with_token_range
-from jetjax.server.tools import CallSplitter
 from tests.helpers import END_OF_TURN, GOLDEN
 from tests.server.harness import ask, running
-
-
-def call(name="f", arguments='{"a": 1}'):
-    return f'<tool_call>\n{{"name": "{name}", "arguments": {arguments}}}\n</tool_call>'
-
-
-TRICKY = '{"a": "</tool_call> \\" <think>"}'
-CASES = [
-    ("possible", "  plain <think> text\n", "", "  plain <think> text\n", []),
-    ("possible", "<thin", "", "<thin", []),
-    ("possible", "\n<think>\na </th b\n</think>\n\nHi ", "a </th b", "Hi ", []),
-    ("possible", "<think>never closed </t", "never closed </t", "", []),
-    ("open", "\nso</think>yes", "so", "yes", []),
-    ("none", "<think>a</think>", "", "<think>a</think>", []),
-    ("open", f"a</think>\nb\n{call()}\n{call('g', '{}')}\n", "a", "b", ['{"a": 1}', "{}"]),
-    ("none", f"{call(arguments=TRICKY)} c", "", "c", [TRICKY]),
-    ("none", f"a {call('unknown')} {call()}", "", f"a {call('unknown')}", ['{"a": 1}']),
-    ("none", f"a\n{call(arguments='{oops')}", "", f"a\n{call(arguments='{oops')}", []),
-    ("none", call().removesuffix("</tool_call>"), "", "", ['{"a": 1}']),
-    ("none", "a <tool_call>\n{", "", "a <tool_call>\n{", []),
-]
-
-
-@pytest.mark.parametrize(("start", "text", "thought", "content", "arguments"), CASES)
-def test_where_the_text_is_cut_changes_nothing(start, text, thought, content, arguments):
-    pairs = ([text[:at], text[at:]] for at in range(len(text) + 1))
-    for pieces in ([text], list(text), *pairs):
-        thoughts, calls, got = ThoughtSplitter(start), CallSplitter(("f", "g")), ["", "", []]
-        for count, piece in enumerate(pieces, 1):
-            own, answer = thoughts.feed(piece, final=count == len(pieces))
-            said, made = calls.feed(answer, finish_reason="stop" if count == len(pieces) else None)
-            got = [got[0] + own, got[1] + said, got[2] + [each.arguments for each in made]]
-        assert got == [thought, content, arguments], pieces
-
 
 # The model writes each of these after the one before it, and then ends its turn.
 SCRIPT = ["Answer:", "<think>", "\nQuestion: why?\n", "</think>", "\n\nSure.", " Question: next"]

@@ -12,6 +12,7 @@ from jetjax.decoding.grammar.matcher import Matcher
 from jetjax.decoding.grammar.vocabulary import Vocabulary
 from jetjax.model.params import Params
 from jetjax.text.codec import Codec
+from jetjax.text.reply_formats import hidden_tokens
 
 if TYPE_CHECKING:
     from jetjax.decoding.grammar.grammar import Grammar
@@ -70,7 +71,7 @@ def compile_for(grammar: "Grammar", params: Params) -> Compiled:
 @functools.lru_cache(maxsize=64)
 def _named_tokens(grammar: "Grammar", codec: Codec) -> frozenset[int]:
     """The ordinary added tokens, such as `<tool_call>`, that a Lark grammar names as tokens."""
-    names = Rules(grammar.text).special_tokens.difference(codec.special_ids)
+    names = Rules(grammar.text).special_tokens.difference(hidden_tokens(codec).values())
     return frozenset(index for index, token in codec.added.items() if token.content in names)
 
 

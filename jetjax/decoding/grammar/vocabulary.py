@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 import llguidance
 
 from jetjax.text.codec import Codec
+from jetjax.text.reply_formats import hidden_tokens
 
 _SPECIAL = b"\xff"  # llguidance's mark for a token that no text matches.
 _SPACE = "\u2581"  # SentencePiece's.
@@ -18,7 +19,8 @@ class Vocabulary:
 
     It has one id more than the model: `end`, which llguidance allows where an output may end.
     Requests differ in their stop ids, so the engine turns that one into theirs. No text matches a
-    special token, or one of the `named` tokens: a grammar gets those only by naming them.
+    special token, or one of the `named` tokens: a grammar gets those only by naming them. The
+    markers of reasoning and of tool calls are text, even where the tokenizer calls them special.
     """
 
     def __init__(
@@ -29,9 +31,8 @@ class Vocabulary:
         spelling = _Spelling(codec, size, mask_id, named)
         self.encode = spelling.encode
         self.native = llguidance.LLTokenizer(llguidance.TokenizerWrapper(spelling))
-        self._shown = [
-            b"" if token in codec.special_names else codec.piece(token) for token in range(size)
-        ]
+        hidden = hidden_tokens(codec)
+        self._shown = [b"" if token in hidden else codec.piece(token) for token in range(size)]
         self._added_by_start: dict[bytes, list[int]] = {}
         for name, token in spelling.added.items():
             for end in range(1, len(piece := name.encode())):
@@ -68,10 +69,11 @@ class _Spelling:
             raise ValueError("a grammar needs a byte-level or SentencePiece tokenizer")
         self._codec = codec
         self.tokens: list[bytes] = []
+        hidden = hidden_tokens(codec)
         for token in range(size):
             if not (piece := codec.piece(token)) or token == mask_id:
                 piece = _SPECIAL + b"unused %d" % token
-            elif token in codec.special_names or token in named:
+            elif token in hidden or token in named:
                 piece = _SPECIAL + piece
             self.tokens.append(piece)
         self.added = {
