@@ -1,7 +1,7 @@
 """`generate` and `stream`: generation with no engine to look after."""
 
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -19,7 +19,9 @@ from jetjax.engine.sizing import Demand, placement_of
 from jetjax.engine.task import Task
 from jetjax.model.params import Params, check_weights
 from jetjax.outputs import Completion, Update
-from jetjax.text.prompts import Prompts
+from jetjax.text.prompts import Prompts, list_prompts
+
+type _Maker = Callable[[int | None], list[Task]]  # Takes the size of the cache, once it is known.
 
 
 class _Kept(NamedTuple):
@@ -50,10 +52,11 @@ def generate(
     not. `release` frees them.
     """
     config = require_config(engine_config, "engine_config")
-    if not (tasks := _tasks(params, prompts, cfg, config)):
+    make = _task_maker(params, prompts, cfg, config)
+    if not (tasks := make(None)):
         return []
     with _lock, _core_for(params, tasks, config) as core:
-        return calls.generate(core, tasks, progress)
+        return calls.generate(core, _fitted(tasks, make, core), progress)
 
 
 def stream(
@@ -70,12 +73,13 @@ def stream(
     """
     every_step = checks.flag("every_step", every_step)
     config = require_config(engine_config, "engine_config")
-    tasks = _tasks(params, prompts, cfg, config)  # Here, so that mistakes do not wait for `next`.
+    make = _task_maker(params, prompts, cfg, config)
+    tasks = make(None)  # Here, so that mistakes do not wait for `next`.
 
     def updates() -> Iterator[Update]:
         if tasks:
             with _core_for(params, tasks, config) as core:
-                yield from calls.stream(core, tasks, every_step)
+                yield from calls.stream(core, _fitted(tasks, make, core), every_step)
 
     return updates()
 
@@ -89,11 +93,21 @@ def release() -> None:
         compiler_for.cache_clear()
 
 
-def _tasks(params: Params, prompts: Prompts, cfg: Configs, config: EngineConfig) -> list[Task]:
+def _task_maker(params: Params, prompts: Prompts, cfg: Configs, config: EngineConfig) -> _Maker:
     check_weights(params)
-    hosts, positions = placement_of(params).spans_hosts, (config.num_pages or 0) * config.page_size
-    arguments = (params, prompts, cfg, config.max_length)
-    return make_tasks(*arguments, across_hosts=hosts, cache_positions=positions)
+    hosts, given = placement_of(params).spans_hosts, (config.num_pages or 0) * config.page_size
+    arguments = (params, list_prompts(prompts), cfg, config.max_length)
+    return lambda positions: make_tasks(
+        *arguments, across_hosts=hosts, warn=not positions, cache_positions=positions or given
+    )
+
+
+def _fitted(tasks: list[Task], make: _Maker, core: EngineCore) -> list[Task]:
+    """Makes the tasks again if memory has limited the cache, where a `max_tokens` of None ends."""
+    if max(task.cache_positions for task in tasks) > core.config.cache_positions:
+        tasks = make(core.config.cache_positions)
+    require_fit(tasks, core.config)
+    return tasks
 
 
 @contextmanager
@@ -103,7 +117,6 @@ def _core_for(params: Params, tasks: Sequence[Task], config: EngineConfig) -> It
         kept = _take_engine(params, tasks, config)
     core = kept.engine.core
     try:
-        require_fit(tasks, core.config)
         yield core
     except BaseException as error:
         if not isinstance(error, GeneratorExit | ValueError):  # The device may have failed.

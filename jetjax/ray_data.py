@@ -7,6 +7,7 @@ import asyncio
 import dataclasses
 import hashlib
 import inspect
+import logging
 import os
 import secrets
 from collections.abc import AsyncIterator, Callable, Mapping
@@ -21,8 +22,10 @@ from jetjax.engine.intake import check_config, make_tasks, require_fit
 from jetjax.engine.outputs import Failure
 from jetjax.engine.task import Task
 from jetjax.extras import require_extra
-from jetjax.jobs.layouts import Layout, as_prompt
+from jetjax.jobs.cells import as_cells
+from jetjax.jobs.layouts import Layout, as_prompt, item_config
 from jetjax.jobs.output import beside_results
+from jetjax.jobs.parquet import arrow_rows, as_python
 from jetjax.model.loading import load
 from jetjax.model.params import Params
 
@@ -44,6 +47,8 @@ RESULTS = pyarrow.schema(
     }
 )
 _BLOCKS_AT_ONCE = 2  # In an actor, so that the next fills the engine as one drains.
+
+logger = logging.getLogger("jetjax")
 
 type Model = str | os.PathLike[str] | Callable[[], Params]
 
@@ -94,8 +99,9 @@ class Generator:
         id_column: str | None = None,
         raw: bool = False,
     ) -> None:
-        self._config, self._id_column, self._raw = _seeded(cfg), id_column, checks.flag("raw", raw)
-        self._layout = Layout(prompt_field, prompt_template, ("prompt_field", "prompt_template"))
+        self._config, self._id_column = _seeded(cfg), id_column
+        names = ("prompt_field", "prompt_template")
+        self._layout = Layout(prompt_field, prompt_template, names, raw=checks.flag("raw", raw))
         self._params = model() if callable(model) else load(model)
         self.engine = Engine(self._params, engine_config)
         check_config(self._params, self._config)  # Settings that would fail every row.
@@ -109,14 +115,14 @@ class Generator:
         if isinstance(batch, Mapping):
             batch = {k: list(v) if getattr(v, "ndim", 1) > 1 else v for k, v in batch.items()}
         table = pyarrow.table(batch)
-        layout = self._layout.for_columns(table.column_names)
+        self._layout.require_columns(table.column_names)
         if self._id_column is not None:
             checks.one_of("id_column", self._id_column, table.column_names)
         results: list[dict[str, Any]] = [{}] * len(table)
         tasks = []
-        for index, row in enumerate(table.to_pylist()):
+        for index, row in enumerate(arrow_rows(table)):
             try:
-                tasks.append(self._task(layout, row, index))
+                tasks.append(self._task(as_python(row), index))
             except ValueError as error:
                 results[index] = _failed(index, error)
         for result in calls.as_completed(self.engine.core, tasks, max(len(tasks), 1)):
@@ -128,16 +134,25 @@ class Generator:
         names = [*beside_results(table.column_names, RESULTS.names), *RESULTS.names]
         return pyarrow.table([*table.columns, *added.columns], names)
 
-    def _task(self, layout: Layout, row: dict[str, Any], index: int) -> Task:
-        reading = layout.read(row)
+    def _task(self, row: dict[str, Any], index: int) -> Task:
+        reading = self._layout.read(as_cells(row))
+        for note in reading.notes:
+            logger.warning("%s", note)
         key = reading.prompt if self._id_column is None else row[self._id_column]
         if not isinstance(key, int):
             key = int.from_bytes(hashlib.sha256(repr(key).encode()).digest()[:8])
         settings = {"seed": seed_for_prompt(self._config.seed or 0, key), **reading.settings}
-        config = _seeded(dataclasses.replace(self._config, **settings))
-        prompt = as_prompt(self._params, reading.prompt, raw=self._raw or reading.raw)
+        config = _seeded(item_config(self._config, settings, reading.tools))
         limits = self.engine.core.config
-        [task] = make_tasks(self._params, [prompt], [config], limits.max_length, index, warn=False)
+        [task] = make_tasks(
+            self._params,
+            [as_prompt(self._params, reading.prompt, raw=reading.raw)],
+            [config],
+            limits.max_length,
+            index,
+            warn=False,
+            cache_positions=limits.cache_positions,
+        )
         require_fit([task], limits)
         return task
 

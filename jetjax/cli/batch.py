@@ -61,7 +61,7 @@ def run(
         closing(_read_prompts(arguments, config)) as prompts,
         closing(Output(path, prompts.samples)) as output,
     ):
-        job = Job(prompts, output, config, _settings(arguments, config), limits, arguments.raw)
+        job = Job(prompts, output, config, _settings(arguments, config), limits)
         try:
             added = job.run(lambda: options.load(arguments))
         except KeyboardInterrupt:
@@ -75,7 +75,8 @@ def run(
 
 
 def _read_prompts(arguments: argparse.Namespace, config: jetjax.GenerationConfig) -> PromptFile:
-    layout, shard = Layout(arguments.prompt_field, arguments.prompt_template), _shard(arguments)
+    layout = Layout(arguments.prompt_field, arguments.prompt_template, raw=arguments.raw)
+    shard = _shard(arguments)
     if (name := arguments.input) is None:
         given = ((f"line {number}", text) for number, text in enumerate(arguments.prompts, 1))
         return PromptFile("the prompts,", given, config, layout, shard)

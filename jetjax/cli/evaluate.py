@@ -26,8 +26,9 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         flags = dict.fromkeys((f"--{name}", f"--{name.replace('-', '_')}"))
         group.add_argument(*flags, help=help, **more)  # type: ignore[arg-type]
 
-    add("tasks", "names, patterns or YAML files", nargs="+", required=True, metavar="TASK")
-    add("include-path", "a folder with tasks of your own", metavar="FOLDER")
+    several = {"nargs": "+", "action": "extend"}
+    add("tasks", "names, patterns or YAML files", required=True, metavar="TASK", **several)
+    add("include-path", "a folder with tasks of your own", action=options.Once, metavar="FOLDER")
     add("limit", "documents of each task, or below 1 their share", type=float, metavar="N")
     add("num-fewshot", "examples in each prompt (default: the task's)", type=int, metavar="N")
     add("apply-chat-template", "as an instruction-tuned model needs", action="store_true")

@@ -57,6 +57,16 @@ _SETTINGS = (*_NUMBERS, *_SWITCHES, "sampler", "cache", "speculation", "stop")
 _LIMITS = [field.name for field in dataclasses.fields(jetjax.EngineConfig)]
 
 
+class Once(argparse.Action):
+    """Stores a flag that users may expect to add up. argparse would keep only its last value."""
+
+    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: Any = None) -> None:
+        if (first := getattr(namespace, self.dest)) not in (None, values):
+            problem = f"only one can be used, and got {first!r:.60} and {values!r:.60}"
+            raise argparse.ArgumentError(self, problem)
+        setattr(namespace, self.dest, values)
+
+
 def add_mesh(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("mesh")
     for way in _MESH_WAYS:
@@ -72,7 +82,9 @@ def mesh(arguments: argparse.Namespace) -> Mesh | None:
 def add_model(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("model")
     group.add_argument("--model", help="a hub id or a folder (default: demo, a built-in toy)")
-    group.add_argument("--adapter", help="a PEFT adapter to merge in: a hub id or a folder")
+    group.add_argument(
+        "--adapter", action=Once, help="a PEFT adapter to merge in: a hub id or a folder"
+    )
     group.add_argument("--dtype", choices=DTYPES)
     group.add_argument("--quantize", choices=("fp8",), help="round the layers' weights")
     group.add_argument(
@@ -132,7 +144,7 @@ def add_sampling(parser: argparse.ArgumentParser, *, for_tasks: bool = False) ->
         help="keep special tokens in the text",
     )
     for name, example in _AS_JSON.items():
-        group.add_argument(f"--{name.replace('_', '-')}", metavar="JSON", help=example)
+        group.add_argument(f"--{name.replace('_', '-')}", action=Once, metavar="JSON", help=example)
 
     group = parser.add_argument_group("grammar")
     kinds = group.add_mutually_exclusive_group()

@@ -17,7 +17,7 @@ from jetjax.engine.sizing import Demand
 from jetjax.engine.task import Task
 from jetjax.engine.warnings import warn_of_masks, warn_past_trained_context
 from jetjax.jobs.fingerprint import fingerprint
-from jetjax.jobs.layouts import as_prompt
+from jetjax.jobs.layouts import as_prompt, item_config
 from jetjax.jobs.output import FORMAT_VERSION, Output, Stamp
 from jetjax.jobs.prompts import Entry, PromptFile
 from jetjax.model.params import Params
@@ -35,7 +35,7 @@ class Job:
     config: GenerationConfig  # An entry's own settings replace its fields.
     settings: dict[str, Any]  # For the stamp, without the seed and the dtype.
     engine: EngineConfig
-    raw: bool  # Text does not go through the chat template.
+    cache_positions: int | None = None  # Set if the cache is what ends a `max_tokens` of None.
 
     def run(self, load: Callable[[], Params]) -> int:
         """Returns how many completions it added. `load` is called once the files are in order."""
@@ -51,6 +51,9 @@ class Job:
         entry, longest = self._check(params, stamp.seed)
         lengths = [longest.cache_positions] * sum(self.prompts.samples)
         with Engine(params, self.engine, demand=Demand.of(params, self.engine, lengths)) as engine:
+            if longest.cache_positions > engine.core.config.cache_positions:
+                self.cache_positions = engine.core.config.cache_positions
+                entry, longest = self._check(params, stamp.seed, warn=False)
             try:
                 require_fit([longest], engine.core.config)
             except ValueError as error:
@@ -68,10 +71,11 @@ class Job:
             return
         old = stamp.settings | {"seed": stamp.seed}
         late = {"seed": self.config.seed, "dtype": dtype}
-        new = self.settings | {key: old.get(key) if v is None else v for key, v in late.items()}
+        new = {key: old[key] for key in late.keys() & old.keys()} | self.settings
+        new |= {key: value for key, value in late.items() if value is not None}
         for name in sorted(old.keys() | new.keys()):
-            if old.get(name) != new.get(name):
-                was, now = (each.get(name, "the default") for each in (old, new))
+            was, now = (each.get(name, "the default") for each in (old, new))
+            if was != now:
                 raise ValueError(
                     f"{self.output.path} was made with other settings: {name} was {was}, and is "
                     f"now {now}. Restore that to continue, or choose a new --output"
@@ -101,11 +105,17 @@ class Job:
     def _task(self, params: Params, entry: Entry, seed: int) -> Task:
         """The task for an entry, seeded as `generate` would seed the same list of prompts."""
         settings = {"seed": seed_for_prompt(seed, entry.index), **entry.settings}
-        prompt = as_prompt(params, entry.prompt, raw=self.raw or entry.raw)
-        length = self.engine.max_length
+        prompt = as_prompt(params, entry.prompt, raw=entry.raw)
         try:
-            config = dataclasses.replace(self.config, **settings)
-            [task] = make_tasks(params, [prompt], [config], length, entry.index, warn=False)
+            [task] = make_tasks(
+                params,
+                [prompt],
+                [item_config(self.config, settings, entry.tools)],
+                self.engine.max_length,
+                entry.index,
+                warn=False,
+                cache_positions=self.cache_positions,
+            )
         except ValueError as error:
             raise ValueError(self._blame(entry, error)) from None
         return task
@@ -116,18 +126,19 @@ class Job:
         own = always or mentions or entry.settings
         return f"{self.prompts.name} {entry.place}: {message}" if own else message
 
-    def _check(self, params: Params, seed: int) -> tuple[Entry, Task]:
+    def _check(self, params: Params, seed: int, *, warn: bool = True) -> tuple[Entry, Task]:
         """Finds what only the model can object to, now and not hours in. Returns the longest."""
         bar = progress_bar(None, iterable=self.prompts, desc="Checking", leave=False)
 
         def pairs() -> Iterator[tuple[Entry, Task]]:
-            warned = False
+            warned = not warn
             for entry in bar:
                 yield entry, (task := self._task(params, entry, seed))
                 warned = warned or warn_of_masks(task)
 
         entry, longest = max(pairs(), key=lambda pair: pair[1].cache_positions)
-        warn_past_trained_context(params, [longest])
+        if warn:
+            warn_past_trained_context(params, [longest])
         return entry, longest
 
     def _generate(self, engine: Engine, params: Params, stamp: Stamp) -> None:

@@ -1,35 +1,17 @@
 """A job's prompts: checked as far as can be without the model, and then kept on disk."""
 
 import contextlib
-import dataclasses
-import difflib
 import hashlib
 import json
 import logging
 import tempfile
 from array import array
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from jetjax import checks
 from jetjax.config import GenerationConfig
-from jetjax.jobs.layouts import SETTINGS, Layout
-
-# What other engines' files say, and what does that here. A dataset's columns have such names too.
-_FOREIGN_KEYS = {
-    key: advice
-    for advice, keys in {
-        "Put it in 'messages'": ("system", "system_prompt"),
-        "Put it in 'chat_template_kwargs'": ("tools", "enable_thinking"),
-        "The setting is 'grammar'": ("regex", "json_schema", "response_format", "guided_json"),
-        "The setting is 'max_tokens'": ("max_completion_tokens", "max_output_tokens", "gen_length"),
-        "The setting is 'stop_token_ids'": ("stop_words",),
-        "The setting is 'sampler'": ("remasking_strategy", "remasking"),
-        "Each setting is a key of its own": ("sampling_params", "generation_config"),
-    }.items()
-    for key in keys
-}
-_MOST_NAMES_JUDGED = 1000
+from jetjax.jobs.layouts import Layout, item_config
 
 logger = logging.getLogger("jetjax")
 
@@ -43,6 +25,7 @@ class Entry(NamedTuple):
     prompt: Any
     settings: Mapping[str, Any]
     raw: bool
+    tools: Sequence[Any]
 
 
 class Shard(NamedTuple):
@@ -67,7 +50,6 @@ class PromptFile:
         self.samples = array("Q")  # The `n` of each entry, or 0 if it is another shard's.
         self._layout = layout or Layout()
         self._copy = tempfile.TemporaryFile("w+", encoding="ascii")  # noqa: SIM115
-        self._judged = {"prompt", "messages", *SETTINGS, *self._layout.names}
         digest = hashlib.sha256()  # Of the values, so that saving the file again changes nothing.
         try:
             for place, item in items:
@@ -115,23 +97,10 @@ class PromptFile:
         try:
             if not isinstance(fields, dict):
                 raise ValueError(f"expected an object or a string, not {json.dumps(fields):.60}")
-            prompt, settings, raw, notes = self._layout.read(fields)
-            config = dataclasses.replace(base, **settings) if settings else base
-            samples = checks.whole_number("n", config.n, 1, 2**20)
+            prompt, settings, raw, tools, notes, _ = self._layout.read(fields)
+            samples = checks.whole_number("n", item_config(base, settings, tools).n, 1, 2**20)
         except ValueError as error:
             raise ValueError(f"{place}: {error}") from None
-        for warning in (*self._near_misses(fields), *filter(self._is_new, notes)):
-            logger.warning("%s %s: %s", self.name, place, warning)
-        return Entry(len(self.samples), place, fields, prompt, settings, raw), samples
-
-    def _near_misses(self, fields: dict[str, Any]) -> Iterator[str]:
-        """What runs, but is unlikely to be meant, such as a misspelt setting."""
-        for key in filter(self._is_new, fields):
-            near = difflib.get_close_matches(key.lower(), SETTINGS, 1, 0.82)
-            if advice := _FOREIGN_KEYS.get(key.lower(), near and f"The setting is {near[0]!r}"):
-                yield f"{key!r} is only copied to the output. {advice}"
-
-    def _is_new(self, name: str) -> bool:
-        if new := name not in self._judged and len(self._judged) < _MOST_NAMES_JUDGED:
-            self._judged.add(name)
-        return new
+        for note in notes:
+            logger.warning("%s %s: %s", self.name, place, note)
+        return Entry(len(self.samples), place, fields, prompt, settings, raw, tools), samples

@@ -10,8 +10,9 @@ import statistics
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any, NamedTuple
 
+from jetjax.jobs.cells import as_cells
 from jetjax.jobs.json_items import DECODER
-from jetjax.jobs.layouts import CHAT_FIELDS, SETTINGS
+from jetjax.jobs.layouts import CHAT_FIELDS, PROMPT_FIELDS, SETTINGS
 
 _DELIMITERS = ",;\t|"
 _ROWS_JUDGED = 50
@@ -50,7 +51,7 @@ def find_header(start: str, prompt_fields: Collection[str]) -> Header:
 
 def read_table(lines: Iterable[str], header: Header, name: str) -> Iterator[tuple[str, Any]]:
     """Each row that is not blank, as a dict."""
-    rows = _rows(lines, header)
+    rows = _rows(lines, header, name)
     for place, cells in itertools.islice(rows, header.rows_above):
         message = "%s %s is above the header, and is skipped: %.60r"
         logger.warning(message, name, place, " ".join(cells).strip())
@@ -60,9 +61,14 @@ def read_table(lines: Iterable[str], header: Header, name: str) -> Iterator[tupl
     if repeated := [each for each in names if names.count(each) > 1]:
         raise ValueError(f"{place}: two columns are called {repeated[0]!r:.60}. Rename one")
     width, warned = max((n for n, cell in enumerate(given, 1) if cell), default=0), False
+    # Joined files repeat their header. But a list of words, under "word", may well have that word.
+    is_joined = width > 1 or "".join(given).lower() in PROMPT_FIELDS
     for place, cells in rows:
-        if [cell.strip() for cell in cells] == given:  # Files were joined end to end.
-            continue
+        if [cell.strip() for cell in cells] == given:
+            action = "skipped" if is_joined else "read as a row"
+            logger.warning("%s %s repeats the header, and is %s", name, place, action)
+            if is_joined:
+                continue
         if any(cell.strip() for cell in cells[width:]):
             raise ValueError(
                 f"{place}: the row has {len(cells)} cells, and the header {width}. Name every "
@@ -73,15 +79,28 @@ def read_table(lines: Iterable[str], header: Header, name: str) -> Iterator[tupl
             message = "%s %s has %d of the header's %d cells. Such rows are filled with empty ones"
             logger.warning(message, name, place, len(cells), width)
         row = zip(names[:width], given, itertools.chain(cells, itertools.repeat("")), strict=False)
-        yield place, {key: _value(key, cell) for key, named, cell in row if named or cell}
+        yield place, as_cells({key: _value(key, cell) for key, named, cell in row if named or cell})
 
 
-def _rows(lines: Iterable[str], header: Header) -> Iterator[tuple[str, list[str]]]:
+def _rows(lines: Iterable[str], header: Header, name: str) -> Iterator[tuple[str, list[str]]]:
     spaced = any(cell.startswith(" ") for cell in header.cells[1:])
+    lines, copies = itertools.tee(lines)
     reader = csv.reader(lines, delimiter=header.delimiter, skipinitialspace=spaced, strict=True)
     first = 1
     try:
         for cells in reader:
+            if _look_like_rows(list(itertools.islice(copies, reader.line_num + 1 - first)), header):
+                problem = (
+                    f"line {first}: quotes join the lines up to {reader.line_num} into one row, "
+                    "though each line looks like a row"
+                )
+                # Many programs write TSV without quoting, but they all quote CSV.
+                if header.delimiter == "\t":
+                    raise ValueError(
+                        f"{problem}. If a quote is part of the text, double it and put quotes "
+                        "around its cell. If the cell does span lines, save the table as CSV"
+                    )
+                logger.warning("%s %s", name, problem)
             if _filled(cells):
                 yield f"line {first}", cells
             first = reader.line_num + 1
@@ -90,6 +109,23 @@ def _rows(lines: Iterable[str], header: Header) -> Iterator[tuple[str, list[str]
             f"line {first}: a cell's quotes do not pair up ({error}). Put quotes around the "
             "whole cell, and double those inside it"
         ) from None
+
+
+def _look_like_rows(lines: list[str], header: Header) -> bool:
+    """Whether the lines of one row could each be a row, had two stray quotes not joined them."""
+    first, *later = [line.split(header.delimiter) for line in lines if line.strip()] or [[]]
+    if not later or not header.has_columns:
+        return False
+
+    def resembles_first(cells: list[str]) -> bool:
+        if header.delimiter != "\t" and any(cell.startswith(" ") for cell in cells):
+            return False  # A sentence has a space after its comma.
+        indented = first[0] and not cells[0]
+        pairs = zip(first, cells, strict=False)
+        lacks_number = any(a.strip().isdecimal() and b.strip().isalpha() for a, b in pairs)
+        return 1 < len(cells) <= header.width and not indented and not lacks_number
+
+    return len(first) == header.width and all(map(resembles_first, later))
 
 
 def _guess(start: str, delimiter: str, prompt_fields: Collection[str]) -> Header:

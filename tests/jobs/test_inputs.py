@@ -143,6 +143,34 @@ def test_parquet_gives_what_json_would():
         assert entry.fields == {"messages": chat, "day": "2024-03-01", "gap": None, "raw": "x"}
 
 
+def test_a_timestamp_out_of_range_is_named_by_its_row_and_column():
+    import pyarrow.parquet
+
+    times = pyarrow.array([0, 2**60], pyarrow.timestamp("ms"))
+    pyarrow.parquet.write_table(
+        pyarrow.table({"prompt": ["a", "b"], "at": times}), file := io.BytesIO()
+    )
+    with pytest.raises(ValueError, match=r"row 2: column 'at' holds a timestamp\[ms\]"):
+        read(file.getvalue())
+
+
+@pytest.mark.parametrize(
+    ("table", "prompts", "warning"),
+    [
+        ("word\napple\nword\nzebra\n", ["apple", "word", "zebra"], "line 3 repeats the header"),
+        ("word,id\na,1\nword,id\nb,2\n", ["a", "b"], "line 3 repeats the header, and is skipped"),
+        ('id,word\n1,"Go\n2,15"\n', ["Go\n2,15"], "line 2: quotes join the lines up to 3"),
+        ('id,word\n1,"Dear Bo\nHi, you"\n', ["Dear Bo\nHi, you"], None),
+        ('id\tword\n1\t"def f():\n\treturn 1"\n', ["def f():\n\treturn 1"], None),
+        ('id\tword\n1\t"Sum:\nAda\t3"\n2\t"a\nb"\n', ["Sum:\nAda\t3", "a\nb"], None),
+    ],
+)
+def test_no_row_of_a_table_is_lost_in_silence(caplog, table, prompts, warning):
+    items = formats.read_items(io.BufferedReader(io.BytesIO(table.encode())), "a.csv", None)
+    assert [row["word"] for _, row in items] == prompts
+    assert warning in caplog.text if warning else not caplog.text
+
+
 def test_an_array_of_conversations_or_of_token_ids_needs_no_suffix():
     for prompts in ([[{"role": "user", "content": "a"}]] * 2, [[1, 2], [3]]):
         assert [entry.prompt for entry in read(json.dumps(prompts).encode())[0]] == prompts
@@ -186,7 +214,7 @@ GOOD = b'{"prompt": "fine"}\n\n'
         ("a.jsonl", GOOD + b'{"prompt": "cut\n' + GOOD, "line 3: this is not one whole JSON"),
         ("a.jsonl", GOOD + b"{'prompt': 'python'}", "line 3: this is not one whole JSON"),
         ("a.jsonl", GOOD + b"[" * 100_000, "line 3: this is not one whole JSON"),
-        ("a.jsonl", GOOD + b'{"question": "x"}', 'line 3: it needs a "prompt" or "messages"'),
+        ("a.jsonl", GOOD + b'{"query": "x"}', 'line 3: it needs a "prompt" or "messages"'),
         ("a.jsonl", GOOD + b'{"prompt": "x", "messages": []}', "line 3: it has both"),
         ("a.jsonl", GOOD + b'{"prompt": ""}', "line 3: prompt is empty"),
         ("a.jsonl", GOOD + b'{"prompt": 7}', "line 3: prompt must be a string"),
@@ -222,6 +250,17 @@ GOOD = b'{"prompt": "fine"}\n\n'
         ("a.csv", b"id,kind,body\n1,question,hi\n", "are id, kind, body. Name one with --prompt-f"),
         ("a", b"Name,Text\nAda,hi\nBo,ho\n", "The fields are Name, Text."),
         ("a.csv", b"question,choices\nhi,a\n", "it is not clear which field is the prompt"),
+        ("a.jsonl", GOOD + b'{"question": "x", "context": "y"}', "line 3: it is not clear which"),
+        ("a.jsonl", GOOD + b'{"instruction": "x", "Options": [1]}', "'Options' is beside 'instr"),
+        ("a.csv", b"question,choice_1\nhi,\nho,a\n", "line 3: it is not clear which field"),
+        ("a.jsonl", b'{"question": "x", "history": "y"}', "history must be pairs of a question"),
+        ("a.jsonl", b'{"messages": [{"from": "function_call", "value": "f()"}]}', 'with a "name"'),
+        ("a.csv", b"prompt\n[1 2 3]\n", "line 2: prompt could be token ids or text"),
+        ("a.csv", b"prompt\n['a' 'b']\n", "line 2: each of prompt must be a whole number or a"),
+        ("a.csv", b"messages\n[{'role': 'user'} ... {'role': 'user'}]", "is a damaged list of m"),
+        ("a.csv", b"Conversations\n[{'from': 'hum", "Conversations is a damaged list"),
+        ("a.tsv", b'id\tprompt\n1\t"Go\n2\tWhy?\n3\t15"\n4\tlast', "line 2: quotes join the l"),
+        ("a.tsv", b'prompt\tnote\n"Go\ta\n\nWhy?\t15"\n', "join the lines up to 4 into one row"),
         ("a.csv", b"prompt,id\n", "holds no prompts"),
         ("a.csv", b"", "holds no prompts"),
         ("a.txt", b"\n \n", "holds no prompts"),

@@ -359,6 +359,26 @@ def test_what_only_the_model_can_object_to_is_named_before_any_work(job, capsys)
     assert job.results() == []
 
 
+def test_without_max_tokens_it_runs_to_the_end_of_a_small_cache(job):
+    job.write([{"prompt": ids(4)}, {"prompt": ids(8)}])
+    flags = ["--engine", "page_size=16", "--engine", "num_pages=2", "--max-tokens", "none"]
+    assert job.run(*flags) == 0
+    assert [len(row["token_ids"]) for row in job.rows()] == [25, 21]
+
+
+def test_no_limit_on_tokens_is_another_setting_than_the_default_limit(job, capsys):
+    assert job.run("--max-tokens", "256") == 0
+    assert job.run("--max-tokens", "none") == 1
+    assert "max_tokens was the default, and is now None" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("flag", ["--adapter", "--logit-bias", "--chat-template-kwargs"])
+def test_a_second_value_of_a_flag_does_not_replace_the_first(job, capsys, flag):
+    with pytest.raises(SystemExit):
+        job.run(flag, "one", flag, "two")
+    assert f"{flag}: only one can be used" in capsys.readouterr().err
+
+
 def test_a_prompt_that_fails_does_not_stop_the_rest(job, sdar, monkeypatch, capsys, caplog):
     weights = {**sdar.weights, "embedding": sdar.weights["embedding"].at[VOCAB - 1].set(np.nan)}
     broken = dataclasses.replace(sdar, weights=weights)

@@ -50,6 +50,16 @@ def test_a_row_that_fails_gets_an_error_and_the_same_columns(sdar):
     assert good.schema.field("error").type == "string"
 
 
+def test_each_row_has_its_own_layout_and_may_run_to_the_end_of_the_cache(sdar):
+    from jetjax.ray_data import Generator
+
+    limits = dataclasses.replace(LIMITS, num_pages=2)
+    actor = Generator(lambda: sdar, config(max_tokens=None), engine_config=limits, raw=True)
+    rows = actor.complete({"question": ["QWER", "a"], "context": [None, "TEXT"]}).to_pylist()
+    assert (len(rows[0]["token_ids"]), rows[0]["error"]) == (25, None)
+    assert "'context' is beside 'question'" in rows[1]["error"]
+
+
 def test_what_would_fail_every_row_is_raised(sdar):
     with pytest.raises(ValueError, match="n cannot be 2"):
         generator(sdar, config(n=2))
