@@ -16,6 +16,7 @@ from jetjax import checks
 from jetjax.compilations import releasable
 from jetjax.jax_settings import own_settings
 from jetjax.model.checkpoint import files
+from jetjax.model.checkpoint.adapters import write_model_config
 from jetjax.model.checkpoint.safetensors import write_tensors
 from jetjax.model.checkpoint.tensors import Source, sources
 from jetjax.model.config import ModelConfig
@@ -106,7 +107,10 @@ def merge(params: Params, adapter: Adapter) -> Params:
 
 
 def export(adapter: Adapter, path: str | os.PathLike[str], *, base: str | None = None) -> None:
-    """Writes a PEFT folder, which must be new. `base` is the hub id or folder that it is for."""
+    """Writes a PEFT folder, which must be new. `base` is the hub id or folder that it is for.
+
+    The folder also records the model's config, so `load` restores overrides such as `attention`.
+    """
     _check_adapter(adapter)
     folder, tensors, targets = files.empty_destination(path), dict[str, np.ndarray](), []
     for matrix, module in _modules(adapter.config):
@@ -117,15 +121,15 @@ def export(adapter: Adapter, path: str | os.PathLike[str], *, base: str | None =
             parts = {"lora_A.weight": a, "lora_B.weight": b}
             if matrix.name == "embedding":  # PEFT has it transposed.
                 parts = {"lora_embedding_A": b.T, "lora_embedding_B": a.T}
-            tensors |= {
-                f"base_model.model.{name}.{key}": part.copy() for key, part in parts.items()
-            }
-        targets += module
+            for copy in adapter.config.family.names.copies_of(name):
+                tensors |= {f"base_model.model.{copy}.{key}": p.copy() for key, p in parts.items()}
+                targets.append(copy)
     settings = {"peft_type": "LORA", "r": adapter.rank, "lora_alpha": adapter.alpha}
     settings |= {"target_modules": targets, "base_model_name_or_path": base and os.fspath(base)}
     settings["task_type"] = "CAUSAL_LM" if adapter.config.causal else None
     with files.staged(folder) as staging:
         files.write_json(config_file := staging / files.ADAPTER_CONFIG, settings)
+        write_model_config(staging, adapter.config)
         write_tensors(staging / "adapter_model.safetensors", tensors, like=config_file)
 
 

@@ -1,10 +1,12 @@
 import json
+import shutil
 
 import jax
 import numpy as np
 import optax
 import pytest
 from flax import serialization
+from safetensors.numpy import load_file, save_file
 
 import jetjax
 from jetjax import lora
@@ -24,6 +26,9 @@ def trained(adapter):
         ("sdar_moe", r".*layers\.1\..*(up|down|k)_proj"),
         ("llada", ["q_proj", "ff_proj", "ff_out"]),
         ("llada2", "all-linear"),
+        ("checkpoints/moe_fused", "all-linear"),
+        ("diffusion_gemma", "all-linear"),
+        ("diffusion_gemma", r".*self_conditioning.*|.*\.q_proj"),
     ],
 )
 def test_merging_equals_loading_the_export(family, targets, tmp_path):
@@ -39,6 +44,49 @@ def test_merging_equals_loading_the_export(family, targets, tmp_path):
     assert json.loads((tmp_path / "adapter_config.json").read_text())["lora_alpha"] == 5
     with pytest.raises(ValueError, match="not empty"):
         lora.export(adapter, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("family", "overrides"),
+    [
+        ("checkpoints/base", {"attention": "block_causal", "block_length": 8, "mask_token_id": 7}),
+        ("checkpoints/qwen2", {"attention": "full", "shifted": True, "mask_token_id": 7}),
+        ("sdar", {"block_length": 16, "rope_scaling": {"type": "yarn", "factor": 2}}),
+        ("sdar", {"model_type": "qwen3", "block_length": 1}),
+        ("llada", {"model_type": "dllm_var"}),
+    ],
+)
+def test_an_export_loads_as_the_model_that_it_was_trained_on(family, overrides, tmp_path):
+    params = jetjax.load(base := GOLDEN / family, **overrides)
+    lora.export(lora.init(params, 1, targets=["q_proj"]), tmp_path, base=str(base))
+    assert jetjax.load(tmp_path).config == params.config != golden_model(family).config
+    assert jetjax.load(base, adapter=tmp_path).config == params.config
+    assert jetjax.load(tmp_path, attention="causal", shifted=True).config.causal
+
+
+def test_the_first_format_of_an_adapters_record_is_still_read(tmp_path):
+    adapter = shutil.copytree(GOLDEN / "checkpoints/lora", tmp_path / "adapter")
+    shutil.copy(GOLDEN.parent / "formats/adapter-1.json", adapter / "jetjax_adapter.json")
+    model = jetjax.load(GOLDEN / "checkpoints/base", adapter=adapter).config
+    assert (model.attention, model.block_length, model.mask_token_id) == ("block_causal", 8, 7)
+
+
+@pytest.mark.parametrize(
+    ("edit", "words"),
+    [
+        (lambda name, value: None if ".encoder." in name else value, "but not model.encoder"),
+        (lambda name, value: None if ".decoder." in name else value, "but not model.decoder"),
+        (lambda name, value: value + (".encoder." in name), "differently from .* TRL's recipe"),
+    ],
+)
+def test_an_adapter_that_treats_gemmas_encoder_and_decoder_apart_is_refused(edit, words, tmp_path):
+    fresh = lora.init(golden_model("diffusion_gemma"), 1, targets=["o_proj"])
+    lora.export(fresh, tmp_path, base=str(GOLDEN / "diffusion_gemma"))
+    file = tmp_path / "adapter_model.safetensors"
+    edited = {name: edit(name, value) for name, value in load_file(file).items()}
+    save_file({name: value for name, value in edited.items() if value is not None}, file)
+    with pytest.raises(ValueError, match=words):
+        jetjax.load(tmp_path)
 
 
 def test_a_step_moves_only_the_adapter_and_an_engine_takes_the_result(sdar):

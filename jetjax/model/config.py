@@ -2,7 +2,8 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping
+import re
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,10 @@ _SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers")
 _READINGS = ("attention", "shifted")
 _NO_EXPERTS = {"num_experts": (0,), "num_local_experts": (0,)}
 _ALIASES = {"block_size": "block_length", "num_local_experts": "num_experts"}
+_ROPE_SECTIONS = ("rope_parameters", "rope_scaling")
+_AUTO_CLASSES = ("AutoModel", "AutoModelForCausalLM", "AutoModelForMaskedLM")
+# A class's name is its network's, with an ending for the head. torch's FSDP adds a prefix.
+_CLASS_AFFIXES = re.compile(r"^FSDP|(ForCausalLM|ForBlockDiffusion|LMHeadModel|ModelLM|Model)$")
 _COMMON_KEYS = {
     *_SIZES,
     *_NO_EXPERTS,
@@ -98,7 +103,9 @@ class ModelConfig:
         """
         family = _family_of(config)
         config = {k: v for k, v in _with_our_keys(config, family).items() if v is not None}
+        _refuse_unknown_class(config, family)
         _refuse_unsupported(config, family)
+        _require_one_rope(config)
         config = {**family.names.defaults, **config, **family.names.fixed_values}
         if "partial_rotary_factor" not in family.names.defaults:
             config.pop("partial_rotary_factor", None)
@@ -237,7 +244,19 @@ def with_overrides(config: Mapping[str, Any], overrides: Mapping[str, Any]) -> d
             f"choose from {', '.join(sorted(keys_read(family)))}"
         )
     overrides = {_ALIASES.get(key, key): v for key, v in _with_our_keys(overrides, family).items()}
-    return with_rope_overrides(_with_our_keys(config, family), overrides)
+    values = _with_our_keys(config, family)
+    if "model_type" in overrides:  # The user has said which model it is.
+        values = without_class(values)
+    if any(name == "rope_theta" for _, name, _ in _rope_settings(overrides)):
+        for key in (key for key in _ROPE_SECTIONS if isinstance(values.get(key), Mapping)):
+            values[key] = {name: v for name, v in values[key].items() if name != "rope_theta"}
+    else:  # A new scaling keeps the config's theta, so there must be only one.
+        _require_one_rope(values, only="rope_theta")
+    return with_rope_overrides(values, overrides)
+
+
+def without_class(config: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in config.items() if key not in ("architectures", "auto_map")}
 
 
 def as_ids(value: Any) -> tuple[int, ...]:
@@ -277,6 +296,52 @@ def _with_our_keys(config: Mapping[str, Any], family: Family) -> dict[str, Any]:
         if (value := values.pop(theirs, None)) is not None:
             values[ours] = value
     return values
+
+
+def _refuse_unknown_class(config: Mapping[str, Any], family: Family) -> None:
+    """Refuses a model that borrows a `model_type`, as Stable-DiffCoder borrows Llama's.
+
+    A diffusion model may keep the class of the model that it was tuned from.
+    """
+    if "attention" in config:  # It says how the network is used.
+        return
+    auto_map = config.get("auto_map")
+    coded = map(auto_map.get, _AUTO_CLASSES) if isinstance(auto_map, Mapping) else ()
+    known = {
+        _CLASS_AFFIXES.sub("", other.architecture).lower()
+        for other in FAMILIES.values()
+        if other.attention == "causal" or family.attention != "causal"
+    }
+    for path in filter(None, (*checks.several(config.get("architectures")), *coded)):
+        if _CLASS_AFFIXES.sub("", name := str(path).rpartition(".")[2]).lower() not in known:
+            raise ValueError(
+                f"the class {name}, in the config's architectures or auto_map, is not supported "
+                f"with model_type {config['model_type']!r}, and may be decoded differently. If it "
+                f"has the same network, set attention to one of {', '.join(ATTENTIONS)} in "
+                "config.json or jetjax.load"
+            )
+
+
+def _rope_settings(config: Mapping[str, Any]) -> Iterator[tuple[str, str, Any]]:
+    """Yields the place, name and value of each RoPE setting. A config has three places for them."""
+    sections = {"at the top level": {"rope_theta": config.get("rope_theta")}}
+    sections |= {f"in {key}": config.get(key, {}) for key in _ROPE_SECTIONS}
+    for place, section in sections.items():
+        for name, value in section.items() if isinstance(section, Mapping) else ():
+            if value is not None and value != "default":
+                yield place, "rope_type" if name == "type" else name, value
+
+
+def _require_one_rope(config: Mapping[str, Any], only: str | None = None) -> None:
+    """Refuses two values of one setting, since transformers 4 and 5 choose differently."""
+    first: dict[str, tuple[str, Any]] = {}
+    for place, name, value in _rope_settings(config):
+        other_place, other = first.setdefault(name, (place, value))
+        if other != value and only in (None, name):
+            raise ValueError(
+                f"the model's config has two values of {name}: {other!r} {other_place} and "
+                f"{value!r} {place}. Remove one, or pass the right one to jetjax.load"
+            )
 
 
 def _refuse_unsupported(config: Mapping[str, Any], family: Family) -> None:

@@ -68,6 +68,8 @@ def flattened(config: Mapping[str, Any]) -> dict[str, Any]:
         raise ValueError(f"text_config must be a mapping, not {text!r:.80}")
     values = {**text, **{key: value for key, value in config.items() if value is not None}}
     values.pop("text_config", None)
+    if (by_layer := values.pop("per_layer_config", None)) is not None:
+        values |= _global_heads(by_layer, values)
     ropes = values.get("rope_parameters")
     if isinstance(ropes, Mapping) and isinstance(full := ropes.get(FULL), Mapping):
         if full.get("rope_type") != "proportional" or full.get("factor", 1) != 1:
@@ -76,3 +78,26 @@ def flattened(config: Mapping[str, Any]) -> dict[str, Any]:
         values.setdefault("global_rope_theta", full.get("rope_theta"))
         values.setdefault("global_partial_rotary_factor", full.get("partial_rotary_factor", 1.0))
     return values
+
+
+def _global_heads(by_layer: Any, values: Mapping[str, Any]) -> dict[str, Any]:
+    """Reads the full layers' heads from `per_layer_config`, where transformers 5.27 saves them."""
+    usual = {key: values.get(key) for key in ("head_dim", "num_key_value_heads")}
+    kinds = checks.several(values.get("layer_types"))
+    try:
+        changes = {int(layer): dict(own) for layer, own in by_layer.items()}
+    except (AttributeError, TypeError, ValueError):
+        problem = f"per_layer_config must map layers' numbers to settings, not {by_layer!r:.80}"
+        raise ValueError(problem) from None
+    layers = [usual | changes.get(layer, {}) for layer in range(len(kinds))]
+    full = layers[kinds.index(FULL)] if FULL in kinds else usual
+    for layer, (kind, own) in enumerate(zip(kinds, layers, strict=True)):
+        if own != (full if kind == FULL else usual) or own.keys() != usual.keys():
+            raise ValueError(
+                f"per_layer_config gives layer {layer} {own}, which is not supported: it may only "
+                f"set {' and '.join(usual)}, to the same values for all {FULL} layers"
+            )
+    return {
+        "global_head_dim": full["head_dim"],
+        "num_global_key_value_heads": full["num_key_value_heads"],
+    }

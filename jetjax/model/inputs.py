@@ -18,6 +18,13 @@ def as_array(name: str, value: Any, kind: type, *shapes: tuple[int | str, ...]) 
     A name in a shape stands for any size above 0. It is a NumPy array unless it is being traced.
     """
     traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
+    rows = value if isinstance(value, list | tuple) else ()
+    sizes = {len(row) for row in rows if isinstance(row, list | tuple) or getattr(row, "ndim", 0)}
+    if len(sizes) > 1:
+        raise ValueError(
+            f"the rows of {name} must have one length, and have from {min(sizes)} to {max(sizes)} "
+            "items. Pad them on the right, and pass each row's own length in lengths"
+        )
     array = jnp.asarray(value) if traced else np.asarray(value)
 
     if kind is bool and jnp.issubdtype(array.dtype, jnp.integer):  # As tokenizers give masks.
@@ -40,7 +47,11 @@ def as_array(name: str, value: Any, kind: type, *shapes: tuple[int | str, ...]) 
 def padded_rows(
     config: ModelConfig, token_ids: Any, lengths: Any
 ) -> tuple[Int[Any, "batch length"], Bool[Any, "batch length"] | None]:
-    """The ids, and which of them are not padding. Under jit, an id out of range gives NaN."""
+    """Returns the ids, and which of them are not padding.
+
+    Under jit, bad values cannot raise an error. So an id out of range, and every id of a row whose
+    length is out of range, becomes `vocab_size`, whose embedding is NaN.
+    """
     tokens, real = as_array("token_ids", token_ids, int, ("batch", "length")), None
     if lengths is not None:
         given = as_array(
@@ -49,6 +60,11 @@ def padded_rows(
         for each in given if isinstance(given, np.ndarray) else ():
             checks.whole_number("each of lengths", each, 0, tokens.shape[1])
         real = given[:, None] > np.arange(tokens.shape[1], dtype=np.int32)[None]
-    if isinstance(tokens, np.ndarray) and not isinstance(real, jax.core.Tracer):
+        if isinstance(given, jax.core.Tracer):
+            bad_row = ((given < 0) | (given > tokens.shape[1]))[:, None]
+            tokens, real = jnp.where(bad_row, -1, tokens.astype(np.int32)), real | bad_row
+    if isinstance(tokens, np.ndarray):
         check_token_ids("token_ids", tokens if real is None else tokens[real], config)
-    return tokens.astype(np.int32), real
+        return tokens.astype(np.int32), real
+    tokens = tokens.astype(np.int32)
+    return jnp.where((tokens < 0) | (tokens > config.vocab_size), config.vocab_size, tokens), real

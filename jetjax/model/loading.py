@@ -21,7 +21,8 @@ from jetjax.model.checkpoint.quantized import dequantized, scale_tiles
 from jetjax.model.checkpoint.safetensors import list_tensors
 from jetjax.model.checkpoint.saving import Saved, is_saved
 from jetjax.model.checkpoint.tensors import read_weights, with_tied_embedding
-from jetjax.model.config import ModelConfig, as_ids, with_overrides
+from jetjax.model.checkpoint.tokenizer_files import tokenizer_folder
+from jetjax.model.config import ModelConfig, as_ids, with_overrides, without_class
 from jetjax.model.families import with_named_facts
 from jetjax.model.float8 import as_float8_shapes, check_quantize, round_to_float8
 from jetjax.model.params import Params, plan_weights, random_weights
@@ -68,7 +69,7 @@ def load(
         to_round = check_quantize(quantize) and not saved.float8
         read_saved = functools.partial(saved.read_weights, by_layer=to_round)
         return _make(config, tokenizer, read_saved, dtype, mesh, quantize, rounded=saved.float8)
-    values = with_overrides(_config_values(checkpoint), overrides)
+    values = _config_values(checkpoint, lora, overrides)
     base, tiles = ModelConfig.from_dict(values), scale_tiles(values.get("quantization_config"))
     folders = [lora.checkpoint.folder, checkpoint.folder] if lora else [checkpoint.folder]
     config, tokenizer = _describe(folders, lora.adapt(values, base) if lora else values)
@@ -107,6 +108,8 @@ def init(
         config = with_named_facts(
             read_json(path), path.absolute().parent.name if folders else path.stem
         )
+    elif isinstance(config, Mapping):  # Its `model_type` is the caller's choice.
+        config = without_class(config)
     if isinstance(config, Mapping):
         config, tokenizer = _describe(folders, config, tokenizer, trained=False)
     elif not isinstance(config, ModelConfig):
@@ -123,7 +126,7 @@ def read_config(source: Source) -> ModelConfig:
     checkpoint, lora = _open(source, None, None, None, HubAccess())
     if is_saved(checkpoint.folder):
         return Saved.open(checkpoint.folder).describe({})[0]
-    config = ModelConfig.from_dict(values := _config_values(checkpoint))
+    config = ModelConfig.from_dict(values := _config_values(checkpoint, lora, {}))
     return ModelConfig.from_dict(lora.adapt(values, config)) if lora else config
 
 
@@ -161,8 +164,13 @@ def _open(
     return base, lora
 
 
-def _config_values(checkpoint: Checkpoint) -> dict[str, Any]:
-    return with_named_facts(read_json(checkpoint.folder / "config.json"), checkpoint.name)
+def _config_values(
+    checkpoint: Checkpoint, lora: Adapter | None, overrides: Mapping[str, Any]
+) -> dict[str, Any]:
+    values = with_named_facts(read_json(checkpoint.folder / "config.json"), checkpoint.name)
+    if lora and (recorded := lora.overrides(values)):
+        values = with_overrides(values, recorded)
+    return with_overrides(values, overrides)
 
 
 def _as_tokenizer(given: Any) -> Tokenizer | None:
@@ -226,8 +234,9 @@ def _describe(
 ) -> tuple[ModelConfig, Tokenizer | None]:
     """The config, completed from the other files. Each comes from the first folder that has it."""
     config, stops = ModelConfig.from_dict(values), tuple[int, ...]()
-    for folder in folders:
-        tokenizer = load_tokenizer(folder) if tokenizer is None else tokenizer
+    if tokenizer is None and folders:
+        with tokenizer_folder(folders) as folder:
+            tokenizer = load_tokenizer(folder)
     for folder in reversed(folders):
         if (path := folder / "generation_config.json").exists():
             settings = read_json(path)

@@ -41,6 +41,8 @@ def diffusion_loss(
 
     `key` draws the masks, for all blocks in one pass. `block_length` may be one for each row, and
     full attention ignores it. docs/training.md has each family's `weighting`.
+
+    Under jit, where bad values cannot raise an error, they make the loss and its gradient NaN.
     """
     check_weights(params)
     config = params.config
@@ -63,7 +65,11 @@ def diffusion_loss(
     weighting = checks.one_of("weighting", weighting or config.family.loss, _WEIGHTINGS)
     real = np.ones(tokens.shape, bool) if real is None else real
     with memory.advising("Pass fewer or shorter rows of token_ids at a time"):
-        return _loss(config, weighting, params.weights, tokens, real, answer, block_lengths, key)
+        loss = _loss(config, weighting, params.weights, tokens, real, answer, block_lengths, key)
+    # Labels, with -100 for the prompt, are the usual mistake for either array.
+    flags = jnp.asarray(answer_mask)
+    bad = ((flags != 0) & (flags != 1)) | (real & (tokens == config.vocab_size))
+    return loss * jnp.where(bad.any() | jnp.any(block_lengths < 1), jnp.nan, 1)
 
 
 @releasable

@@ -17,6 +17,16 @@ class Names:
     defaults: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # Of its config's class.
     fixed_values: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # Whatever it says.
     skipped: tuple[str, ...] = ()  # How the names of tensors start that are not read.
+    # For a model whose encoder and decoder share their weights: how each one's names start.
+    shared: tuple[str, str] | None = None
+
+    def copies_of(self, module: str) -> tuple[str, ...]:
+        """Returns the names of all modules that have this module's weights, the one read first."""
+        for start in self.shared or ():
+            rest = module.removeprefix(start)
+            if rest != module and not rest.startswith("self_conditioning"):  # The decoder's alone.
+                return tuple(each + rest for each in self.shared or ())
+        return (module,)
 
 
 TRANSFORMERS = Names(
@@ -33,6 +43,7 @@ TRANSFORMERS = Names(
         "attn_logit_softcapping": (),
         "final_logit_softcapping": (),
         "dual_chunk_attention_config": (),
+        "per_layer_config": ({},),
     },
     exported_values={"hidden_act": "silu", "attention_bias": False, "sliding_window": None},
 )
@@ -150,4 +161,5 @@ GEMMA = Names(
     exported_values={},
     fixed_values={"norm_topk_prob": True, "tie_word_embeddings": True},
     skipped=("model.encoder.vision_tower.", "model.encoder.embed_vision."),
+    shared=(_DECODER, "model.encoder.language_model."),
 )

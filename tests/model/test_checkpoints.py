@@ -102,6 +102,27 @@ def test_an_adapter_that_trains_and_grows_a_tied_head_unties_it(copy, tmp_path):
     assert_same_model(jetjax.load(tmp_path / "out", dtype="float32"), params)
 
 
+@pytest.mark.parametrize("form", ["file", "settings", "vocabulary"])
+def test_an_adapters_tokenizer_files_complete_those_of_its_base(copy, form):
+    base, adapter = copy("base"), copy("lora")
+    (base / "chat_template.jinja").write_text("base")
+    expected = {"chat_template": "tuned", "eos_token": jetjax.load(base).tokenizer.eos_token}
+    if form == "file":
+        (adapter / "chat_template.jinja").write_text("tuned")
+    elif form == "settings":
+        expected["eos_token"] = "<|im_start|>"
+        (adapter / "tokenizer_config.json").write_text(json.dumps(expected))
+    else:
+        expected["chat_template"] = "base"
+        (adapter / "tokenizer_config.json").write_text(
+            json.dumps(expected | {"chat_template": None})
+        )
+        shutil.copy(base / "tokenizer.json", adapter)
+    params = jetjax.load(base, adapter=adapter)
+    assert {name: getattr(params.tokenizer, name) for name in expected} == expected
+    assert params.tokenizer.eos_token_id in params.config.stop_token_ids
+
+
 def renamed(old, new):
     return lambda t: t.update({name.replace(old, new): t.pop(name) for name in list(t)})
 

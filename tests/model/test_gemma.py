@@ -14,6 +14,7 @@ import jetjax
 from jetjax.bench.workloads import GEMMA_26B
 from jetjax.decoding.noise import noise_ids
 from jetjax.model.checkpoint.tensors import check_names, sources
+from jetjax.model.config import ModelConfig
 from jetjax.model.weights import weight_shapes
 from jetjax.samplers import EndLast, EntropyRenoise
 from pallas_kernels.norm import rms_norm
@@ -201,6 +202,21 @@ def test_the_real_config_fits_the_real_tensors_and_the_workload():
     assert (real.block_length, real.mask_token_id, real.stop_token_ids) == (256, None, (1, 106))
     workload = jetjax.ModelConfig.from_dict(GEMMA_26B)
     assert (weight_shapes(workload), workload.gemma) == (weight_shapes(real), real.gemma)
+
+
+def test_the_config_as_transformers_saves_it_is_the_same_model():
+    values = json.loads((GOLDEN / "diffusion_gemma/config.json").read_text())
+    expected, text = ModelConfig.from_dict(values), values["text_config"]
+    heads = {
+        "head_dim": text.pop("global_head_dim"),
+        "num_key_value_heads": text.pop("num_global_key_value_heads"),
+    }
+    text["per_layer_config"] = {"01": heads, "03": heads}
+    assert ModelConfig.from_dict(values) == expected
+    for layers in ({"01": heads}, {"00": heads}, {n: heads | {"sliding_window": 2} for n in "13"}):
+        text["per_layer_config"] = layers
+        with pytest.raises(ValueError, match="per_layer_config gives layer"):
+            ModelConfig.from_dict(values)
 
 
 def test_defaults_and_stops_are_the_checkpoints(gemma):

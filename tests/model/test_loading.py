@@ -16,6 +16,7 @@ import jetjax
 from jetjax.model.layer import DecoderLayer
 from tests.helpers import END_OF_TURN, EOS, GOLDEN, MASK
 
+ROPE_SECTIONS = ("rope_parameters", "rope_scaling")
 DOWN = "model.layers.1.mlp.down_proj.weight"
 
 
@@ -141,6 +142,16 @@ def test_a_config_saved_by_a_windows_editor(sdar, folder, encoding):
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "rope_scaling type 'dynamic'"),
         ({"rope_scaling": {"type": "yarn", "factor": 2, "mscale": 1}}, "mscale"),
         ({"rope_scaling": {"rope_type": "llama3", "factor": 2}}, "lacks.*low_freq_factor"),
+        ({"architectures": ["StableDiffcoderForCausalLM"]}, "class StableDiffcoderForCausalLM"),
+        ({"architectures": ["Qwen3ForSequenceClassification"]}, "Qwen3ForSequenceClassification"),
+        ({"auto_map": {"AutoModelForCausalLM": "code.OtherForCausalLM"}}, "class OtherForCausalLM"),
+        ({"model_type": "qwen3"}, "class SDARForCausalLM, .* model_type 'qwen3'"),
+        ({"rope_parameters": {"rope_theta": 5}}, "two values of rope_theta: .* 5 in rope_param"),
+        (
+            {key: {"type": "linear", "factor": n} for n, key in enumerate(ROPE_SECTIONS, 2)},
+            "two values of factor: 2 in rope_parameters and 3 in rope_scaling",
+        ),
+        ({"per_layer_config": {"1": {"rms_norm_eps": 1}}}, "per_layer_config"),
         ({"tie_word_embeddings": True}, "holds a different one"),
     ],
 )
@@ -179,6 +190,18 @@ def test_a_truncated_file_is_named(folder, name, size, message):
     (folder / name).write_bytes((folder / name).read_bytes()[:size])
     with pytest.raises(ValueError, match=message):
         jetjax.load(folder)
+
+
+def test_the_user_can_say_what_an_unknown_class_or_a_doubled_theta_means(sdar, folder):
+    edit_json(folder / "config.json", architectures=["OtherForCausalLM"])
+    assert jetjax.load(folder, model_type="sdar").config == sdar.config
+    assert jetjax.load(folder, attention="full").config.full_attention
+    classes = ["FSDPSDARForCausalLM", "SDARModel"]
+    edit_json(folder / "config.json", architectures=classes, rope_parameters={"rope_theta": 5})
+    assert jetjax.load(folder, rope_theta=7).config.rope.theta == 7
+    assert jetjax.load(folder, rope_parameters={"rope_theta": 8}).config.rope.theta == 8
+    with pytest.raises(ValueError, match="two values of rope_theta"):
+        jetjax.load(folder, rope_scaling={"type": "linear", "factor": 2})
 
 
 def test_missing_files(folder):
@@ -252,7 +275,9 @@ def test_from_the_hub_only_the_needed_files_are_fetched(sdar, folder, tmp_path, 
 
     def download(repo_id, *, revision, allow_patterns, tqdm_class):
         assert (repo_id, revision) in {("owner/name", None), ("owner/name", "0123abc")}
-        for path in (path for pattern in allow_patterns for path in folder.glob(pattern)):
+        matches = [path for pattern in allow_patterns for path in folder.glob(pattern)]
+        assert matches  # Or the hub's client would warn.
+        for path in matches:
             shutil.copy(path, snapshot)
         return str(snapshot)
 

@@ -107,3 +107,35 @@ def test_bad_input_is_refused(sdar, causal):
     ]:
         with pytest.raises(ValueError, match=message):
             jetjax.diffusion_loss(*arguments, **options)
+
+
+def test_under_jit_bad_values_give_nan_for_the_loss_and_its_gradient(sdar):
+    @jax.jit
+    def step(params, given):
+        return jax.value_and_grad(jetjax.diffusion_loss)(params, key=jax.random.key(0), **given)
+
+    tokens, answer = np.asarray(TOKENS), np.asarray(ANSWER, int)
+    good = {"token_ids": tokens, "answer_mask": answer, "lengths": np.asarray(LENGTHS)}
+    good["block_length"] = 4
+    padding = np.arange(tokens.shape[1]) >= good["lengths"][:, None]
+    loss, _ = step(sdar, good)
+    assert np.isfinite(loss)
+    assert step(sdar, good | {"token_ids": np.where(padding, -100, tokens)})[0] == loss
+    for change in [
+        {"answer_mask": np.where(answer, tokens, -100)},
+        {"token_ids": np.where(answer, tokens, -100)},
+        {"token_ids": np.where(answer, -1, tokens)},
+        {"lengths": good["lengths"] + tokens.shape[1]},
+        {"lengths": -good["lengths"]},
+        {"block_length": 0},
+    ]:
+        loss, gradient = step(sdar, good | change)
+        assert np.isnan(loss)
+        assert np.isnan(gradient.weights["final_norm"]).all()
+
+
+def test_logits_refuses_ragged_rows_and_gives_nan_for_a_negative_id_under_jit(sdar):
+    with pytest.raises(ValueError, match=r"rows of token_ids must have one length.* Pad them"):
+        jetjax.logits(sdar, [ids(3), ids(4)])
+    got = jax.jit(jetjax.logits)(sdar, np.array([[5, -100], [5, 6]]))
+    assert (np.isnan(got[0]).all(), np.isnan(got[1]).any()) == (True, False)

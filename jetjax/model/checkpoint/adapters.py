@@ -5,14 +5,27 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from jetjax import checks
-from jetjax.model.checkpoint.files import ADAPTER_CONFIG, Checkpoint, read_json
+from jetjax.model.checkpoint.files import (
+    ADAPTER_CONFIG,
+    ADAPTER_MODEL_CONFIG,
+    Checkpoint,
+    read_json,
+    write_json,
+)
 from jetjax.model.checkpoint.safetensors import list_tensors
-from jetjax.model.checkpoint.tensors import Tensor, Values, some_tensors, tensor_names
+from jetjax.model.checkpoint.tensors import (
+    Tensor,
+    Values,
+    some_tensors,
+    tensor_names,
+    with_experts_apart,
+)
 from jetjax.model.config import ModelConfig
 
 # Any other key of an adapter's config that is set asks for something that a sum cannot give.
@@ -29,6 +42,19 @@ _NAME = re.compile(
     r"base_model\.model\.(?P<module>.+?)\.(?P<part>lora_(?:embedding_)?[AB]|lora_magnitude_vector"
     r"|(?:base_layer\.)?(?:weight|bias))(?:\.weight)?"
 )
+_FORMAT_VERSION = 1  # Of ADAPTER_MODEL_CONFIG.
+# The base's tensors decide these, so an adapter does not record them.
+_SHAPE_KEYS = {
+    *("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "head_dim"),
+    *("num_attention_heads", "num_key_value_heads", "tie_word_embeddings"),
+}
+
+
+def write_model_config(folder: Path, config: ModelConfig) -> None:
+    """Records how an adapter's model was loaded. PEFT would not accept that in its own config."""
+    values = {key: value for key, value in config.to_dict().items() if key not in _SHAPE_KEYS}
+    values["block_length"] = config.block_length  # `to_dict` omits a causal model's.
+    write_json(folder / ADAPTER_MODEL_CONFIG, {"format_version": _FORMAT_VERSION, "config": values})
 
 
 class Adapter:
@@ -54,10 +80,26 @@ class Adapter:
         if not self._modules:
             raise ValueError(f"the adapter in {checkpoint.folder} holds no tensors")
 
+    def overrides(self, base: Mapping[str, Any]) -> dict[str, Any]:
+        """Returns the values with which the model was trained, to replace those of `base`."""
+        if not (path := self.checkpoint.folder / ADAPTER_MODEL_CONFIG).exists():
+            return {}
+        recorded = read_json(path)
+        if (version := recorded.get("format_version")) != _FORMAT_VERSION:
+            raise ValueError(f"{path} has format_version {version!r}: upgrade jetjax to read it")
+        if not isinstance(values := recorded.get("config"), dict):
+            raise ValueError(f"{path} is damaged: it must hold a config")
+        # To override `model_type` is to vouch for the base's class, which the adapter cannot do.
+        return {key: v for key, v in values.items() if key != "model_type" or v != base.get(key)}
+
     def adapt(self, values: dict[str, Any], config: ModelConfig) -> dict[str, Any]:
         """A config's `values`, with the rows that it adds. A tied head that it trains is untied."""
+        self._require_equal_copies(config)
         if not (ends := list(filter(self._modules.__contains__, _ends(config)))):
             return values
+        config.require_no_canvas(
+            f"an adapter for {ends[0]}", "its encoder, decoder and head share one embedding"
+        )
         if config.tie_word_embeddings and self.settings.get("ensure_weight_tying"):
             raise ValueError("the adapter has ensure_weight_tying=True, which is not supported")
         whole = [t for end in ends for part, t in self._modules[end].items() if "weight" in part]
@@ -67,6 +109,8 @@ class Adapter:
     def merged(self, tensors: Mapping[str, Tensor], base: ModelConfig) -> dict[str, Tensor]:
         """The `tensors` of the model `base`, with this adapter merged in."""
         result, (embedding, head) = dict(tensors), _ends(base)
+        if any(".experts." in module for module in self._modules):
+            result = with_experts_apart(result, base)
         if base.tie_word_embeddings and self._modules.keys() & {embedding, head}:
             # PEFT loads a `base_layer` into the one tensor that both share.
             saved = (
@@ -75,16 +119,37 @@ class Adapter:
             if shared := next(filter(None, saved), result.get(f"{embedding}.weight")):
                 result[f"{embedding}.weight"] = result[f"{head}.weight"] = shared
         for module, parts in self._modules.items():
-            parts = dict(parts)
+            parts, names = dict(parts), base.family.names
+            if module.startswith(names.skipped) or module != names.copies_of(module)[0]:
+                continue
             for part in ("weight", "bias", "base_layer.weight", "base_layer.bias"):
                 if part in parts and (name := f"{module}.{part.rpartition('.')[2]}") in result:
                     result[name] = parts.pop(part)
             if parts and (name := f"{module}.weight") in result:
                 result[name] = self._with_lora(module, result[name], parts, module == embedding)
             if parts:
-                names = some_tensors([tensor.origin for tensor in parts.values()])
-                raise ValueError(f"the model has no place for the adapter's {names}")
+                unused = some_tensors([tensor.origin for tensor in parts.values()])
+                raise ValueError(f"the model has no place for the adapter's {unused}")
         return result
+
+    def _require_equal_copies(self, config: ModelConfig) -> None:
+        """Refuses an adapter that treats DiffusionGemma's encoder and decoder differently."""
+        for module in self._modules:
+            for other in config.family.names.copies_of(module):
+                if other != module and not self._change_alike(module, other):
+                    problem = "differently from" if other in self._modules else "but not"
+                    raise ValueError(
+                        f"the adapter changes {module} {problem} {other}. jetjax runs the encoder "
+                        "and the decoder on one set of weights, so it cannot merge an adapter that "
+                        "treats them separately, as TRL's recipe does. Both need the same factors"
+                    )
+
+    def _change_alike(self, module: str, other: str) -> bool:
+        parts, others = self._modules[module], self._modules.get(other, {})
+        alphas = [self._setting("lora_alpha", "alpha_pattern", each) for each in (module, other)]
+        if parts.keys() != others.keys() or alphas[0] != alphas[1]:
+            return False
+        return all(np.array_equal(parts[part].read(), others[part].read()) for part in parts)
 
     def _with_lora(
         self, module: str, base: Tensor, parts: dict[str, Tensor], is_embedding: bool

@@ -15,9 +15,15 @@ from tqdm import tqdm
 INDEX_FILE = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
 ADAPTER_CONFIG, _ADAPTER_FILE = "adapter_config.json", "adapter_model.safetensors"
-_SMALL_FILES = [
-    *("config.json", "generation_config.json", INDEX_FILE, "chat_template.jinja", ADAPTER_CONFIG),
+ADAPTER_MODEL_CONFIG = "jetjax_adapter.json"
+TEMPLATE_FILE = "chat_template.jinja"
+TOKENIZER_FILES = (
     *("tokenizer*", "vocab.json", "merges.txt", "added_tokens.json", "special_tokens_map.json"),
+    TEMPLATE_FILE,
+)
+_SMALL_FILES = [
+    *("config.json", "generation_config.json", INDEX_FILE, ADAPTER_CONFIG, ADAPTER_MODEL_CONFIG),
+    *TOKENIZER_FILES,
 ]
 _PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
 _PICKLED = "pickled weights, which can run code when read. Convert them to safetensors"
@@ -62,7 +68,7 @@ class Checkpoint:
             raise ValueError(f"{source} is a file: pass the checkpoint's folder")
         elif isinstance(source, str) and _HUB_ID.fullmatch(source):
             self._hub_id = source
-            root = self._download(_SMALL_FILES, progress=False)
+            root = self._download([], progress=False)
             self._revision = root.name  # The commit, so that the weights match the config.
         else:
             raise FileNotFoundError(f"{source} is neither a folder nor a hub id like 'owner/name'")
@@ -143,6 +149,7 @@ class Checkpoint:
         return names
 
     def _download(self, patterns: list[str], *, progress: bool) -> Path:
+        """Fetches the small files too, since the hub's client warns if no pattern matches."""
         from huggingface_hub import errors, snapshot_download
 
         assert self._hub_id is not None
@@ -151,7 +158,9 @@ class Checkpoint:
             folder = snapshot_download(
                 self._hub_id,
                 revision=self._revision,
-                allow_patterns=[(self._subfolder / pattern).as_posix() for pattern in patterns],
+                allow_patterns=[
+                    (self._subfolder / p).as_posix() for p in (*patterns, *_SMALL_FILES)
+                ],
                 tqdm_class=None if progress else _NoBar,
                 **given,
             )

@@ -1,5 +1,6 @@
 """Between a Hugging Face checkpoint's tensors and the transformer's weights."""
 
+import functools
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -105,6 +106,24 @@ def with_tied_embedding(tensors: Mapping[str, Tensor], config: ModelConfig) -> d
     if config.tie_word_embeddings and embedding not in tensors and head in tensors:
         return {embedding if name == head else name: tensor for name, tensor in tensors.items()}
     return dict(tensors)
+
+
+def with_experts_apart(tensors: Mapping[str, Tensor], config: ModelConfig) -> dict[str, Tensor]:
+    """Splits fused experts into a tensor for each projection, which is what an adapter names."""
+    result = dict(tensors)
+    read_fused = functools.lru_cache(maxsize=1)(lambda name: tensors[name].read())
+
+    def read(name: str, index: int, shape: tuple[int, ...]) -> Values:
+        return read_fused(name).reshape(-1, *shape)[index]
+
+    for fused, apart in zip(sources(config, tensors), sources(config), strict=True):
+        name, shape = next(iter(fused.tensors.items()))
+        if fused != apart and tensors[name].shape == shape:
+            whole = result.pop(name)
+            for index, (part, own) in enumerate(apart.tensors.items()):
+                reader = functools.partial(read, name, index, own)
+                result[part] = whole._replace(shape=own, read=reader)
+    return result
 
 
 def read_weights(
