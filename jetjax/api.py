@@ -56,7 +56,7 @@ def generate(
     if not (tasks := make(None)):
         return []
     with _lock, _core_for(params, tasks, config) as core:
-        return calls.generate(core, _fitted(tasks, make, core), progress)
+        return calls.generate(core, fitted(tasks, make, core), progress)
 
 
 def stream(
@@ -79,7 +79,7 @@ def stream(
     def updates() -> Iterator[Update]:
         if tasks:
             with _core_for(params, tasks, config) as core:
-                yield from calls.stream(core, _fitted(tasks, make, core), every_step)
+                yield from calls.stream(core, fitted(tasks, make, core), every_step)
 
     return updates()
 
@@ -102,7 +102,7 @@ def _task_maker(params: Params, prompts: Prompts, cfg: Configs, config: EngineCo
     )
 
 
-def _fitted(tasks: list[Task], make: _Maker, core: EngineCore) -> list[Task]:
+def fitted(tasks: list[Task], make: _Maker, core: EngineCore) -> list[Task]:
     """Makes the tasks again if memory has limited the cache, where a `max_tokens` of None ends."""
     if max(task.cache_positions for task in tasks) > core.config.cache_positions:
         tasks = make(core.config.cache_positions)

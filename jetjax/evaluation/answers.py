@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 import time
 import zlib
 from collections.abc import Mapping, Sequence
@@ -10,11 +11,12 @@ from typing import Any
 from lm_eval.models.utils import normalize_gen_kwargs
 
 from jetjax import checks
+from jetjax.api import fitted
 from jetjax.config import EngineConfig, GenerationConfig
 from jetjax.decoding.noise import seed_for_prompt
 from jetjax.engine import calls
 from jetjax.engine.engine import Engine
-from jetjax.engine.intake import make_tasks, require_fit
+from jetjax.engine.intake import make_tasks
 from jetjax.engine.sizing import Demand
 from jetjax.engine.task import Task
 from jetjax.engine.warnings import warn_past_trained_context
@@ -54,6 +56,7 @@ def answer(
     """Runs all requests in one engine, which is then freed."""
     started = time.perf_counter()
     tasks = _tasks(params, requests, configs, limits.max_length)
+    warn_past_trained_context(params, tasks)
     cut = [
         (t, c) for t, c in zip(tasks, configs, strict=True) if t.max_tokens < (c.max_tokens or 0)
     ]
@@ -64,7 +67,8 @@ def answer(
     opened = [request.args[0].rstrip().endswith(_THINK) for request in requests]
     demand = Demand.of(params, limits, [task.cache_positions for task in tasks])
     with Engine(params, limits, demand=demand) as engine:
-        require_fit(tasks, engine.core.config)
+        remake = functools.partial(_tasks, params, requests, configs, limits.max_length)
+        tasks = fitted(tasks, remake, engine.core)
         first = [
             _without_stops(t) if thinks else t for t, thinks in zip(tasks, opened, strict=True)
         ]
@@ -90,6 +94,7 @@ def _tasks(
     requests: Sequence[Any],
     configs: Sequence[GenerationConfig],
     max_length: int | None,
+    cache_positions: int | None = None,
 ) -> list[Task]:
     """A task for each request.
 
@@ -103,10 +108,17 @@ def _tasks(
         own = zlib.crc32(text.encode(errors="replace")) + (repeats[request.task_name, text] << 32)
         seeded = dataclasses.replace(config, seed=seed_for_prompt(config.seed or 0, own))
         try:
-            tasks += make_tasks(params, [text], [seeded], max_length, index, warn=False)
+            tasks += make_tasks(
+                params,
+                [text],
+                [seeded],
+                max_length,
+                index,
+                warn=False,
+                cache_positions=cache_positions,
+            )
         except ValueError as error:
             raise ValueError(f"{request.task_name}, document {request.doc_id}: {error}") from None
-    warn_past_trained_context(params, tasks)
     return tasks
 
 

@@ -36,7 +36,7 @@ def _stable(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [*map(_stable, value)]
     if isinstance(value, Grammar):
-        return value.kind, value.text
+        return value.source  # Unlike its text, this has its separators too.
     if value is None or isinstance(value, str | int | float):
         return value
     if dataclasses.is_dataclass(value) and type(value).__module__.startswith("jetjax."):

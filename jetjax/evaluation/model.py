@@ -1,5 +1,6 @@
 """`JetjaxLM`: the harness's interface of a model."""
 
+import inspect
 import time
 from collections.abc import Sequence
 from typing import Any, Self
@@ -16,9 +17,16 @@ from jetjax.evaluation import answers
 from jetjax.evaluation.cache import CacheKeys
 from jetjax.evaluation.work import Work
 from jetjax.jobs.fingerprint import fingerprint
+from jetjax.model.config import COMMON_KEYS
 from jetjax.model.params import Params, check_weights
 from jetjax.scoring.pairs import Pair, check_pair
-from jetjax.scoring.score import Score, Scorer, check_method
+from jetjax.scoring.score import Method, Score, Scorer, check_method
+
+_OWN_ARGUMENTS = ("method", "samples", "check_greedy")
+_LOAD_ARGUMENTS = inspect.signature(jetjax.load).parameters.keys() - {"source", "overrides"}
+_LOAD_ARGUMENTS |= COMMON_KEYS.difference(answers.SETTINGS)
+# jetjax runs no code from a checkpoint, and chooses its own batches and device.
+_UNNEEDED_ARGUMENTS = ("trust_remote_code", "batch_size", "max_batch_size", "device")
 
 
 @register_model("jetjax")
@@ -54,26 +62,38 @@ class JetjaxLM(LM):
         )
         # A task's `max_tokens` is not known yet, so it must not clash with `min_tokens` here.
         stand_in: dict[str, Any] = {"max_tokens": max(settings.get("block_length") or 1, context)}
-        given = {name: value for name, value in settings.items() if value is not None}
+        # None leaves a setting to the task, except for `max_tokens`, where it means no limit.
+        given = {name: v for name, v in settings.items() if v is not None or name == "max_tokens"}
         config = GenerationConfig(**stand_in | given)
         config.for_model(params.config)
         self._settings = {name: getattr(config, name) for name in given}
-        checked = check_method(
-            params.config, method, samples, config.seed or 0, config.block_length
-        )
-        self._method = checked._replace(check_greedy=checks.flag("check_greedy", check_greedy))
+        self._method: Method | None = None  # DiffusionGemma generates, but cannot score.
+        if not params.config.gemma:
+            self._method = check_method(
+                params.config, method, samples, config.seed or 0, config.block_length
+            )._replace(check_greedy=checks.flag("check_greedy", check_greedy))
+        own_variables = config.chat_template_kwargs or {}
+        self._chat_variables = {**params.config.family.chat_variables, **own_variables}
         self._cache_keys: CacheKeys | None = None
 
     @classmethod
     def create_from_arg_obj(cls, arg_dict: dict[str, Any], additional_config: Any = None) -> Self:
-        """Loads from `model_args`. The harness's batch size and device are left to JAX."""
-        given = dict(arg_dict)
-        if "pretrained" not in given:
+        """Loads from `model_args`, whose names are checked before any weights are read."""
+        given = {name: v for name, v in arg_dict.items() if name not in _UNNEEDED_ARGUMENTS}
+        if (source := given.pop("pretrained", None)) is None:
             raise ValueError("model_args needs pretrained=, with a hub id or a folder")
-        options = {name: given.pop(name) for name in ("dtype", "quantize") if name in given}
+        if (peft := given.pop("peft", None)) and given.setdefault("adapter", peft) != peft:
+            raise ValueError("peft and adapter both name the adapter: give only one")
         limits = {name: given.pop(name) for name in vars(EngineConfig()) if name in given}
-        params = jetjax.load(given.pop("pretrained"), **options)
-        return cls(params, engine_config=EngineConfig(**limits), **given)
+        options = {name: given.pop(name) for name in _LOAD_ARGUMENTS if name in given}
+        for name in given:
+            checks.one_of("setting", name, [*answers.SETTINGS, *_OWN_ARGUMENTS])
+        if options.get("dtype") == "auto":
+            del options["dtype"]
+        if options.get("revision") is not None:  # The harness reads "1000" as a number.
+            options["revision"] = str(options["revision"])
+        engine_config = EngineConfig(**limits)
+        return cls(jetjax.load(source, **options), engine_config=engine_config, **given)
 
     @classmethod
     def create_from_arg_string(cls, arg_string: str, additional_config: Any = None) -> Self:
@@ -91,6 +111,7 @@ class JetjaxLM(LM):
         return answers.answer(self.params, requests, configs, self._limits, self.work)
 
     def loglikelihood(self, requests: Sequence[Any]) -> list[tuple[float, bool]]:
+        method = self._require_method()
         encoded = [self._encode(*request.args) for request in requests]
         room = self.max_length + self.params.config.causal
         pairs, cut = {}, 0
@@ -104,21 +125,22 @@ class JetjaxLM(LM):
         total, notify = len(requests), self.work.notify
         notify(cut, total, f"contexts lost their start, to fit in {self.max_length:,} tokens")
         notify(total - len(pairs), total, "continuations are empty, and so score 0")
-        scores = dict(zip(pairs, self._score([*pairs.values()], self._method), strict=True))
+        scores = dict(zip(pairs, self._score([*pairs.values()], method), strict=True))
         listed = (scores.get(index, Score(0.0, 0.0, True)) for index in range(total))
-        return [(each.logprob, each.is_greedy and self._method.check_greedy) for each in listed]
+        return [(each.logprob, each.is_greedy and method.check_greedy) for each in listed]
 
     def loglikelihood_rolling(self, requests: Sequence[Any]) -> list[float]:
         """Scores each token once, in windows that are as long as the context."""
+        method = self._require_method()._replace(check_greedy=False)
         length, owners, pairs = self.max_length - (not self.params.config.causal), [], []
         for index, request in enumerate(requests):
-            ids = self.tokenizer.prompt_ids(request.args[0])
+            ids = self._after_prefix(request.args[0])
             name = f"{request.task_name}, document {request.doc_id}: the text"
             for window in utils.get_rolling_token_windows(ids, self.prefix_token_id, length, 1):
                 context, predicted = utils.make_disjoint_window(window)
                 owners.append(index)
                 pairs.append(check_pair(self.params, context, predicted, name))
-        totals, method = [0.0] * len(requests), self._method._replace(check_greedy=False)
+        totals = [0.0] * len(requests)
         for index, each in zip(owners, self._score(pairs, method), strict=True):
             totals[index] += each.logprob
         return totals
@@ -141,7 +163,7 @@ class JetjaxLM(LM):
                 tokenize=False,
                 add_generation_prompt=add_generation_prompt,
                 continue_final_message=not add_generation_prompt,
-                **self._settings.get("chat_template_kwargs") or {},
+                **self._chat_variables,
             )
         except Exception as error:  # A template may raise anything.
             raise ValueError(f"the chat template fails: {error}") from error
@@ -156,7 +178,7 @@ class JetjaxLM(LM):
     @property
     def tokenizer_name(self) -> str:
         """The harness keys its cache of prompts on this."""
-        variables = self._settings.get("chat_template_kwargs")
+        variables = self._chat_variables or None
         rules = (self.tokenizer.chat_template, self.tokenizer.special_tokens_map, variables)
         return f"jetjax-{utils.hash_string(repr(rules))[:16]}"
 
@@ -164,28 +186,45 @@ class JetjaxLM(LM):
         super().set_cache_hook(cache_hook)
         if cache_hook.dbdict is not None:
             model = (jetjax.__version__, fingerprint(self.params), self.max_length)
-            self._cache_keys = CacheKeys([model, self._settings, self._method])
+            limits = vars(self._limits)
+            if self._settings.get("max_tokens", 0) is not None:  # Else the cache's size counts.
+                limits = {name: limits[name] for name in ("cache_dtype", "backend")}
+            tokens = (self.tokenizer.bos_token_id, self.params.config.tokenizer_length)
+            self._cache_keys = CacheKeys([model, tokens, limits, self._settings, self._method])
             cache_hook.dbdict.encode_key = self._cache_keys
 
     def get_model_info(self) -> dict[str, Any]:
         """The harness adds this to its results' `config`."""
         settings = {name: repr(value) for name, value in self._settings.items()}
         about = {"model": repr(self.params), "dtype": self.params.dtype.name, "settings": settings}
-        return {"jetjax": about | {"scoring": self._method._asdict()} | self.work.to_dict()}
+        scoring = self._method and self._method._asdict()
+        return {"jetjax": about | {"scoring": scoring} | self.work.to_dict()}
+
+    def _require_method(self) -> Method:
+        if self._method is None:
+            raise ValueError(
+                f"model_type {self.params.config.model_type!r} cannot score text, so it runs only "
+                "tasks whose output_type is generate_until"
+            )
+        return self._method
+
+    def _after_prefix(self, text: str) -> list[int]:
+        """Returns the tokens to score after `prefix_token_id`, which is never scored itself."""
+        ids = self.tokenizer.codec.encode(text)
+        return ids[1:] if len(ids) > 1 and ids[0] == self.prefix_token_id else ids
 
     def _encode(self, context: str, continuation: str) -> tuple[list[int], list[int]]:
         """As the harness's own models cut the two, unless a token spans the join."""
         kept = context.rstrip()
         continuation = context[len(kept) :] + continuation
         if not kept:
-            ids = self.tokenizer.codec.encode(continuation)
-            return [self.prefix_token_id], ids[ids[:1] == [self.prefix_token_id] and len(ids) > 1 :]
+            return [self.prefix_token_id], self._after_prefix(continuation)
         prompt, whole = map(self.tokenizer.prompt_ids, (kept, kept + continuation))
         if whole[: len(prompt)] == prompt:
             return prompt, whole[len(prompt) :]
         return prompt, self.tokenizer.continuation_ids(continuation)
 
-    def _score(self, pairs: Sequence[Pair], method: Any) -> list[Score]:
+    def _score(self, pairs: Sequence[Pair], method: Method) -> list[Score]:
         started, scorer = time.perf_counter(), Scorer(self.params, method, self._limits.backend)
         scores = scorer.score(pairs)
         self.work.scoring_seconds += time.perf_counter() - started

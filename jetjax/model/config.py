@@ -25,7 +25,7 @@ _ROPE_SECTIONS = ("rope_parameters", "rope_scaling")
 _AUTO_CLASSES = ("AutoModel", "AutoModelForCausalLM", "AutoModelForMaskedLM")
 # A class's name is its network's, with an ending for the head. torch's FSDP adds a prefix.
 _CLASS_AFFIXES = re.compile(r"^FSDP|(ForCausalLM|ForBlockDiffusion|LMHeadModel|ModelLM|Model)$")
-_COMMON_KEYS = {
+COMMON_KEYS = {
     *_SIZES,
     *_NO_EXPERTS,
     *("model_type", "num_attention_heads", "num_key_value_heads", "head_dim", "rms_norm_eps"),
@@ -144,7 +144,7 @@ class ModelConfig:
 
     def to_dict(self) -> dict[str, Any]:
         """The keys of a `config.json` that `from_dict` turns back into this config."""
-        keys = _COMMON_KEYS - ({"block_length", "mask_token_id"} if self.causal else set())
+        keys = COMMON_KEYS - ({"block_length", "mask_token_id"} if self.causal else set())
         values = {key: value for key, value in vars(self).items() if key in keys}
         values = {k: v for k, v in values.items() if v is not None or k not in _READINGS}
         values |= self.experts.to_dict() if self.experts else {}
@@ -233,7 +233,7 @@ class ModelConfig:
 def keys_read(family: Family) -> set[str]:
     own = {*family.names.neutral_values, *family.names.keys.values(), *family.names.defaults}
     own |= GEMMA_KEYS if family.attention == "canvas" else set()
-    return _COMMON_KEYS | own | (expert_keys(family.experts) if family.experts else set())
+    return COMMON_KEYS | own | (expert_keys(family.experts) if family.experts else set())
 
 
 def with_overrides(config: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:

@@ -206,7 +206,10 @@ def _make(
     float8, placement = check_quantize(quantize) or rounded, Placement.on(mesh, config)
     shapes = plan_weights(config, dtype, mesh, float8=float8)
     shapes, weights = as_float8_shapes(shapes, placement) if rounded else shapes, dict[str, Any]()
-    with memory.advising("Use a 16-bit dtype or a mesh of more devices, or call jetjax.release()"):
+    advice = (
+        'Use a 16-bit dtype, quantize="fp8" or a mesh of more devices, or call jetjax.release()'
+    )
+    with memory.advising(advice):
         for ((*layer, name), _), array in zip(
             jax.tree.leaves_with_path(shapes), fill(shapes), strict=True
         ):

@@ -10,15 +10,15 @@ import tokenizers
 import jetjax
 from jetjax.engine import calls
 from jetjax.model.tokenizer import wrap_backend
-from tests.helpers import config, small_engine
+from tests.helpers import GOLDEN, config, golden_model, small_engine
 
 LIMITS = jetjax.EngineConfig(page_size=16, num_pages=32, max_sequences=8, max_step_tokens=128)
 
 
-def model(params, max_length=None, **options):
+def model(params, max_length=None, limits=LIMITS, **options):
     from jetjax.evaluation import JetjaxLM
 
-    limits = dataclasses.replace(LIMITS, max_length=max_length)
+    limits = dataclasses.replace(limits, max_length=max_length)
     return JetjaxLM(params, engine_config=limits, **options)
 
 
@@ -118,6 +118,8 @@ def test_a_start_token_and_sentencepieces_space_do_not_shift_the_cut(sdar):
     assert jetjax.score(params, ["a", "a"], ["b", " b"]) == expected
     got = model(params).loglikelihood(requests(("a", "b"), ("a", " b")))
     assert got == [(each.logprob, each.is_greedy) for each in expected]
+    [text] = jetjax.score(sdar, [[0]], [[1, 3]])  # The start token is context, and is not scored.
+    assert model(params).loglikelihood_rolling(requests(("a",))) == [text.logprob]
 
 
 def test_a_rolling_text_has_each_token_scored_once(sdar):
@@ -141,7 +143,50 @@ def test_the_harnesss_cache_serves_only_the_same_model_and_settings(sdar, tmp_pa
     first, ran = run()
     assert (ran, run()) == (True, (first, False))
     assert run(denoising_steps=1)[1]
+    assert not run(limits=dataclasses.replace(LIMITS, max_sequences=4))[1]
+    assert run(limits=dataclasses.replace(LIMITS, cache_dtype="fp8"))[1]
+    for separators in ((", ", ": "), (",", ":")):
+        assert run(grammar=jetjax.Grammar.json_schema({"const": [1, 2]}, separators=separators))[1]
     assert run(dataclasses.replace(sdar, weights=sdar.weights | {"head": -sdar.weights["head"]}))[1]
     for _ in range(2):
         got, ran = run(repeats=3, temperature=2.0)
         assert (len(set(got)), ran) == (3, True)
+
+
+def test_without_max_tokens_an_answer_runs_to_the_end_of_the_cache(sdar):
+    lm = model(
+        sdar, limits=dataclasses.replace(LIMITS, num_pages=2), max_tokens=None, ignore_eos=True
+    )
+    lm.generate_until(requests(("QWER", {"max_gen_toks": 3})))
+    assert lm.work.by_task["quiz"].tokens == 25
+
+
+def test_the_familys_own_variables_reach_the_chat_template():
+    params = jetjax.load(GOLDEN / "sdar", model_type="a2d-qwen3")
+    params.tokenizer.chat_template = "{{ enable_thinking }}"
+    chat = [{"role": "user", "content": "a"}]
+    own, changed = model(params), model(params, chat_template_kwargs={"enable_thinking": True})
+    assert [lm.apply_chat_template(chat) for lm in (own, changed)] == ["False", "True"]
+    assert own.tokenizer_name != changed.tokenizer_name
+
+
+def test_diffusion_gemma_generates_and_refuses_only_to_score():
+    lm = model(golden_model("diffusion_gemma"), denoising_steps=2, ignore_eos=True)
+    lm.generate_until(requests(("a", {"max_gen_toks": 4})))
+    assert lm.get_model_info()["jetjax"]["by_task"]["quiz"]["tokens"] == 4
+    for method in (lm.loglikelihood, lm.loglikelihood_rolling):
+        with pytest.raises(ValueError, match="only tasks whose output_type is generate_until"):
+            method(requests(("a", "b")))
+
+
+def test_the_harnesss_usual_model_args_reach_load(monkeypatch, sdar):
+    from jetjax.evaluation import JetjaxLM
+
+    loads = []
+    monkeypatch.setattr(jetjax, "load", lambda source, **options: loads.append(options) or sdar)
+    usual = "pretrained=a/b,trust_remote_code=True,dtype=auto,batch_size=8,revision=100,top_k=2"
+    for name in ("adapter", "peft"):
+        JetjaxLM.create_from_arg_string(f"{usual},{name}=c/d,mask_token_id=5")
+    with pytest.raises(ValueError, match="unknown setting 'temperatur'"):
+        JetjaxLM.create_from_arg_string("pretrained=a/b,temperatur=1")
+    assert loads == [{"revision": "100", "adapter": "c/d", "mask_token_id": 5}] * 2

@@ -155,7 +155,7 @@ class Saved(NamedTuple):
 
         changed = self._changed_files()
         self._refuse(changed - {MANIFEST})
-        one_device = jax.sharding.SingleDeviceSharding(devices.default_device())
+        one_device = jax.sharding.make_single_device_sharding(devices.default_device())
         wanted = jax.tree.map(
             lambda leaf: leaf.update(sharding=leaf.sharding or one_device), shapes
         )
