@@ -1,8 +1,10 @@
-"""Lets a thread that steps an engine keep up beside one that runs much Python."""
+"""Helpers for threads that work side by side."""
 
 import contextlib
+import functools
 import sys
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Hashable, Iterator
 
 
 @contextlib.contextmanager
@@ -17,3 +19,17 @@ def share_the_interpreter() -> Iterator[None]:
         yield
     finally:
         sys.setswitchinterval(usual)
+
+
+def shared_cache[T](function: Callable[..., T], size: int) -> Callable[..., T]:
+    """An LRU cache in which threads that miss on the same arguments share one call."""
+    entry_for = functools.lru_cache(size)(lambda *_: (threading.Lock(), list[T]()))
+
+    def cached(*arguments: Hashable) -> T:
+        lock, results = entry_for(*arguments)
+        with lock:
+            if not results:
+                results.append(function(*arguments))
+        return results[0]
+
+    return cached

@@ -3,16 +3,20 @@
 import functools
 import itertools
 import os
+import time
 from typing import TYPE_CHECKING
 
 import llguidance
 
+from jetjax.decoding.grammar.isolation import run_isolated
 from jetjax.decoding.grammar.lark import Rules
+from jetjax.decoding.grammar.limits import LARGE_CHARACTERS
 from jetjax.decoding.grammar.matcher import Matcher
 from jetjax.decoding.grammar.vocabulary import Vocabulary
 from jetjax.model.params import Params
 from jetjax.text.codec import Codec
 from jetjax.text.reply_formats import hidden_tokens
+from jetjax.threads import shared_cache
 
 if TYPE_CHECKING:
     from jetjax.decoding.grammar.grammar import Grammar
@@ -20,7 +24,8 @@ if TYPE_CHECKING:
 _LIMITS = llguidance.LLParserLimits(verbose_errors=False)
 _COPIES_EACH = 256  # A lexer keeps every state that it meets, up to a limit, so it is renewed.
 _CHECKED_AHEAD = 256  # Forced tokens that the first check walks. A very long run takes too long.
-_LARGE = 50_000  # Characters of a grammar that takes too long to compile once for each core.
+# The engine compiles further originals between two steps. All of them together may take this long.
+_ORIGINALS_SECONDS = 0.1
 
 
 class Compiled:
@@ -32,28 +37,38 @@ class Compiled:
 
     def __init__(self, grammar: "Grammar", vocabulary: Vocabulary) -> None:
         self.vocabulary, self._source = vocabulary, grammar.source
-        self._width = 1 if len(grammar.source) > _LARGE else min(2 * (os.cpu_count() or 1), 32)
-        self._copies = itertools.count()
+        self._copies = itertools.count(1)
         self.renew()
+        start = time.thread_time()
+        self.prepare()
+        affordable = int(_ORIGINALS_SECONDS / max(time.thread_time() - start, 1e-6))
+        self._width = max(min(2 * (os.cpu_count() or 1), 32, affordable), 1)
         # Only a mask shows that a language is empty.
-        first = self.matcher()
+        first = Matcher(self._originals[0].deep_copy(), vocabulary)
         first.consume(list(first.ahead)[:_CHECKED_AHEAD])
         first.allowed()
         if grammar.kind == "lark":
-            Rules(grammar.text).require_live_terminals()
+            run_isolated("require_live_terminals", grammar.text)
 
     def matcher(self) -> Matcher:
         turn, place = divmod(next(self._copies), self._width)
         original = self._originals.get(place)
         if original is None or turn % _COPIES_EACH == 0:
-            tokens = self.vocabulary.native
-            original = llguidance.LLMatcher(tokens, self._source, log_level=0, limits=_LIMITS)
-            self._originals[place] = original
+            original = self._originals[place] = self._compile()
         return Matcher(original.deep_copy(), self.vocabulary)
+
+    def prepare(self) -> None:
+        """Compiles the first original in the caller's thread, so that no step waits for it."""
+        if 0 not in self._originals:
+            self._originals[0] = self._compile()
 
     def renew(self) -> None:
         """A matcher that failed may have left its lexer unfit for the next."""
         self._originals: dict[int, llguidance.LLMatcher] = {}
+
+    def _compile(self) -> llguidance.LLMatcher:
+        tokens = self.vocabulary.native
+        return llguidance.LLMatcher(tokens, self._source, log_level=0, limits=_LIMITS)
 
 
 def compile_for(grammar: "Grammar", params: Params) -> Compiled:
@@ -65,7 +80,10 @@ def compile_for(grammar: "Grammar", params: Params) -> Compiled:
     mask_id = None if model.causal else model.mask_token_id
     codec = params.tokenizer.codec
     named = _named_tokens(grammar, codec) if grammar.kind == "lark" else frozenset()
-    return _compiled(grammar, _vocabulary(codec, model.vocab_size, mask_id, named))
+    cache = _large_compiled if len(grammar.source) > LARGE_CHARACTERS else _compiled
+    compiled = cache(grammar, _vocabulary(codec, model.vocab_size, mask_id, named))
+    compiled.prepare()
+    return compiled
 
 
 @functools.lru_cache(maxsize=64)
@@ -75,5 +93,5 @@ def _named_tokens(grammar: "Grammar", codec: Codec) -> frozenset[int]:
     return frozenset(index for index, token in codec.added.items() if token.content in names)
 
 
-_vocabulary = functools.lru_cache(maxsize=8)(Vocabulary)
-_compiled = functools.lru_cache(maxsize=64)(Compiled)
+_vocabulary = shared_cache(Vocabulary, 8)
+_compiled, _large_compiled = shared_cache(Compiled, 64), shared_cache(Compiled, 8)

@@ -58,7 +58,7 @@ def _blame(schema: Schema, problem: str) -> str:
     """The place of the subschema that has this problem by itself, if there is one."""
     for node in schema.subschemas:
         own = problem_with({"json_schema": own_keywords(node) | {"x-guidance": {}}})
-        if own and reason(own) in problem:
+        if own and reason(own) in reason(problem):
             return schema.place_of(node)
     return ""
 

@@ -4,14 +4,14 @@ Methods import llguidance and the modules that need it, so only those who use a 
 """
 
 import dataclasses
-import functools
 import json
 import re
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from jetjax import checks
-from jetjax.decoding.grammar.limits import checked_text, reason
+from jetjax.decoding.grammar.isolation import run_isolated
+from jetjax.decoding.grammar.limits import checked_text
 from jetjax.decoding.grammar.wrappers import unwrap
 
 if TYPE_CHECKING:
@@ -48,8 +48,8 @@ class Grammar:
         """
         from jetjax.decoding.grammar.schemas import schema_text
 
-        layout = _layout(separators, flexible_whitespace)
-        return _from_schema(schema_text(schema), layout)
+        layout, text = _layout(separators, flexible_whitespace), schema_text(schema)
+        return Grammar("json_schema", text, run_isolated("from_schema", text, layout))
 
     @staticmethod
     def regex(pattern: str) -> "Grammar":
@@ -59,7 +59,8 @@ class Grammar:
         pattern = checked_text("regex", pattern)
         if (len(pattern) - len(pattern.rstrip("\\"))) % 2:  # llguidance would drop it.
             raise ValueError(f"the regex {pattern!r:.80} ends with a lone backslash")
-        return _from_lark("regex", pattern, f"start: /{regex_to_lark(pattern, 'd')}/")
+        lark = f"start: /{regex_to_lark(pattern, 'd')}/"
+        return Grammar("regex", pattern, run_isolated("from_lark", lark, "regex"))
 
     @staticmethod
     def choice(choices: Iterable[str]) -> "Grammar":
@@ -73,7 +74,7 @@ class Grammar:
         text = checked_text("list of choices", json.dumps(listed, ensure_ascii=False))
         options = " | ".join(json.dumps(choice) for choice in listed if choice)
         lark = f"start: CHOICE{'?' * ('' in listed)}\nCHOICE: {options}" if options else 'start: ""'
-        return _from_lark("choice", text, lark)
+        return Grammar("choice", text, run_isolated("from_lark", lark, "choice"))
 
     @staticmethod
     def lark(
@@ -87,7 +88,8 @@ class Grammar:
         The options are those of `json_schema`, and apply to the grammar's `%json` schemas.
         """
         layout = _layout(separators, flexible_whitespace)
-        return _from_users_lark(checked_text("Lark grammar", grammar), layout)
+        text = checked_text("Lark grammar", grammar)
+        return Grammar("lark", text, run_isolated("from_users_lark", text, layout))
 
     def matcher(self, params: "Params") -> "Matcher":
         """A matcher at the start of an output, over the tokens of this model."""
@@ -136,39 +138,3 @@ def _are_separators(value: Any) -> bool:
     if not isinstance(value, list | tuple) or not all(isinstance(item, str) for item in value):
         return False
     return [item.strip(" \t\n\r") for item in value] == [",", ":"]
-
-
-@functools.lru_cache(maxsize=256)
-def _from_schema(text: str, layout: Layout) -> Grammar:
-    from jetjax.decoding.grammar.enforcing import enforceable
-
-    source = json.dumps({"grammars": [{"json_schema": enforceable(text, layout)}]})
-    return Grammar("json_schema", text, source)
-
-
-@functools.lru_cache(maxsize=256)
-def _from_users_lark(text: str, layout: Layout) -> Grammar:
-    from jetjax.decoding.grammar.enforcing import enforceable
-    from jetjax.decoding.grammar.lark import Rules
-
-    rules = Rules(text)
-    lark = rules.with_schemas(lambda schema: json.dumps(enforceable(schema, layout)))
-    grammar = _validated("lark", text, {"lark_grammar": lark})
-    rules.require_finite()
-    return grammar
-
-
-@functools.lru_cache(maxsize=256)
-def _from_lark(kind: str, text: str, lark: str) -> Grammar:
-    return _validated(kind, text, {"lark_grammar": lark})
-
-
-def _validated(kind: str, text: str, body: dict[str, Any]) -> Grammar:
-    from llguidance import LLMatcher
-
-    source = json.dumps({"grammars": [body]})
-    if problem := LLMatcher.validate_grammar(source):
-        if kind == "regex":  # Without the Lark that it was wrapped in.
-            problem = problem.removeprefix("at 1(8): ").partition("\n   1 | ")[0]
-        raise ValueError(f"Grammar.{kind} cannot be used: {reason(problem)}")
-    return Grammar(kind, text, source)

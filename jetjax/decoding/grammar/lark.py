@@ -46,7 +46,8 @@ class Rules:
         self._lexer: list[str] = []  # The statements that define terminals.
         self._regexes: dict[str, list[str]] = {}  # Those that each rule spells out.
         tokens = list(self._tokens(self._text))
-        self.special_tokens = frozenset(t.text for t in tokens if _SPECIAL.fullmatch(t.text))
+        self._specials = [token for token in tokens if _SPECIAL.fullmatch(token.text)]
+        self.special_tokens = frozenset(token.text for token in self._specials)
         for statement in _statements(tokens):
             self._add(statement)
         # llguidance compiles some that `start` does not use, such as those that %ignore names.
@@ -60,6 +61,14 @@ class Rules:
             line, padding = rewrite(written), "\n" * written.count("\n")
             pieces += [self._text[position : span.start], line[:-1], padding, line[-1]]
             position = span.stop
+        return "".join(pieces) + self._text[position:]
+
+    def with_any_vocabulary(self) -> str:
+        """The grammar with id 0 for each special token, so that it compiles without a model."""
+        pieces, position = [], 0
+        for token in self._specials:
+            pieces += [self._text[position : token.start], "<[0]>"]
+            position = token.end
         return "".join(pieces) + self._text[position:]
 
     def require_finite(self) -> None:

@@ -7,15 +7,23 @@ from typing import Any
 import llguidance
 
 
+def source_of(body: dict[str, Any]) -> str:
+    return json.dumps({"grammars": [body]})
+
+
 def problem_with(body: dict[str, Any]) -> str:
     """Why llguidance refuses a grammar. Empty if it does not."""
-    return llguidance.LLMatcher.validate_grammar(json.dumps({"grammars": [body]}))
+    return llguidance.LLMatcher.validate_grammar(source_of(body))
 
 
 class Trial:
     def __init__(self, body: dict[str, Any]) -> None:
-        source = json.dumps({"grammars": [body]})
-        self._start = llguidance.LLMatcher(_bytes(), source, log_level=0)
+        self._start = llguidance.LLMatcher(_bytes(), source_of(body), log_level=0)
+
+    @property
+    def problem(self) -> str:
+        """Why the grammar did not compile. Empty if it did."""
+        return self._start.get_error()
 
     def dead_ends_after(self, text: str) -> bool:
         """Whether the grammar leads into `text`, and can then neither go on nor end."""

@@ -110,3 +110,8 @@ def _finished(params, completion):
         choices = [token for token in closers if allowed[token]][:1]
         matcher.consume(choices or [rng.choice(np.flatnonzero(allowed))])
     return matcher.text
+
+
+def slow_schema(variant):
+    """About 700 bytes, for which llguidance needs minutes and gigabytes."""
+    return {"type": "string", "allOf": [{"pattern": f"a|{i + variant}"} for i in range(30)]}
