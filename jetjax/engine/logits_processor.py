@@ -50,10 +50,11 @@ class LogitsProcessor:
             logits = runner.run(process.temper, logits, rows, runner.upload(divisors))
         if slots.biased[drawing].any():
             logits = runner.run(process.add_bias, logits, rows, *self._bias_tables(mirror))
+        penalised = (rows, runner.state.slots, bool(slots.draws_all[drawing].any()))
         if (as_float(slots.repetition_penalty)[drawing] != 1).any():
-            logits = runner.run(process.penalise, logits, rows, runner.state.slots)
+            logits = runner.run(process.penalise, logits, *penalised)
         if (slots.presence_penalty | slots.frequency_penalty)[drawing].any():
-            logits = runner.run(process.penalise_counts, logits, rows, runner.state.slots)
+            logits = runner.run(process.penalise_counts, logits, *penalised)
         return logits
 
     def threshold(

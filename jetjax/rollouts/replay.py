@@ -121,6 +121,7 @@ def _replay(
     columns = {
         "states": states,
         "tokens": pick(batch.tokens, position),
+        "positions": position,
         "steps": pick(batch.revealed_at, position),
         "block_ends": pick(batch.state_start, batch.state_of_token) + batch.block_length[:, None],
         "logit_temperature": batch.logit_temperature,
@@ -143,9 +144,10 @@ def _adjusted(
         logits *= invert_temperature(column["logit_temperature"])[:, None]
     if batch.bias_ids is not None:
         logits = logits.at[row, batch.bias_ids].add(batch.bias_values)
-    # The penalties count what the step found, up to the end of its block.
+    # The penalties count what the step found, up to the end of its block, at other positions.
     found = jax.vmap(tokens_at, (0, 0, None, None))(batch, column["steps"], 0, index.size)
     counted = (found != MASKED) & (index < column["block_ends"][:, None])
+    counted &= index != column["positions"][:, None]
     if batch.repetition_penalty is not None:
         seen = jnp.zeros(logits.shape, bool).at[row, found].max(counted)
         logits = penalise(logits, seen, batch.repetition_penalty)

@@ -35,19 +35,23 @@ def add_bias(
 
 
 @program("logits", "rows", "", gives="logits", donate=(0,))
-def penalise(shards: Shards, logits: Logits, table: RowTable, slots: Slots) -> Logits:
+def penalise(
+    shards: Shards, logits: Logits, table: RowTable, slots: Slots, revising: bool
+) -> Logits:
     """The repetition penalty, which counts the prompt too."""
     rows = Rows(*table.T)
-    seen = _counts(shards, slots, rows, 0, logits.shape[1], jnp.bool)
+    seen = _counts(shards, slots, rows, 0, logits.shape[1], jnp.bool, revising)
     strength = jnp.where(rows.row < 0, 1, as_float(slots.of(rows.slot).repetition_penalty))
     return logprobs.penalise(logits, seen, strength)
 
 
 @program("logits", "rows", "", gives="logits", donate=(0,))
-def penalise_counts(shards: Shards, logits: Logits, table: RowTable, slots: Slots) -> Logits:
+def penalise_counts(
+    shards: Shards, logits: Logits, table: RowTable, slots: Slots, revising: bool
+) -> Logits:
     """The presence and frequency penalties."""
     rows, starts = Rows(*table.T), slots.of(jnp.arange(len(slots.tokens))).prompt_length[:, None]
-    counts = _counts(shards, slots, rows, starts, logits.shape[1], jnp.int32)
+    counts = _counts(shards, slots, rows, starts, logits.shape[1], jnp.int32, revising)
     own = slots.of(rows.slot)
     presence, frequency = as_float(own.presence_penalty), as_float(own.frequency_penalty)
     return logprobs.penalise_counts(logits, counts, presence, frequency)
@@ -74,9 +78,19 @@ def drop_below(_: Shards, logits: Logits, threshold: Threshold) -> Logits:
 
 
 def _counts(
-    shards: Shards, slots: Slots, rows: Rows, first: Array | int, width: int, dtype: type
+    shards: Shards,
+    slots: Slots,
+    rows: Rows,
+    first: Array | int,
+    width: int,
+    dtype: type,
+    revising: bool,
 ) -> Array:
-    """How often each row has seen each id: in its slot from `first` on, and in side tokens."""
+    """How often each row has seen each id: in its slot from `first` on, and in side tokens.
+
+    `first` is 0, or a column with an entry for every slot. `revising` says that some rows may be
+    those of filled positions. Such a row does not count the token that its own position holds.
+    """
 
     def count(ids: Int32[Array, "lists n"], start: Array | int, end: Array) -> Array:
         index, column = jnp.arange(ids.shape[1])[None], ids - shards.index("tensor") * width
@@ -91,4 +105,14 @@ def _counts(
     own, side = slots.of(rows.slot[:, None]), slots.side_tokens[rows.slot]
     position = own.block_start + jnp.arange(side.shape[1])[None] % jnp.maximum(own.block_length, 1)
     side = jnp.where(slots.tokens[rows.slot[:, None], position] == MASKED, side, MASKED)
-    return in_slots[rows.slot] + count(side, rows.seen_from[:, None], rows.seen_to[:, None])
+    counts = in_slots[rows.slot] + count(side, rows.seen_from[:, None], rows.seen_to[:, None])
+    if not revising:
+        return counts
+
+    held = slots.tokens[rows.slot, rows.position][:, None]
+    index = jnp.arange(slots.tokens.shape[1])[None]
+    start = jnp.broadcast_to(first, (len(slots.tokens), 1))[rows.slot]
+    others = (index >= start) & (index < own.block_end) & (index != rows.position[:, None])
+    elsewhere = (others & (slots.tokens[rows.slot] == held)).sum(axis=1, keepdims=True)
+    is_held = jnp.arange(width)[None] + shards.index("tensor") * width == held
+    return jnp.where(is_held & (own.draws_all != 0), elsewhere.astype(dtype), counts)
