@@ -7,9 +7,13 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
+import jax
+import numpy as np
+
 from jetjax import checks
 from jetjax.decoding.block import Sampler
 from jetjax.decoding.grammar.grammar import Grammar, check_grammar
+from jetjax.decoding.jaxpr_key import array_key
 from jetjax.decoding.named import BY_NAME, check_sampler
 from jetjax.decoding.policies import CACHES, WHOLE_CANVAS
 from jetjax.decoding.reveal import CONFIDENCES
@@ -24,6 +28,7 @@ from pallas_kernels.backends import BACKENDS, Backend
 MOST_BIASES = 1024
 MOST_TOP_LOGPROBS = 20
 _INT32_MAX = 2**31 - 1
+_HOLD_CODE = ("sampler", "speculation")
 _RECOMMENDED = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 # Arguments of transformers' `apply_chat_template` that are not for the template.
 _NOT_FOR_TEMPLATES = {
@@ -107,6 +112,18 @@ class GenerationConfig:
             raise ValueError(
                 f"min_tokens ({self.min_tokens}) exceeds max_tokens ({self.max_tokens})"
             )
+
+    def __eq__(self, other: object) -> bool:
+        """Compares field by field. Arrays in a sampler or a drafter compare by their contents."""
+        return type(other) is type(self) and self._key(_comparable) == other._key(_comparable)
+
+    def __hash__(self) -> int:
+        return hash(self._key(type))
+
+    def _key(self, stand_in: Callable[[Any], Any]) -> tuple[Any, ...]:
+        """The fields' values, with a `stand_in` for each that can hold the user's own objects."""
+        values = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        return tuple((values | {name: stand_in(values[name]) for name in _HOLD_CODE}).values())
 
     @classmethod
     def recommended(cls, params: Params, **changes: Any) -> "GenerationConfig":
@@ -196,6 +213,21 @@ def _default_sampler(family: Family) -> str | Sampler:
     return sampler.replace(threshold=family.threshold)
 
 
+def _comparable(value: Any) -> Any:
+    """Makes a value safe for `==`, which an array answers with another array."""
+    if isinstance(value, np.ndarray | jax.Array):
+        is_number = value.ndim == 0 and isinstance(value.dtype, np.dtype)
+        return value.item() if is_number else array_key(value)
+    if dataclasses.is_dataclass(value) and type(value).__eq__ is not object.__eq__:
+        compared = (field.name for field in dataclasses.fields(value) if field.compare)
+        return type(value), [_comparable(getattr(value, name)) for name in compared]
+    if isinstance(value, Mapping):
+        return {key: _comparable(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return type(value), [*map(_comparable, value)]
+    return value
+
+
 def _check_field(config: Any, name: str, check: Callable[..., Any], *limits: Any) -> None:
     """Replaces a field by its checked, plain value. None passes where it is the default."""
     value = getattr(config, name)
@@ -206,7 +238,7 @@ def _check_field(config: Any, name: str, check: Callable[..., Any], *limits: Any
 def _stop_strings(name: str, value: Any) -> tuple[str, ...]:
     strings = checks.several(value)
     if not all(isinstance(string, str) and string for string in strings):
-        raise ValueError(f"{name} must hold non-empty strings, not {value!r}")
+        raise ValueError(f"{name} must hold non-empty strings, not {value!r:.80}")
     return strings
 
 

@@ -19,14 +19,14 @@ def jaxpr_key(jaxpr: Any) -> tuple[Hashable, ...]:
 
 def _parts(value: Any) -> Iterator[Hashable]:
     if isinstance(value, core.ClosedJaxpr | core.Jaxpr):
-        yield from map(_digest, getattr(value, "consts", ()))
+        yield from map(array_key, getattr(value, "consts", ()))
         yield from _equations(getattr(value, "jaxpr", value))
     elif isinstance(value, tuple | list):
         yield len(value)
         for item in value:
             yield from _parts(item)
     elif isinstance(value, np.ndarray | jax.Array):
-        yield _digest(value)
+        yield array_key(value)
     else:
         try:
             hash(value)
@@ -40,7 +40,7 @@ def _equations(jaxpr: Any) -> Iterator[Hashable]:
 
     def names(atoms: Any) -> tuple[Hashable, ...]:
         return tuple(
-            (atom.aval, _digest(atom.val))
+            (atom.aval, array_key(atom.val))
             if isinstance(atom, core.Literal)
             else (atom.aval, numbers.setdefault(atom, len(numbers)))
             for atom in atoms
@@ -55,7 +55,8 @@ def _equations(jaxpr: Any) -> Iterator[Hashable]:
     yield names(jaxpr.outvars)
 
 
-def _digest(array: Any) -> Hashable:
+def array_key(array: Any) -> Hashable:
+    """A value that two arrays share only if their types, shapes and contents are equal."""
     if jax.dtypes.issubdtype(getattr(array, "dtype", float), jax.dtypes.prng_key):
         array = jax.random.key_data(array)
     array = np.asarray(array)

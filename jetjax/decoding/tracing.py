@@ -66,6 +66,11 @@ class Code:
     def keeps_state(self) -> bool:
         return bool(jax.tree.leaves(self.decision.state))
 
+    @functools.cached_property
+    def state_bytes(self) -> int:
+        """The size of one sample's state."""
+        return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(self.decision.state))
+
     @property
     def draws_all(self) -> bool:
         """Whether filled positions are drawn too. A block can then go on with no mask left."""
@@ -104,10 +109,11 @@ def split_sampler(
 ) -> SplitSampler:
     """Traces it, so a broken sampler also fails here, before it can stop a shared batch."""
     sampler = BY_NAME[sampler] if isinstance(sampler, str) else sampler
-    leaves, structure = jax.tree.flatten(sampler)
+    leaves, structure = jax.tree.flatten(_with_floats(sampler))
     if not all(isinstance(leaf, int | float | np.generic | np.ndarray | Array) for leaf in leaves):
         leaves, structure = jax.tree.flatten(Opaque.of(sampler))
-    stops = np.pad(np.array(sorted(stop_ids), int), (0, 8 - len(stop_ids) % 8), constant_values=-1)
+    stops = np.full(_padded(len(stop_ids) + 1), -1)
+    stops[: len(stop_ids)] = sorted(stop_ids)
     arrays = [np.asarray(leaf) for leaf in (*leaves, stops)]
     arrays = [a.astype(_LEAF_DTYPES.get(a.dtype.kind, np.float32), order="C") for a in arrays]
     shapes = tuple(jax.ShapeDtypeStruct(array.shape, array.dtype) for array in arrays)
@@ -129,14 +135,15 @@ def logit_temperatures(sampler: Any, num_steps: int) -> Float[np.ndarray, "steps
     if (schedule := getattr(sampler, "logit_temperature", None)) is None:
         return None
     checks.whole_number("with a logit_temperature, denoising_steps", num_steps, 1, _MOST_STEPS)
-    steps = jnp.arange(num_steps + _extra_steps(sampler), dtype=jnp.int32)
+    count = num_steps + _extra_steps(sampler)
+    steps = jnp.asarray(np.minimum(np.arange(_padded(count), dtype=np.int32), count - 1))
     try:
         table = np.asarray(jax.vmap(lambda step: schedule(step, num_steps))(steps), np.float32)
         if table.ndim != 1 or not (np.isfinite(table) & (table > 0)).all():
             raise ValueError("logit_temperature must give one finite number above 0 at each step")
     except Exception as error:
         raise unusable_sampler(error) from error
-    return table
+    return table[:count]
 
 
 def unusable_sampler(error: Any, prefix: str = "") -> ValueError:
@@ -161,6 +168,32 @@ def unusable_sampler(error: Any, prefix: str = "") -> ValueError:
     return explained
 
 
+def _padded(length: int) -> int:
+    """Rounds a length up to a power of two, since JAX compiles for each shape."""
+    return max(1 << (length - 1).bit_length(), 8)
+
+
+def _with_floats(sampler: Any) -> Any:
+    """A built-in sampler, with a float in each field that takes one.
+
+    A threshold of 1 would otherwise be traced as an integer, and compile apart from one of 0.9.
+    """
+    if not dataclasses.is_dataclass(sampler) or not _is_ours(type(sampler)):
+        return sampler
+    changes: dict[str, Any] = {}
+    for field in dataclasses.fields(sampler):
+        value = getattr(sampler, field.name)
+        if field.type is float and isinstance(value, int | np.integer | np.ndarray | Array):
+            changes[field.name] = np.asarray(value, np.float32)
+        elif field.name == "sampler":
+            changes[field.name] = _with_floats(value)
+    return dataclasses.replace(sampler, **changes) if changes else sampler  # type: ignore[type-var]
+
+
+def _is_ours(kind: type) -> bool:
+    return kind is not Opaque and kind.__module__.startswith("jetjax.")
+
+
 def _extra_steps(sampler: Any) -> int:
     count = getattr(sampler, "extra_steps", 0)
     return checks.whole_number("a sampler's extra_steps", count, 0, _MOST_STEPS)
@@ -173,8 +206,7 @@ def _is_built_in(structure: Any) -> bool:
     """
     if (node := structure.node_data()) is None:
         return True
-    ours = node[0] is not Opaque and node[0].__module__.startswith("jetjax.")
-    return ours and all(map(_is_built_in, structure.children()))
+    return _is_ours(node[0]) and all(map(_is_built_in, structure.children()))
 
 
 def _decide(structure: Any, leaves: Any, block: Any, first: Bool[Array, ""]) -> Decision:

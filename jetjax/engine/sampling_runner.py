@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -13,7 +14,7 @@ from jetjax.decoding.outcome import MASKED
 from jetjax.engine.logits_processor import LogitsProcessor
 from jetjax.engine.model_runner import ModelRunner
 from jetjax.engine.programs.background import Job
-from jetjax.engine.programs.buckets import DRAW_ROWS
+from jetjax.engine.programs.buckets import DRAW_ROWS, next_power_of_two
 from jetjax.engine.programs.program import Program
 from jetjax.engine.programs.sizes import EngineSizes, Sizes
 from jetjax.engine.request import Request
@@ -23,9 +24,16 @@ from jetjax.engine.state.groups import Group, Groups
 from jetjax.engine.state.mirror import Mirror, Report, SlotList, SlotMask
 from jetjax.engine.state.slots import RowTable
 from jetjax.engine.step import draw
-from jetjax.engine.step.advance import PackedReport, advance, advance_with_logits
+from jetjax.engine.step.advance import (
+    Memory,
+    PackedReport,
+    advance,
+    advance_with_logits,
+    stack_states,
+    unstack_states,
+)
 from jetjax.engine.step.draw import Scored
-from jetjax.engine.step.sample import MemberTable, Sampling, sample, sample_with_logits
+from jetjax.engine.step.sample import Members, MemberTable, Sampling, sample, sample_with_logits
 from jetjax.model.transformer import head_weight
 from pallas_kernels.remask import Logits
 
@@ -123,18 +131,16 @@ class SamplingRunner:
         for report in step.reports:
             slots[report.slots] = False
         for group, members in self.groups.split(slots):
-            program, parts = advance, iter([(None, ())])
+            program, parts = advance, iter([(self._all_places(group, members), ())])
             if group.code.needs_logits:
                 program = advance_with_logits
                 parts = self._block_logits(step, members, np.zeros_like(members), group)
-            try:
-                _ = group.memory
-            except jax.errors.JaxRuntimeError as error:  # There is no room for their states.
-                raise SamplerError(step.mirror.requests[members]) from error
             for places, logits in parts:
-                more = (group.leaves, group.memory, *logits, self.sampling(group))
-                [group.memory] = self.report(step, program, group, members, *more, places=places)
+                memory = self._load_states(step.mirror, group, members, places)
+                more = (group.leaves, memory, *logits, self.sampling(group))
+                [memory] = self.report(step, program, group, members, *more, places=places)
                 del logits, more  # Before the next are made.
+                self._store_states(step.mirror, group, members, places, memory)
         step.scored = None
 
     def sample(self, step: Step, group: Group, slots: SlotList, branches: SlotList) -> None:
@@ -145,7 +151,7 @@ class SamplingRunner:
         if group.code.needs_logits:
             program, parts = sample_with_logits, self._block_logits(step, slots, branches, group)
         for places, logits in parts:
-            table = self._members(slots, places, branches)
+            table = self._members(group, slots, places, branches)
             more = (table, group.leaves, *logits, self.sampling(group))
             state.draws = self._run_sampler(
                 step.mirror.requests[slots],
@@ -171,8 +177,8 @@ class SamplingRunner:
         The program also takes `more`. This returns what it gives beside the slots and its report.
         """
         state = self._runner.state
-        places = places or self._padded(len(slots), self._config.most_blocks(group.block_length))
-        table, slots = self._members(slots, places), slots[places[0][places[1]]]
+        places = places or self._all_places(group, slots)
+        table, slots = self._members(group, slots, places), slots[places[0][places[1]]]
         arguments = (state.slots, state.draws, state.slot_rows, table, *more)
         requests = step.mirror.requests[slots]
         state.slots, packed, *rest = self._run_sampler(requests, program, *arguments)
@@ -204,13 +210,40 @@ class SamplingRunner:
             yield (index, real), (logits, self._runner.state.allowed, table)
             del logits
 
+    def _load_states(self, mirror: Mirror, group: Group, slots: SlotList, places: Places) -> Memory:
+        """A table that holds the sampler states of `slots` at `places`, for a step to donate."""
+        with _needing_memory(mirror, slots):
+            if not group.separate_states:
+                return group.memory
+            states, own = mirror.sampler_states, slots[places[0]].tolist()
+            states |= {slot: group.blank_state() for slot in set(own) - states.keys()}
+            return self._runner.run(stack_states, tuple(map(states.get, own)), self.sampling(group))
+
+    def _store_states(
+        self, mirror: Mirror, group: Group, slots: SlotList, places: Places, memory: Memory
+    ) -> None:
+        if not group.separate_states:
+            group.memory = memory
+            return
+        with _needing_memory(mirror, slots):
+            states = self._runner.run(unstack_states, memory, self.sampling(group))
+        pairs = zip(slots[places[0]].tolist(), states, strict=True)
+        mirror.sampler_states |= itertools.compress(pairs, places[1])
+
+    def _all_places(self, group: Group, slots: SlotList) -> Places:
+        """Places for all `slots` at once. Padding would multiply large states, so they get less."""
+        most = self._config.most_blocks(group.block_length)
+        fitted = min(next_power_of_two(len(slots)), most)
+        return self._padded(len(slots), fitted if group.separate_states else most)
+
     def _members(
-        self, slots: SlotList, places: Places, branches: SlotList | None = None
+        self, group: Group, slots: SlotList, places: Places, branches: SlotList | None = None
     ) -> MemberTable:
         index, real = places
-        table = np.zeros((len(index), 3), np.int32)
+        table = np.zeros((len(index), len(Members._fields)), np.int32)
         table[:, 0], table[:, 1] = slots[index], real
         table[:, 2] = 0 if branches is None else branches[index]
+        table[:, 3] = np.arange(len(index)) if group.separate_states else table[:, 0]
         return self._runner.upload(table)
 
     def by_replica(
@@ -260,6 +293,15 @@ def _are_first(rows: Int[np.ndarray, "replicas rows"], size: int, scored: Scored
     """Whether these are each replica's first rows, and `scored` holds `size` of each."""
     in_order = bool((rows == np.arange(rows.shape[1])).all())
     return in_order and len(scored.rows) == len(rows) * size
+
+
+@contextlib.contextmanager
+def _needing_memory(mirror: Mirror, slots: SlotList) -> Iterator[None]:
+    """Fails only the requests in `slots` if the device has no room for their samplers' states."""
+    try:
+        yield
+    except jax.errors.JaxRuntimeError as error:
+        raise SamplerError(mirror.requests[slots]) from error
 
 
 @contextlib.contextmanager

@@ -1,6 +1,7 @@
 """Samplers that remember and change their minds, each against its method's description."""
 
 import dataclasses
+import json
 
 import jax
 import jax.numpy as jnp
@@ -13,17 +14,24 @@ import jetjax
 from jetjax import samplers
 from jetjax.compilations import watch_compilations
 from jetjax.decoding import noise
+from jetjax.decoding.tracing import split_sampler
+from jetjax.engine.state import groups
 from jetjax.samplers import Decision
 from tests.engine.scenarios import assert_survives_ctrl_c, completions_of, drain
 from tests.helpers import (
     GOLDEN,
+    VOCAB,
     assert_idle,
     assert_same,
     config,
     cpu_mesh,
     golden_model,
     ids,
+    internals,
+    logits_with,
+    record_programs,
     small_engine,
+    with_fixed_logits,
 )
 from tests.plain_loop import assert_matches, assert_replays, by_confidence, decode, most_confident
 
@@ -126,6 +134,116 @@ def test_each_method_follows_its_description(family, name):
     assert_matches(got, decode(params, ids(6), [None] * 12, 4, steps, rule, extra))
     assert got.steps != decode(params, ids(6), [None] * 12, 4, steps).steps[:12]
     assert bool(got.edits) == getattr(sampler, "revises", False)
+
+
+@pytest.mark.parametrize("tensor", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_a_penalty_counts_other_positions_but_not_a_positions_own_token(sdar, tensor):
+    bias = {7: 26.0, ids(6)[0]: 25.0}  # So that tokens repeat, and one of them is in the prompt.
+
+    def adjust(logits, tokens, _):
+        logits = logits + logits_with(bias, rest=0)
+        for row, position in zip(logits, range(len(tokens) - 4, len(tokens)), strict=True):
+            others = np.where(np.arange(len(tokens)) == position, -1, tokens)
+            seen = np.isin(np.arange(VOCAB), others)
+            row[:] = np.where(seen, np.where(row > 0, row / 1.1, row * 1.1), row)
+            counts = np.bincount(others[6:][others[6:] >= 0], minlength=VOCAB)
+            row -= 0.5 * (counts > 0) + 0.7 * counts
+        return logits
+
+    penalties = {"repetition_penalty": 1.1, "presence_penalty": 0.5, "frequency_penalty": 0.7}
+    params = (
+        jetjax.load(GOLDEN / "sdar", dtype="float32", mesh=cpu_mesh(tensor=2))
+        if tensor > 1
+        else sdar
+    )
+    got = small_engine(params).generate(
+        [ids(6)], greedy("token_editing", logit_bias=bias, **penalties)
+    )
+    assert_matches(got[0], decode(sdar, ids(6), [None] * 12, 4, 4, token_editing, 3, adjust=adjust))
+    assert max(map(got[0].token_ids.count, bias)) > 1
+    assert_replays(sdar, got)
+
+
+def test_a_penalty_does_not_make_a_lone_token_flip(sdar):
+    params = with_fixed_logits(sdar, logits_with({1: 5.0, 2: 4.5}))
+    cfg = greedy("token_editing", max_tokens=1, presence_penalty=2, repetition_penalty=2)
+    [got] = small_engine(params).generate([[9] * 3], cfg)
+    assert (got.token_ids, got.forward_passes, list(got.edits)) == ([1], 2, [])
+
+
+@pytest.mark.parametrize(
+    ("name", "data"),
+    [("klass", 1), ("settled", 1), pytest.param("klass", 2, marks=pytest.mark.slow)],
+)
+def test_large_states_exist_only_for_running_samples_and_give_the_same_results(
+    sdar, monkeypatch, name, data
+):
+    prompts = [ids(length) for length in range(5, 10)]
+    configs = [greedy(name, max_tokens=length) for length in (4, 20, 8, 24, 12)]
+    expected = small_engine(sdar).generate(prompts, configs)
+    monkeypatch.setattr(groups, "LARGEST_STATE_TABLE", 0)
+    params = (
+        jetjax.load(GOLDEN / "sdar", dtype="float32", mesh=cpu_mesh(data)) if data > 1 else sdar
+    )
+    engine = small_engine(params, max_sequences=3)
+    for prompt, cfg in zip(prompts, configs, strict=True):
+        engine.submit(prompt, cfg)
+    updates, counts = [], set()
+    while engine.has_work:
+        updates += engine.step()
+        mirror = internals(engine).planner.mirror
+        assert mirror.occupied[list(mirror.sampler_states)].all()
+        counts.add(len(mirror.sampler_states))
+    done = [update.completion for update in updates if update.completion]
+    assert_same(sorted(done, key=lambda each: each.prompt_index), expected)
+    assert {0, 3} <= counts
+
+
+def test_a_small_request_takes_memory_for_its_own_state_only(monkeypatch):
+    settings = json.loads((GOLDEN / "sdar" / "config.json").read_text())
+    params, calls = jetjax.init(settings | {"vocab_size": 8192}), record_programs(monkeypatch)
+    small_engine(params).generate([[5, 6]], config(sampler="klass", block_length=32, max_tokens=2))
+    memories = [call.args[5][0] for call in calls if call.name == "advance_with_logits"]
+    # The smallest draw of this model has 128 rows. A table for every slot would have 64 blocks.
+    assert {memory.shape for memory in memories} == {(4, 32, 8192)}
+
+
+@pytest.mark.parametrize("whole", [1, np.int64(1), jnp.int32(1)])
+def test_a_whole_number_in_a_float_setting_shares_the_program(whole):
+    for make in (
+        samplers.ConfidenceThreshold,
+        lambda number: samplers.Credit(alpha=number, gamma=number),
+        lambda number: samplers.EpsilonRandom(samplers.TokenEditing(number), number),
+    ):
+        one, other = (split_sampler(make(number), 4, VOCAB) for number in (whole, 0.5))
+        assert one.code == other.code
+    assert split_sampler(samplers.EntropyBounded(2**40), 4, VOCAB).leaves[0] == 2**40
+
+
+@dataclasses.dataclass
+class PlainFloors:
+    floors: dict
+
+    def __call__(self, block):
+        return block.confidence > self.floors["each"]
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        samplers.ConfidenceThreshold,
+        lambda floors: samplers.ConfidenceThreshold(jnp.asarray(floors)),
+        lambda floors: samplers.EndLast(samplers.ConfidenceThreshold(floors)),
+        lambda floors: PlainFloors({"each": floors}),
+    ],
+)
+def test_configs_and_completions_with_arrays_in_a_sampler_compare_and_hash(sdar, make):
+    one, same, other = (config(sampler=make(np.full(4, floor))) for floor in (0.5, 0.5, 0.6))
+    assert one == same != other
+    assert one != dataclasses.replace(one, seed=1)
+    assert len({one, same, other}) == 2
+    first, second = (small_engine(sdar).generate([ids(6)], cfg) for cfg in (one, same))
+    assert first == second
 
 
 def test_stop_tokens_come_last_in_their_block(sdar):

@@ -16,15 +16,22 @@ from jetjax.engine.resolved_config import ResolvedConfig
 from jetjax.engine.state.mirror import SlotList, SlotMask
 from jetjax.model.sharding import put
 
+LARGEST_STATE_TABLE = 32 << 20  # Bytes.
+
 
 class Group:
-    """One kind of sampler, with its numbers and state for every slot. The model never sees them."""
+    """One kind of sampler, with its numbers for every slot. The model never sees them.
+
+    Small states live in `memory`, a table with a row for every slot. A large state, such as one of
+    the size of a block's logits, is a separate array that exists only while its request has a slot.
+    """
 
     def __init__(self, sampler: SplitSampler, config: ResolvedConfig) -> None:
         self.code, self.block_length = sampler.code, sampler.code.width
         self._sharding, self._num_slots = config.placement.sharding(), config.num_slots
         self._leaves = [np.repeat(leaf[None], config.num_slots, axis=0) for leaf in sampler.leaves]
         self._on_device: tuple[Array, ...] | None = None
+        self.separate_states = self.code.state_bytes * config.num_slots > LARGEST_STATE_TABLE
 
     def add(self, slot: int, sampler: SplitSampler) -> None:
         self.code = sampler.code  # It is equal, but under `disable_jit` its prints may differ.
@@ -41,9 +48,13 @@ class Group:
     @functools.cached_property
     def memory(self) -> Any:
         """The samplers' states. Each step donates them, and puts its results in their place."""
+        return self.blank_state(self._num_slots)
+
+    def blank_state(self, *rows: int) -> Any:
+        """Zeros in the shape of a state. A block's first step replaces them by `init`'s result."""
 
         def zeros(leaf: jax.ShapeDtypeStruct) -> Array:
-            return jnp.zeros((self._num_slots, *leaf.shape), leaf.dtype, device=self._sharding)
+            return jnp.zeros((*rows, *leaf.shape), leaf.dtype, device=self._sharding)
 
         return jax.tree.map(zeros, self.code.decision.state)
 

@@ -73,6 +73,7 @@ class Mirror:
         self.every_step: SlotMask = np.zeros(count, bool)
         self.epoch = np.zeros(count, np.int64)
         self.uses: dict[type, SlotMask] = defaultdict(lambda: np.zeros(count, bool))  # By feature.
+        self.sampler_states: dict[int, Any] = {}  # By slot, and on the device. See `Group`.
         self.admitted: list[Request] = []  # Since the last edit.
         self._rewritten: SlotMask = np.zeros(count, bool)
         self._runs: dict[tuple[Table, int], tuple[int, Any]] = {}  # A first column, and values.
@@ -99,6 +100,7 @@ class Mirror:
         if (slot := request.slot) is None:
             return
         request.leave_slot()
+        self.sampler_states.pop(slot, None)
         self.table[:, slot] = 0
         self.requests[slot], self.occupied[slot] = None, False
         self.watched[slot] = self.every_step[slot] = False

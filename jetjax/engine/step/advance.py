@@ -1,5 +1,6 @@
 """Applies a step to the slots: revealed tokens, the block's end, stop ids and limits."""
 
+import operator
 from typing import Any
 
 import jax
@@ -26,7 +27,7 @@ from jetjax.model.shards import Shards
 from pallas_kernels.remask import Allowed, Logits
 
 type PackedReport = Int32[Array, "members words"]  # See `Report.unpack`.
-type Memory = Any  # A sampler's state, with an entry for every slot.
+type Memory = Any  # A sampler's state, with a row for every slot or for every member.
 
 
 @program("", "", "", "", "", "", donate=(0, 5), runs_sampler=True)
@@ -64,6 +65,22 @@ def advance_with_logits(
     writes = run_sampler_on_logits(shards, draws, state, leaves, (logits, allowed, rows), sampling)
     state, writes = shards.gather((state._replace(memory=None), writes), "data")
     return _close(slots, draws, table, memory, state, writes)
+
+
+@program("", runs_sampler=True)
+def stack_states(_: Shards, states: tuple[Any, ...], sampling: Sampling) -> Memory:
+    """Joins the members' states into one table.
+
+    `sampling` is unused. It lets this program be evicted along with the sampler's others.
+    """
+    return jax.tree.map(lambda *arrays: jnp.stack(arrays), *states)
+
+
+@program("", runs_sampler=True)
+def unstack_states(_: Shards, memory: Memory, sampling: Sampling) -> tuple[Any, ...]:
+    """The reverse of `stack_states`."""
+    rows = range(len(jax.tree.leaves(memory)[0]))
+    return tuple(jax.tree.map(operator.itemgetter(row), memory) for row in rows)
 
 
 def outcome_of(draws: Draws, state: BlockState, writes: Writes) -> Outcome:
@@ -154,10 +171,10 @@ def _open(
     sampling: Sampling,
 ) -> tuple[BlockState, Leaves]:
     """The members' blocks, with their samplers' states, and their samplers' numbers."""
-    slot = Members(*table.T).slot
+    slot, *_, row = Members(*table.T)
     state, _ = read_blocks(slots, slot_rows, slot, None, sampling.block_length, sampling.code)
-    leaves, memory = jax.tree.map(lambda array: array[slot], (leaves, memory))
-    return state._replace(memory=memory), leaves
+    memory = jax.tree.map(lambda array: array[row], memory)
+    return state._replace(memory=memory), tuple(leaf[slot] for leaf in leaves)
 
 
 def _close(
@@ -175,9 +192,12 @@ def _close(
         tokens=jnp.where(greedy, draws[TOP_TOKEN, state.row].astype(jnp.int32), writes.tokens),
         logprobs=jnp.where(greedy, jnp.log(draws[TOP_PROBABILITY, state.row]), writes.logprobs),
     )
-    slot = jnp.where(members.real != 0, members.slot, len(slots.tokens))
-    states = writes.decision.state
-    memory = jax.tree.map(lambda old, new: old.at[slot].set(new, mode="drop"), memory, states)
+
+    def store(old: Array, new: Array) -> Array:
+        row = jnp.where(members.real != 0, members.memory_row, len(old))
+        return old.at[row].set(new, mode="drop")
+
+    memory = jax.tree.map(store, memory, writes.decision.state)
     outcome = outcome_of(draws, state, writes)
     if (done := writes.decision.done) is not None:  # DiffusionGemma's last step writes all anew.
         anew = ((own.conditions != 0) & done)[:, None] & writes.decision.reveal

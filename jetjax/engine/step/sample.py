@@ -21,7 +21,7 @@ from jetjax.engine.step.draw import LOGPROB, TOKEN, set_rows
 from jetjax.model.shards import Shards
 from pallas_kernels.remask import Allowed, Logits
 
-type MemberTable = Int32[Array, "members 3"]  # The columns of `Members`.
+type MemberTable = Int32[Array, "members 4"]  # The columns of `Members`.
 type Leaves = tuple[Array, ...]  # A sampler's numbers, with an entry for every slot.
 
 
@@ -32,6 +32,7 @@ class Members(NamedTuple):
     real: Int32[Array, "members"]
     # 0 is the slot's own block. Under a causal model, k is the position after its kth draft.
     branch: Int32[Array, "members"]
+    memory_row: Int32[Array, "members"]  # Its row in the table of sampler states.
 
 
 class Sampling(NamedTuple):
