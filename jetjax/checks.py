@@ -11,7 +11,7 @@ import numpy as np
 def whole_number(name: str, value: Any, low: int, high: float = math.inf) -> int:
     value = _scalar(value)
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        raise ValueError(f"{name} must be a whole number, not {value!r}")
+        raise ValueError(f"{name} must be a whole number, not {value!r:.80}")
     if not low <= int(value) <= high:
         limits = f"at least {low}" if high == math.inf else f"from {low} to {high}"
         raise ValueError(f"{name} must be {limits}, not {_shown(value)}")
@@ -33,13 +33,13 @@ def real_number(
 
 def flag(name: str, value: Any) -> bool:
     if not isinstance(value := _scalar(value), bool):
-        raise ValueError(f"{name} must be True or False, not {value!r}")
+        raise ValueError(f"{name} must be True or False, not {value!r:.80}")
     return value
 
 
 def one_of(name: str, value: Any, choices: Collection[str]) -> str:
     if not isinstance(value, str) or value not in choices:
-        raise ValueError(f"unknown {name} {value!r}: choose from {', '.join(choices)}")
+        raise ValueError(f"unknown {name} {value!r:.80}: choose from {', '.join(choices)}")
     return value
 
 
@@ -52,7 +52,10 @@ def several(value: Any) -> tuple[Any, ...]:
 
 
 def token_ids(name: str, value: Any) -> tuple[int, ...]:
-    return tuple(whole_number(f"each of {name}", token, 0) for token in several(value))
+    ids = several(value)
+    if {*map(type, ids)} == {int} and min(ids) >= 0:  # Checking a long list one by one is slow.
+        return ids
+    return tuple(whole_number(f"each of {name}", token, 0) for token in ids)
 
 
 def _is_finite(value: numbers.Real) -> bool:
@@ -72,7 +75,7 @@ def _shown(value: Any) -> str:
         and abs(whole := int(value.numerator) // int(value.denominator)) > 10**30
     ):
         return f"about {'-' * (whole < 0)}1e{round(math.log10(abs(whole)))}"
-    return repr(value)
+    return f"{value!r:.80}"
 
 
 def _scalar(value: Any) -> Any:

@@ -7,6 +7,7 @@ import os
 import signal
 import socket
 import sys
+import threading
 
 from jetjax import checks, demo
 from jetjax.cli import options
@@ -14,6 +15,7 @@ from jetjax.extras import require_extra
 from jetjax.threads import share_the_interpreter
 
 _KEY_VARIABLE = "JETJAX_API_KEY"
+_EXIT_SECONDS = 5  # From the last connection's end until the process exits by force.
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -27,6 +29,8 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add("--admin", action="store_true", help="add routes to sleep, wake and take new weights")
     add("--max-queue", type=int, default=1024, metavar="N", help="samples that may wait")
     add("--stuck-seconds", type=float, default=600, help="a longer step fails /health and requests")
+    add("--shutdown-seconds", type=float, default=20, help="for requests to finish after SIGTERM")
+    add("--client-seconds", type=float, default=30, help="a client that stalls longer is dropped")
     options.add_model(parser)
 
 
@@ -49,6 +53,10 @@ def run(arguments: argparse.Namespace) -> None:
         admin=arguments.admin,
         max_queue=checks.whole_number("--max-queue", arguments.max_queue, 0),
         stuck_seconds=arguments.stuck_seconds,
+        shutdown_seconds=checks.real_number("--shutdown-seconds", arguments.shutdown_seconds, 0),
+        client_seconds=checks.real_number(
+            "--client-seconds", arguments.client_seconds, 0, above_low=True
+        ),
         examples=[problem.question for problem in demo.quiz(4).problems] if is_demo else (),
     )
     limits = options.engine_config(arguments)
@@ -59,12 +67,24 @@ def run(arguments: argparse.Namespace) -> None:
         async with open_server(lambda: options.load(arguments), limits, config, listener) as parts:
             # Once it has shut down in good order, uvicorn raises the signal again.
             signal.signal(signal.SIGTERM, lambda *_: setattr(parts[0], "should_exit", True))
-            await serve(*parts, listener, lambda: print(notice, file=sys.stderr, flush=True))
+            status = 1
+            try:
+                await serve(*parts, listener, lambda: print(notice, file=sys.stderr, flush=True))
+                status = 0
+            finally:
+                _exit_soon(status)
 
     port = checks.whole_number("--port", arguments.port, 0, 65535)
     with _bind(arguments.host, port) as listener, share_the_interpreter():
         _log_requests()
         asyncio.run(main(listener))
+
+
+def _exit_soon(status: int) -> None:
+    """Ends the process even if a thread is still in a step, compiling or loading weights."""
+    timer = threading.Timer(_EXIT_SECONDS, os._exit, [status])
+    timer.daemon = True
+    timer.start()
 
 
 def _log_requests() -> None:

@@ -11,7 +11,7 @@ import time
 from collections.abc import AsyncGenerator, Callable, Sequence
 from typing import Any, Self
 
-from jetjax import checks
+from jetjax import checks, memory
 from jetjax.config import EngineConfig
 from jetjax.engine.core import CLOSED
 from jetjax.engine.engine import Engine
@@ -129,6 +129,11 @@ class AsyncEngine:
     def max_sequences(self) -> int:
         """How many sequences can run at once, over all replicas."""
         return self._engine.core.config.max_sequences * self._engine.core.config.replicas
+
+    @property
+    def free_bytes(self) -> int:
+        """The free memory of the engine's device, or of the first device of its mesh."""
+        return memory.free_bytes(self._engine.core.config.placement.device)
 
     @property
     def problem(self) -> str | None:

@@ -25,6 +25,7 @@ from jetjax.jax_settings import own_settings
 from jetjax.model.config import ModelConfig
 from jetjax.model.inputs import as_array
 from jetjax.model.params import Params, check_token_ids
+from jetjax.text.codec import token_limit
 from jetjax.text.prompts import Prompts, is_chat, list_prompts, prompt_token_ids, template_parts
 from jetjax.text.reply_context import expected_reply
 from jetjax.text.template import Hole, Template
@@ -66,10 +67,12 @@ def make_tasks(
         if (variables := getattr(config, "chat_template_kwargs", None)) and not has_chat:
             raise ValueError(f"{name} is no chat, so chat_template_kwargs would have no effect")
         if isinstance(prompt, Template):
-            parts = template_parts(params, prompt, name)
+            with token_limit(max_length):
+                parts = template_parts(params, prompt, name)
             task = _infilling(resolve, config, parts, name, max_length)
         else:
-            ids = prompt_token_ids(params, prompt, name, variables)
+            with token_limit(max_length):
+                ids = prompt_token_ids(params, prompt, name, variables)
             task = _completing(resolve, config, ids, name, max_length, cache_positions)
         seed, index = task.config.seed, place * shared
         seed = seed_for_prompt(fresh_seed, place) if seed is None else seed_for_prompt(seed, index)

@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import functools
 import hashlib
 import time
 from collections.abc import Mapping
@@ -19,12 +20,15 @@ from jetjax import checks
 from jetjax.config import GenerationConfig
 from jetjax.model.loading import load
 from jetjax.model.params import Params
-from jetjax.server import orders
+from jetjax.server import limits, orders
 from jetjax.server.errors import ApiError, blaming, json_response, refuse
 from jetjax.server.guards import read_body
 from jetjax.server.service import Service
 from jetjax.server.settings import SAMPLERS, Fields
+from jetjax.text.codec import token_limit
 from jetjax.text.prompts import prompt_token_ids
+
+_FEWEST_COUNTED_TOKENS = 1 << 18  # /tokenize takes this many, even if the context is shorter.
 
 
 def make_app(service: Service, examples: list[str], *, admin: bool) -> FastAPI:
@@ -60,11 +64,13 @@ def _openai_routes(service: Service, examples: list[str]) -> APIRouter:
 
     @router.post("/chat/completions")
     async def chat(request: Request) -> Response:
-        return service.response(await read_body(request), orders.read_chat)
+        return service.response(await read_body(request, service.client_seconds), orders.read_chat)
 
     @router.post("/completions")
     async def completions(request: Request) -> Response:
-        return service.response(await read_body(request), orders.read_completions)
+        return service.response(
+            await read_body(request, service.client_seconds), orders.read_completions
+        )
 
     @router.get("/models")
     async def models() -> Response:
@@ -80,6 +86,7 @@ def _openai_routes(service: Service, examples: list[str]) -> APIRouter:
 
 def _own_routes(service: Service) -> APIRouter:
     router, params, (page, policy) = APIRouter(), service.params, _page()
+    most_tokens = max(2 * service.engine.max_length, _FEWEST_COUNTED_TOKENS)
 
     @router.get("/")
     async def index() -> Response:
@@ -87,8 +94,7 @@ def _own_routes(service: Service) -> APIRouter:
 
     @router.get("/health")
     async def health() -> Response:
-        if problem := service.engine.problem or (not service.warm and "the engine is warming up"):
-            raise ApiError(503, problem)
+        service.require_healthy()
         return json_response({"status": "ok"})
 
     @router.get("/metrics")
@@ -97,16 +103,16 @@ def _own_routes(service: Service) -> APIRouter:
 
     @router.post("/tokenize")
     async def tokenize(request: Request) -> Response:
-        body = await read_body(request)
-        ids = await asyncio.to_thread(lambda: _tokenize(params, service.fields(body)))
+        body = await read_body(request, service.client_seconds)
+        ids = await service.read(body, functools.partial(_tokenize, params, most_tokens))
         return json_response(
             {"tokens": ids, "count": len(ids), "max_model_len": service.engine.max_length}
         )
 
     @router.post("/detokenize")
     async def detokenize(request: Request) -> Response:
-        body = await read_body(request)
-        text = await asyncio.to_thread(lambda: _detokenize(params, service.fields(body)))
+        body = await read_body(request, service.client_seconds)
+        text = await service.read(body, functools.partial(_detokenize, params, most_tokens))
         return json_response({"prompt": text})
 
     return router
@@ -124,7 +130,8 @@ def _admin_routes(service: Service) -> APIRouter:
     async def sleep(request: Request) -> Response:
         with blaming("level"):
             level = checks.one_of("level", request.query_params.get("level", "1"), ("1", "2"))
-        service.fields(await read_body(request)).require_all_taken()
+        body = await read_body(request, service.client_seconds)
+        await service.read(body, Fields.require_all_taken)
         await engine.sleep(keep_weights=level == "1")
         return await is_sleeping()
 
@@ -135,7 +142,8 @@ def _admin_routes(service: Service) -> APIRouter:
 
     @router.post("/update_weights")
     async def update_weights(request: Request) -> Response:
-        fields = service.fields(await read_body(request))
+        body = await read_body(request, service.client_seconds)
+        fields = await service.read(body, lambda fields: fields)
         path = fields.take("path")
         fields.require_all_taken()
         with blaming("path"):
@@ -156,7 +164,7 @@ def _load_on_host(path: Any, service: Service) -> Params:
         raise ValueError(str(error)) from error
 
 
-def _tokenize(params: Params, fields: Fields) -> list[int]:
+def _tokenize(params: Params, most_tokens: int, fields: Fields) -> list[int]:
     """The ids that the same prompt or messages would give the model."""
     prompt, special = fields.take("prompt"), fields.flag("add_special_tokens", True)
     variables: Mapping[str, Any] | None = None
@@ -165,20 +173,23 @@ def _tokenize(params: Params, fields: Fields) -> list[int]:
     elif not isinstance(prompt, str):
         raise refuse("prompt", "must be a string")
     fields.require_all_taken()
-    with blaming("prompt" if variables is None else "messages"):
-        variables = GenerationConfig(chat_template_kwargs=variables).chat_template_kwargs
+    with blaming("prompt" if variables is None else "messages"), token_limit(most_tokens):
+        config = GenerationConfig(chat_template_kwargs=variables)
+        limits.require_small_input([prompt], config, params.config.vocab_size)
+        variables = config.chat_template_kwargs
         ids = prompt_token_ids(params, prompt, "the prompt", variables) if prompt else []
     if not special and isinstance(prompt, str) and params.tokenizer is not None:
         return params.tokenizer.codec.encode(prompt)
     return ids
 
 
-def _detokenize(params: Params, fields: Fields) -> str:
+def _detokenize(params: Params, most_tokens: int, fields: Fields) -> str:
     tokens = fields.take("tokens")
     fields.require_all_taken()
     with blaming("tokens"):
         if not isinstance(tokens, list) or params.tokenizer is None:
             raise ValueError("it must be a list of ids, and the model must have a tokenizer")
+        checks.whole_number("the number of tokens", len(tokens), 0, most_tokens)
         ids = checks.token_ids("tokens", tokens)
         checks.whole_number("each of tokens", max(ids, default=0), 0, params.config.vocab_size - 1)
     return params.tokenizer.text(ids, special_tokens=True)

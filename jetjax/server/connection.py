@@ -1,12 +1,15 @@
 """Writes a reply, whole or as server-sent events, and stops the work if the client leaves."""
 
 import asyncio
+import contextlib
 import json
-from collections.abc import Callable, Coroutine
+from collections.abc import AsyncGenerator, Callable, Coroutine
 from typing import Any
 
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
+
+from jetjax.server.errors import ApiError
 
 
 class Sender:
@@ -58,3 +61,37 @@ class WhileConnected(Response):
             work = group.create_task(self._work(sender))
             watch = group.create_task(cancel_on_disconnect())
             work.add_done_callback(lambda _: watch.cancel())
+
+
+async def read_ahead[T](
+    source: AsyncGenerator[T], size_of: Callable[[T], int], most: int
+) -> AsyncGenerator[T]:
+    """Yields the items of `source`, which runs to its end even while a client is slow to read.
+
+    It stops `source` with an error if the sizes of the items that wait add up to more than `most`.
+    """
+    items, waiting = asyncio.Queue[tuple[T] | Exception | None](), 0
+
+    async def fill() -> None:
+        nonlocal waiting
+        try:
+            async with contextlib.aclosing(source):
+                async for item in source:
+                    if (waiting := waiting + size_of(item)) > most:
+                        raise ApiError(408, "the client reads the stream too slowly")
+                    items.put_nowait((item,))
+            items.put_nowait(None)
+        except Exception as error:
+            items.put_nowait(error)
+
+    filling = asyncio.create_task(fill())
+    try:
+        while (entry := await items.get()) is not None:
+            if isinstance(entry, Exception):
+                raise entry
+            waiting -= size_of(entry[0])
+            yield entry[0]
+            if not items.empty():  # A long backlog must not keep other clients waiting.
+                await asyncio.sleep(0)
+    finally:
+        filling.cancel()

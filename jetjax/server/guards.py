@@ -1,5 +1,6 @@
 """What every request passes first: the key, the origin and the size of its body."""
 
+import asyncio
 import hmac
 import ipaddress
 import json
@@ -55,15 +56,21 @@ def is_loopback(host: str) -> bool:
         return host.lower() == "localhost"
 
 
-async def read_body(request: Request) -> bytes:
+async def read_body(request: Request, idle_seconds: float) -> bytes:
+    """Reads the body, unless it is too large or the client sends nothing for `idle_seconds`."""
     too_large = ApiError(413, f"the body is larger than {MOST_BODY_BYTES >> 20} MiB")
     if int(request.headers.get("content-length", 0)) > MOST_BODY_BYTES:
         raise too_large
-    body = bytearray()
-    async for piece in request.stream():
-        body += piece
-        if len(body) > MOST_BODY_BYTES:
-            raise too_large
+    body, now = bytearray(), asyncio.get_running_loop().time
+    try:
+        async with asyncio.timeout(idle_seconds) as timeout:
+            async for piece in request.stream():
+                timeout.reschedule(now() + idle_seconds)
+                body += piece
+                if len(body) > MOST_BODY_BYTES:
+                    raise too_large
+    except TimeoutError:
+        raise ApiError(408, f"no more of the body arrived for {idle_seconds:g} s") from None
     return bytes(body)
 
 

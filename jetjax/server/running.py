@@ -15,6 +15,7 @@ from jetjax.engine.async_engine import AsyncEngine
 from jetjax.model.params import Params
 from jetjax.server.app import make_app
 from jetjax.server.guards import Guard, is_loopback
+from jetjax.server.http_server import HttpServer
 from jetjax.server.service import Service
 
 
@@ -27,6 +28,8 @@ class ServerConfig:
     max_queue: int = 1024  # Samples that wait, beyond those that run.
     stuck_seconds: float = 600
     examples: Sequence[str] = ()
+    shutdown_seconds: float = 20  # How long running requests get to finish after a signal.
+    client_seconds: float = 30  # How long a client may neither send its request nor read its reply.
 
 
 @contextlib.asynccontextmanager
@@ -36,21 +39,20 @@ async def open_server(
     """Starts an engine and builds a server on it. Only the engine holds what `load` returns."""
     params = load()
     async with AsyncEngine(params, limits, stuck_seconds=config.stuck_seconds) as engine:
-        service = Service(engine, params, config.name, config.max_queue)
+        service = Service(engine, params, config.name, config.max_queue, config.client_seconds)
         del params
         app: ASGIApp = make_app(service, list(config.examples), admin=config.admin)
         app = Guard(app, config.api_key, config.origins, is_loopback(listener.getsockname()[0]))
         if config.origins:
             app = CORSMiddleware(app, config.origins, ("GET", "POST"), allow_headers=("*",))
-        # uvicorn's own `log_config` closes every logging handler of the process.
-        settings = uvicorn.Config(app, lifespan="off", ws="none", log_config=None)
-        yield uvicorn.Server(settings), service
+        with contextlib.closing(service.readers):
+            yield HttpServer(app, service, config.shutdown_seconds), service
 
 
 async def serve(
     server: uvicorn.Server, service: Service, listener: socket.socket, on_warm: Callable[[], None]
 ) -> None:
-    """Serves until a signal or `server.should_exit`. Requests that are under way then finish."""
+    """Serves until a signal or `server.should_exit`. Running requests then get a grace period."""
     running = asyncio.create_task(server.serve([listener]))
     warming = asyncio.create_task(service.warm_up())
     try:

@@ -3,7 +3,8 @@
 import asyncio
 import contextlib
 import dataclasses
-from collections.abc import Callable, Hashable, Iterator
+import functools
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
 from typing import Any
 
 from fastapi import Response
@@ -12,26 +13,33 @@ from jetjax.config import GenerationConfig
 from jetjax.engine.async_engine import AsyncEngine
 from jetjax.engine.task import Task
 from jetjax.model.params import Params
-from jetjax.server.connection import Sender, WhileConnected
-from jetjax.server.errors import ApiError, json_response
-from jetjax.server.guards import parse_body
+from jetjax.outputs import Update
+from jetjax.server import limits
+from jetjax.server.admission import Admission
+from jetjax.server.connection import Sender, WhileConnected, read_ahead
+from jetjax.server.errors import ApiError, json_response, refuse
 from jetjax.server.metrics import Metrics
 from jetjax.server.orders import MakeTasks, Order
+from jetjax.server.readers import Readers
 from jetjax.server.replies import Reply
 from jetjax.server.settings import Fields
 
 type Reader = Callable[[Fields, Params, MakeTasks], Order]
 
-MOST_VARIANTS = 64  # Of sampler, block length and speculation. Each is compiled at its first use.
+_STUCK_READING_SECONDS = 30
+_MOST_UNSENT_POSITIONS = 1 << 21  # Of the `every_step` blocks that wait for one client.
 
 
 class Service:
-    def __init__(self, engine: AsyncEngine, params: Params, name: str, max_queue: int) -> None:
+    def __init__(
+        self, engine: AsyncEngine, params: Params, name: str, max_queue: int, client_seconds: float
+    ) -> None:
         self.engine, self.name, self.metrics = engine, name, Metrics(engine)
         self.params = dataclasses.replace(params, weights={})  # So that `sleep` frees them.
-        self.dtype, self.warm = params.dtype, False
-        self._room = engine.max_sequences + max_queue  # For more samples.
-        self._variants: set[Hashable] = set()
+        self.dtype, self.warm, self.client_seconds = params.dtype, False, client_seconds
+        self.readers, self.admission = Readers(), Admission(engine, params)
+        self._room = self._capacity = engine.max_sequences + max_queue  # In samples.
+        self._deadlines: set[asyncio.Timeout] = set()  # One for each request under way.
 
     async def warm_up(self) -> None:
         """Compiles every bucket for the default settings, and for top-p with and without top-k."""
@@ -48,10 +56,25 @@ class Service:
         )
         self.warm = True
 
-    def fields(self, body: bytes) -> Fields:
-        fields = Fields(parse_body(body))
-        self.require_model(fields.take("model", self.name))
-        return fields
+    def require_healthy(self) -> None:
+        """Raises a 503 with the reason, unless a plain request could be served now."""
+        if problem := self.engine.problem:
+            raise ApiError(503, problem)
+        if not self.warm:
+            raise ApiError(503, "the engine is warming up", code="warming_up")
+        if self.readers.are_stuck(_STUCK_READING_SECONDS):
+            raise ApiError(503, f"no request has been read for {_STUCK_READING_SECONDS} s")
+        self._require_room(1, status_if_full=503)
+
+    async def read[T](self, body: bytes, use: Callable[[Fields], T]) -> T:
+        """Calls `use` with the request's fields, in a thread."""
+
+        def checked(content: dict[str, Any]) -> T:
+            fields = Fields(content)
+            self.require_model(fields.take("model", self.name))
+            return use(fields)
+
+        return await self.readers.read(body, checked)
 
     def require_model(self, name: Any) -> None:
         if name != self.name:
@@ -61,15 +84,17 @@ class Service:
     def response(self, body: bytes, read: Reader) -> Response:
         return WhileConnected(lambda send: self._serve(body, read, send))
 
+    def end_requests(self) -> None:
+        """Answers every request that is under way with a 503, since the server is shutting down."""
+        while self._deadlines:
+            self._deadlines.pop().reschedule(0)
+
     async def _serve(self, body: bytes, read: Reader, send: Sender) -> None:
         outcome = "disconnected"
         try:
-            with self._taking(1):  # A full queue refuses before any work.
-                order = await asyncio.to_thread(
-                    lambda: read(self.fields(body), self.params, self.engine.make_tasks)
-                )
-            with self._taking(order.samples):
-                self._require_compilable(order.tasks[0])
+            async with self._until_shutdown():
+                with self._taking(1):  # A full queue refuses before any work.
+                    order = await self.read(body, functools.partial(self._order, read))
                 await self._reply(order, send)
             outcome = "finished"
         except Exception as failure:
@@ -83,46 +108,81 @@ class Service:
         finally:
             self.metrics.requests.labels(outcome).inc()
 
-    @contextlib.contextmanager
-    def _taking(self, samples: int) -> Iterator[None]:
+    @contextlib.asynccontextmanager
+    async def _until_shutdown(self) -> AsyncIterator[None]:
+        try:
+            async with asyncio.timeout(None) as deadline:
+                self._deadlines.add(deadline)
+                try:
+                    yield
+                finally:
+                    self._deadlines.discard(deadline)
+        except TimeoutError:
+            if not deadline.expired():
+                raise
+            raise ApiError(503, "the server is shutting down", code="shutting_down") from None
+
+    def _order(self, read: Reader, fields: Fields) -> Order:
+        def make_tasks(prompts: list[Any], config: GenerationConfig) -> list[Task]:
+            limits.require_small_input(prompts, config, self.params.config.vocab_size)
+            return self.engine.make_tasks(prompts, config)
+
+        order = read(fields, self.params, make_tasks)
+        if order.samples > self._capacity:
+            raise refuse("n", f"times the prompts exceeds the {self._capacity} places in the queue")
+        limits.require_affordable(order, self.engine.max_sequences)
+        return order
+
+    def _require_room(self, samples: int, status_if_full: int = 429) -> None:
         if self.engine.stats.asleep:
-            raise ApiError(503, "the engine is asleep")
+            raise ApiError(503, "the engine is asleep", code="asleep")
         if samples > self._room:
-            raise ApiError(429, "the queue is full: try again soon", code="queue_full")
+            raise ApiError(status_if_full, "the queue is full: try again soon", code="queue_full")
+
+    @contextlib.contextmanager
+    def _taking(self, samples: int) -> Iterator[Callable[[], None]]:
+        """Takes places in the queue, and yields a function that gives one back early."""
+
+        def give_back(count: int = 1) -> None:
+            nonlocal samples
+            samples, self._room = samples - count, self._room + count
+
+        self._require_room(samples)
         self._room -= samples
         try:
-            yield
+            yield give_back
         finally:
-            self._room += samples
+            give_back(samples)
 
-    def _require_compilable(self, task: Task) -> None:
-        """A variant is compiled while all requests wait, and kept. The default always has room."""
-        config, default = task.config, GenerationConfig().for_model(self.params.config)
-        method = config.speculation and (config.speculation, task.num_steps)
-        variant = (task.sampler.code, task.block_length, method)
-        usual = (config.sampler, task.block_length) == (default.sampler, default.block_length)
-        usual = usual and not method and len(task.stop_ids) < 8
-        if not usual and variant not in self._variants and len(self._variants) >= MOST_VARIANTS:
-            raise ApiError(
-                400,
-                f"the server has compiled {MOST_VARIANTS} variants of sampler, block_length and "
-                "speculation, which is its limit: use one of those, or the defaults",
-                "block_length" if task.block_length != default.block_length else "sampler",
-            )
-        self._variants.add(variant)
+    async def _generate(self, order: Order) -> AsyncGenerator[Update | None]:
+        """Yields None once the order has its places in the queue, and then its updates."""
+        state_bytes = limits.state_bytes(order, self.engine.max_sequences)
+        with self._taking(order.samples) as give_back:
+            yield None
+            run = self.engine.run(order.tasks, streaming=order.stream, every_step=order.every_step)
+            async with (
+                self.admission.admitted(order.tasks[0], state_bytes),
+                contextlib.aclosing(run),
+            ):
+                async for update in run:
+                    if update.completion:
+                        give_back()
+                    if update.completion and (figures := update.completion.metrics):
+                        self.metrics.first_block.observe(figures.first_block_seconds)
+                        self.metrics.whole.observe(figures.seconds)
+                    yield update
 
     async def _reply(self, order: Order, send: Sender) -> None:
         reply, finished = Reply(order, self.name), []
-        if order.stream:
-            await send.start_stream()
-            for chunk in reply.opening():
-                await send.event(chunk)
-        run = self.engine.run(order.tasks, streaming=order.stream, every_step=order.every_step)
-        async with contextlib.aclosing(run) as updates:
+        updates = read_ahead(self._generate(order), _block_size, _MOST_UNSENT_POSITIONS)
+        async with contextlib.aclosing(updates):
+            await anext(updates)
+            if order.stream:
+                await send.start_stream()
+                for chunk in reply.opening():
+                    await send.event(chunk)
             async for update in updates:
-                if update.completion and (figures := update.completion.metrics):
-                    self.metrics.first_block.observe(figures.first_block_seconds)
-                    self.metrics.whole.observe(figures.seconds)
+                assert update is not None
                 if order.stream:
                     await send.event(reply.wrap([reply.choice(update)]))
                 else:
@@ -135,3 +195,8 @@ class Service:
             await send.whole(await asyncio.to_thread(lambda: json_response(reply.whole(finished))))
         self.metrics.prompt_tokens.inc(reply.prompt_tokens)
         self.metrics.completion_tokens.inc(reply.completion_tokens)
+
+
+def _block_size(update: Update | None) -> int:
+    """An update's share of the limit on unsent blocks. The object takes as much as 16 positions."""
+    return len(update.block) + 16 if update and update.block else 0

@@ -1,12 +1,15 @@
 """`Codec`: text to token ids and back, by a private copy of a tokenizer's rules."""
 
 import codecs
+import contextlib
+import contextvars
 import functools
 import hashlib
 import json
+import math
 import re
 import secrets
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 import tokenizers
 
@@ -17,6 +20,29 @@ _BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")  # SentencePiece's, for what its pi
 # a chat template's filters, and nobody can write a number that is drawn in secret.
 _MARK = str(10**30 + secrets.randbelow(10**30))
 _ESCAPED = re.compile(rf"{_MARK}([0-9]{{7}})")
+
+_LONG_TEXT = 4096  # Characters. Encoding a longer text lets other threads run meanwhile.
+_CHUNK = 1 << 15  # Characters that are counted at a time.
+_TOKENS_PER_CUT = 64  # More than a cut between two chunks can add to a text's count.
+_most_tokens = contextvars.ContextVar("most_tokens", default=math.inf)
+
+
+class TooManyTokensError(ValueError):
+    """A text has more tokens than `token_limit` allows."""
+
+
+@contextlib.contextmanager
+def token_limit(count: float) -> Iterator[None]:
+    """Makes encoding raise early on a text that is sure to have more than `count` tokens.
+
+    Encoding takes about 300 bytes of memory for each character, so such a text is never encoded
+    whole. A text that is only slightly too long passes, and is left to the caller's exact check.
+    """
+    previous = _most_tokens.set(count)
+    try:
+        yield
+    finally:
+        _most_tokens.reset(previous)
 
 
 def _byte_level_alphabet() -> dict[str, int]:
@@ -64,7 +90,8 @@ class Codec:
 
     def encode(self, text: str) -> list[int]:
         """Reads special tokens' strings as those tokens, and adds none."""
-        return self.backend.encode(text, add_special_tokens=False).ids
+        self._require_within_limit(text)
+        return _encode(self.backend, text)
 
     def escape(self, text: str) -> str:
         """Marks special tokens' strings, so that `encode_escaped` reads them as plain text."""
@@ -83,7 +110,7 @@ class Codec:
         if [token for token in ids if token in self.special_names] == written:
             return ids
         text = self._special.sub(lambda match: _secret_name(match[0]), text)
-        return self._renamed.encode(unescape(text), add_special_tokens=False).ids
+        return _encode(self._renamed, unescape(text))
 
     def can_spell(self, escaped: str) -> bool:
         """Whether encoding keeps all of the text, with nothing dropped or left unknown."""
@@ -118,6 +145,15 @@ class Codec:
         used = set(self.backend.get_vocab().values())
         end = max(used, default=-1) + 1
         return end, sorted(set(range(end)) - used)
+
+    def _require_within_limit(self, text: str) -> None:
+        most, count = _most_tokens.get(), 0
+        if len(text) <= max(most, _CHUNK):
+            return
+        for start in range(0, len(text), _CHUNK):
+            count += len(_encode(self.backend, text[start : start + _CHUNK])) - _TOKENS_PER_CUT
+            if count > most:
+                raise TooManyTokensError(f"it has more than {most} tokens")
 
     def _decode_alone(self, token: int) -> bytes:
         if (name := self.backend.id_to_token(token)) is None:
@@ -191,6 +227,13 @@ class Codec:
         if model.get("unk_token") in secret:
             model["unk_token"] = secret[model["unk_token"]]
         return tokenizers.Tokenizer.from_str(json.dumps(content))
+
+
+def _encode(backend: tokenizers.Tokenizer, text: str) -> list[int]:
+    if len(text) <= _LONG_TEXT:
+        return backend.encode(text, add_special_tokens=False).ids
+    # Only the batch methods release the interpreter's lock.
+    return backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
 
 
 def escape_first(text: str) -> str:

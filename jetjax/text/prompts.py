@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import ArrayLike, Int
 
 from jetjax.model.params import Params, check_token_ids
+from jetjax.text.codec import TooManyTokensError
 from jetjax.text.template import Hole, Template
 
 type Chat = Sequence[Mapping[str, Any]]
@@ -89,6 +90,8 @@ def _tokenise(params: Params, prompt: Any, name: str, variables: Mapping[str, An
         if isinstance(prompt, str):
             return tokenizer.prompt_ids(prompt)
         return tokenizer.chat_ids(prompt, **{**params.config.family.chat_variables, **variables})
+    except TooManyTokensError as error:
+        raise ValueError(f"{name} is too long: {error}") from None
     except Exception as error:  # The tokenizers library raises plain Exceptions.
         if re.search("[\ud800-\udfff]", json.dumps(prompt, ensure_ascii=False, default=str)):
             cause = "it holds bytes that are not UTF-8 text"

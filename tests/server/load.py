@@ -1,18 +1,44 @@
-"""Mixed requests from many clients, with bad ones and disconnects: `python -m tests.server.load`.
+"""Mixed requests from many clients, one in ten of them hostile: `python -m tests.server.load`.
 
-It raises unless every reply that was waited for equals `generate`'s, and all pages come back.
+It runs `jetjax serve` in a process of its own. It raises unless every ordinary request gets the
+result of running alone, every hostile one gets its error, and all pages come back.
 """
 
+import contextlib
 import json
 import random
+import threading
+import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+import psutil
 
 from jetjax import GenerationConfig
-from tests.helpers import golden_model, ids, small_engine
-from tests.server.harness import is_idle, running, send, wait_until
+from tests.decoding.grammar.cases import slow_schema
+from tests.helpers import GOLDEN, golden_model, ids, small_engine
+from tests.server.harness import LIMITS, ask, send, send_raw, serve_command, wait_until
 
 BAD = [{"temperature": -1}, {"n": 10**6}, {"sampler": "best"}, {"guided_regex": "("}, {"x": 1}]
+HOSTILE = ("is oversized", "is slow to compile", "stalls", "leaves")
+OVERSIZED = [
+    {"prompt": "the cat sat " * 350_000},
+    {"prompt": [7] * 500_000},
+    {"messages": [{"role": "user", "content": "a dog " * 500_000}]},
+    {"messages": [{"role": "user", "content": "a"}] * 50_000},
+    {"prompt": "a", "sampler": {"name": "token_editing", "max_post_steps": 65_536}},
+]
+COMPLETIONS = "/v1/completions"
+WARM_UP_REQUESTS = 200
+
+
+class Outcome(NamedTuple):
+    fates: Counter
+    health: Counter  # The statuses of /health during the run.
+    warm_megabytes: int  # Resident memory of the server and its children.
+    final_megabytes: int
+    seconds: float
 
 
 def plan(index):
@@ -32,12 +58,30 @@ def plan(index):
             {"sampler": "sequential", "frequency_penalty": 1},
         ]
     )
-    return prompt, settings, rng.random() < 0.5, rng.choice(["waits"] * 8 + ["leaves", "is bad"])
+    fate = rng.choice(["waits"] * 19 + ["is bad"]) if index % 10 else HOSTILE[index // 10 % 4]
+    return prompt, settings, rng.random() < 0.5, fate
 
 
-def client(port, index):
+def misbehave(port, fate, turn, stalled):
+    """Sends a request that must be refused, or adds a silent connection to `stalled`."""
+    if fate == "stalls":
+        body = {"prompt": ids(200), "n": 16, "max_tokens": 2, "echo": True, "logprobs": 0}
+        missing = (0, 0, 5, len(json.dumps(body)) + 20)[turn % 4]  # Of the body, or the headers.
+        stalled.append(send_raw(port, COMPLETIONS, body | {"stream": turn % 4 == 0}, missing))
+        return
+    body = OVERSIZED[turn % len(OVERSIZED)]
+    if fate == "is slow to compile":  # Every other one repeats a schema, as a client's retry does.
+        body = {"prompt": "a", "guided_json": slow_schema(turn // 2)}
+    status, reply = ask(port, "/v1/chat/completions" if "messages" in body else COMPLETIONS, body)
+    assert status == 400, reply
+    assert any(words in reply["error"]["message"] for words in ("too long", "limit", "over")), reply
+
+
+def client(port, index, stalled):
     """Each choice's token ids and text, if it waits for them."""
     prompt, settings, stream, fate = plan(index)
+    if fate in HOSTILE and fate != "leaves":
+        return misbehave(port, fate, index // 40, stalled)
     chat = isinstance(prompt[0], dict)
     body = {"messages" if chat else "prompt": prompt, "stream": stream, "return_token_ids": True}
     body |= settings | (BAD[index % len(BAD)] if fate == "is bad" else {})
@@ -68,20 +112,57 @@ def client(port, index):
     return choices
 
 
-def run(requests, clients):
-    params = golden_model("sdar")
-    with running(params, {"num_pages": 32}) as server, ThreadPoolExecutor(clients) as pool:
-        replies = list(pool.map(lambda index: client(server.port, index), range(requests)))
-        wait_until(lambda: is_idle(server.engine))
-    plans = list(map(plan, range(requests)))
+def is_idle(port):
+    lines = ask(port, "/metrics")[1].splitlines()
+    value = {
+        name: float(number) for name, number in (x.rsplit(" ", 1) for x in lines if x[0] != "#")
+    }
+    busy = value["jetjax_running"] or value["jetjax_waiting"]
+    return not busy and value["jetjax_free_pages"] == value["jetjax_total_pages"]
+
+
+def megabytes(process):
+    own = psutil.Process(process.pid)
+    return sum(each.memory_info().rss for each in (own, *own.children())) >> 20
+
+
+def run_clients(server, indices):
+    """The clients' replies, the statuses of /health meanwhile, and the memory in the end."""
+    stalled, health, finished = [], Counter(), threading.Event()
+
+    def watch_health():
+        while not finished.wait(0.2):
+            health[ask(server.port, "/health")[0]] += 1
+
+    with ThreadPoolExecutor(33) as pool, contextlib.ExitStack() as stack:
+        watching = pool.submit(watch_health)
+        stack.callback(lambda: [connection.close() for connection in stalled])
+        stack.callback(finished.set)
+        replies = list(pool.map(lambda index: client(server.port, index, stalled), indices))
+        wait_until(lambda: is_idle(server.port))
+        memory = megabytes(server.process)  # The stalled clients have not closed their sockets.
+    watching.result()
+    return replies, health, memory
+
+
+def run(requests):
+    flags = ["--model", str(GOLDEN / "sdar"), "--dtype", "float32", "--max-queue", "256"]
+    flags += [flag for pair in LIMITS.items() for flag in ("--engine", "{}={}".format(*pair))]
+    with serve_command(*flags) as server:
+        *_, warm = run_clients(server, range(requests, requests + WARM_UP_REQUESTS))
+        start = time.monotonic()
+        replies, health, final = run_clients(server, range(requests))
+        seconds = time.monotonic() - start
+        assert "Traceback" not in server.log()
+    params, plans = golden_model("sdar"), list(map(plan, range(requests)))
     waited = [index for index, (*_, fate) in enumerate(plans) if fate == "waits"]
     configs = [GenerationConfig.recommended(params, **plans[index][1]) for index in waited]
-    expected = small_engine(params).generate([plans[index][0] for index in waited], configs)
-    for own in expected:
+    prompts = [plans[index][0] for index in waited]
+    for own in small_engine(params, prefix_cache=False).generate(prompts, configs, max_active=1):
         index = waited[own.prompt_index]
         assert replies[index][own.sample_index] == (own.token_ids, own.text), index
-    return Counter(fate for *_, fate in plans)
+    return Outcome(Counter(fate for *_, fate in plans), health, warm, final, seconds)
 
 
 if __name__ == "__main__":
-    print(run(5000, 64))
+    print(run(5000))

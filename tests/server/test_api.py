@@ -12,7 +12,6 @@ import pytest
 import jetjax
 from jetjax import GenerationConfig, Grammar, samplers
 from jetjax.engine.loop import Loop
-from jetjax.server import service
 from tests.helpers import ids, small_engine
 from tests.server.harness import ask, client_for, is_idle, running, send, wait_until
 
@@ -221,13 +220,6 @@ def test_a_client_that_leaves_frees_its_pages_and_a_full_queue_refuses(server):
         connection.close()
     wait_until(lambda: is_idle(server.engine))
     assert server.engine.stats.forward_passes < passes + 240  # One alone would take 480.
-
-
-def test_the_number_of_compiled_variants_is_bounded(server, monkeypatch):
-    monkeypatch.setattr(service, "MOST_VARIANTS", 0)
-    status, body = ask(server.port, COMPLETIONS, {"prompt": "a", "block_length": 7})
-    assert (status, body["error"]["param"]) == (400, "block_length")
-    assert ask(server.port, COMPLETIONS, {"prompt": "a", "max_tokens": 1})[0] == 200
 
 
 def test_sleep_wake_and_new_weights(server, sdar, tmp_path):

@@ -2,8 +2,6 @@
 
 import json
 import logging
-import os
-import re
 import signal
 import subprocess
 import sys
@@ -15,12 +13,17 @@ from jetjax.cli import main
 from jetjax.server.service import Service
 from tests.helpers import GOLDEN
 from tests.server import load
-from tests.server.harness import KEY, ask, send
+from tests.server.harness import ask, send, serve_command
 
 
 @pytest.mark.slow
-def test_a_short_load_loses_and_changes_nothing():
-    assert min(load.run(80, 16).values()) >= 4
+def test_hostile_requests_among_2000_harm_no_others():
+    outcome = load.run(2000)
+    print(outcome)
+    assert outcome.fates["waits"] >= 1600
+    assert sum(outcome.fates[fate] for fate in load.HOSTILE) == 200
+    assert set(outcome.health) == {200}
+    assert outcome.final_megabytes <= 1.1 * outcome.warm_megabytes
 
 
 @pytest.mark.parametrize(
@@ -29,6 +32,8 @@ def test_a_short_load_loses_and_changes_nothing():
         (["--host", "0.0.0.0"], "pass --api-key"),
         (["--api-key", ""], "is empty"),
         (["--port", "-1"], "--port"),
+        (["--shutdown-seconds", "-1"], "--shutdown-seconds"),
+        (["--client-seconds", "0"], "--client-seconds"),
     ],
 )
 def test_it_does_not_start_open_or_broken(flags, words, capsys):
@@ -38,34 +43,40 @@ def test_it_does_not_start_open_or_broken(flags, words, capsys):
 
 @pytest.mark.slow
 def test_it_serves_the_demo_and_sigterm_lets_a_request_finish():
-    command = [sys.executable, "-m", "jetjax", "serve", "--port", "0"]
-    environment = os.environ | {"JETJAX_API_KEY": KEY}
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-    with subprocess.Popen(command, cwd=GOLDEN.parents[1], env=environment, **pipes) as process:
-        try:
-            port = int(
-                next(filter(None, (re.search(r"ready at .*:(\d+)", x) for x in process.stdout)))[1]
-            )
-            assert [ask(port, path, None, {})[0] for path in ("/health", "/v1/models")] == [
-                200,
-                401,
-            ]
-            body = {"model": "demo", "messages": [{"role": "user", "content": "Sort: 42, 7, 19"}]}
-            _, reply = ask(port, "/v1/chat/completions", body | {"temperature": 0})
-            assert reply["choices"][0]["message"]["content"] == "7, 19, 42"
-            body |= {"stream": True, "ignore_eos": True, "sampler": "sequential", "max_tokens": 96}
-            response = send(port, "/v1/chat/completions", body).getresponse()
-            process.send_signal(signal.SIGTERM)
-            *_, last, done, _ = response.read().split(b"\n\n")
-            assert (
-                json.loads(last.removeprefix(b"data: "))["choices"][0]["finish_reason"] == "length"
-            )
-            assert (done, process.wait(60)) == (b"data: [DONE]", 0)
-            log = process.stdout.read()
-            assert "POST /v1/chat/completions" in log
-            assert "Sort" not in log
-        finally:
-            process.kill()
+    with serve_command() as server:
+        port = server.port
+        assert [ask(port, path, None, {})[0] for path in ("/health", "/v1/models")] == [200, 401]
+        body = {"model": "demo", "messages": [{"role": "user", "content": "Sort: 42, 7, 19"}]}
+        _, reply = ask(port, "/v1/chat/completions", body | {"temperature": 0})
+        assert reply["choices"][0]["message"]["content"] == "7, 19, 42"
+        body |= {"stream": True, "ignore_eos": True, "sampler": "sequential", "max_tokens": 96}
+        response = send(port, "/v1/chat/completions", body).getresponse()
+        server.process.send_signal(signal.SIGTERM)
+        *_, last, done, _ = response.read().split(b"\n\n")
+        assert json.loads(last.removeprefix(b"data: "))["choices"][0]["finish_reason"] == "length"
+        assert (done, server.process.wait(60)) == (b"data: [DONE]", 0)
+        assert "POST /v1/chat/completions" in server.log()
+        assert "Sort" not in server.log()
+
+
+STUCK_ENGINE = """
+import os, signal, sys, threading
+from jetjax.cli import main
+from jetjax.engine.engine import Engine
+
+def hang(*_):
+    os.kill(os.getpid(), signal.SIGTERM)
+    threading.Event().wait()
+
+Engine.warm_up = hang
+sys.exit(main(["serve", "--port", "0", "--shutdown-seconds", "0"]))
+"""
+
+
+@pytest.mark.slow
+def test_sigterm_ends_the_process_while_the_engine_is_stuck():
+    command = [sys.executable, "-c", STUCK_ENGINE]
+    assert subprocess.run(command, cwd=GOLDEN.parents[1], timeout=120).returncode == 0
 
 
 @pytest.mark.slow
