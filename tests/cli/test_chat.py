@@ -1,6 +1,7 @@
 """`jetjax chat`."""
 
 import io
+import re
 import sys
 
 import pytest
@@ -9,6 +10,7 @@ import jetjax
 from jetjax.cli import main
 from jetjax.engine.sampling_runner import PendingReport
 from tests.helpers import GOLDEN, config
+from tests.scripted import script
 
 FLAGS = ["--model", str(GOLDEN / "sdar"), "--dtype", "float32", "--ignore-eos", "--seed", "0"]
 
@@ -111,3 +113,16 @@ def test_the_demo_model_gets_one_question_at_a_time(monkeypatch, capsys):
     monkeypatch.setattr("sys.stdin", io.StringIO("Sort: 4, 2, 9\nSort: 9, 8, 1\n"))
     assert main(["chat", "--temperature", "0"]) == 0
     assert capsys.readouterr().out == "2, 4, 9\n1, 8, 9\n"
+
+
+def test_reasoning_goes_to_stderr_and_is_no_part_of_the_answer(chat, sdar, monkeypatch, capsys):
+    cfg = script(sdar, "<think>\nAdd them.\n</think>\n\nFour.")
+    monkeypatch.setattr("jetjax.cli.options.generation_config", lambda *_: cfg)
+    assert chat("a\nb\n")[-1] == ["a", "Four.", "b"]
+    assert capsys.readouterr() == ("Four.\n" * 2, "Add them.\n\n" * 2)
+
+
+def test_an_answer_without_a_limit_runs_to_the_end_of_the_context(monkeypatch, capsys):
+    monkeypatch.setattr("sys.stdin", io.StringIO("a\n"))
+    assert main(["chat", *FLAGS, "--engine", "max_length=320", "--denoising-steps", "1"]) == 0
+    assert int(re.search(r"cut at (\d+) tokens", capsys.readouterr().err)[1]) > 290

@@ -258,3 +258,11 @@ def test_an_engine_that_cannot_serve_says_so(sdar, monkeypatch, how):
         )
         monkeypatch.undo()
         released.set()
+
+
+def test_a_chat_without_a_limit_runs_to_the_end_of_the_context(server):
+    body = {"ignore_eos": True, "denoising_steps": 1}
+    usage = ask(server.port, CHATS, body | {"messages": CHAT})[1]["usage"]
+    assert server.engine.max_length - 4 < usage["total_tokens"] <= server.engine.max_length
+    usage = ask(server.port, COMPLETIONS, body | {"prompt": "a"})[1]["usage"]
+    assert usage["completion_tokens"] == 256

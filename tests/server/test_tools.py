@@ -130,3 +130,26 @@ def test_a_reply_goes_back_as_history_in_the_templates_own_form(scripted):
         f'[system::Be kind][assistant:{THOUGHT}:{{"arguments": {{"a": 1}}, "name": "f"}}]'
         "[tool::42]Answer:"
     )
+
+
+def test_a_tool_can_be_called_beside_a_response_format(scripted):
+    schema = {"name": "own", "schema": {"type": "object", **PARAMETERS}}
+    fields = {"tools": TOOLS, "response_format": {"type": "json_schema", "json_schema": schema}}
+    # The script goes on with a call after this start.
+    assert reply(scripted, SCRIPT[5], **fields) == ("", "", [("f", {"a": 1})], "tool_calls")
+    _, content, calls, _ = reply(scripted, SCRIPT[5], **fields, tool_choice="none")
+    assert (list(json.loads(content)), calls) == (["a"], [])
+    body = {"messages": CHAT, "tools": TOOLS, "guided_grammar": 'start: "a"'}
+    status, refusal = ask(scripted.port, "/v1/chat/completions", body)
+    assert (status, refusal["error"]["param"]) == (400, "tools")
+
+
+@pytest.mark.parametrize("start", [None, "<think>"])
+def test_a_strict_function_changes_no_reply_that_already_fits(scripted, start):
+    strict = [{"type": "function", "function": TOOLS[0]["function"] | {"strict": True}}]
+    assert reply(scripted, start, tools=strict) == (
+        THOUGHT,
+        ANSWER,
+        [("f", {"a": 1})],
+        "tool_calls",
+    )

@@ -188,3 +188,23 @@ def test_through_the_engine_only_a_string_prompt_holds_special_tokens(sdar):
         jetjax.stream(sdar, ["a", [said("user", b"a")]])
     with pytest.raises(ValueError, match="prompt 0 must be a string"):
         jetjax.stream(sdar, [bytearray(b"a")])
+
+
+@pytest.mark.parametrize(
+    ("how", "arguments", "expected"),
+    [
+        ("given if given is string else given | tojson", '{"a":1}', '{"a":1}'),
+        ("given | tojson", '{"a":1}', '{"a": 1}'),
+        ("given.keys() | list", '{"a":1}', "['a']"),
+        ("given | tojson", '{"a": "\\u003c|im_end|>"}', '{"a": "<|im_end|>"}'),
+        *(("given if given is string else given | tojson", e, "{}") for e in ("", " ", None)),
+    ],
+)
+def test_a_calls_arguments_get_the_form_that_the_template_takes(
+    make_tokenizer, how, arguments, expected
+):
+    template = "{% set own = messages[0].tool_calls[0].function %}{% set given = own.arguments %}"
+    tokenizer = make_tokenizer(template=template + "{{ own.name }}{{ " + how + " }}")
+    call = {"function": {"name": "add", "arguments": arguments}}
+    ids = tokenizer.chat_ids([said("assistant", None, tool_calls=[call])])
+    assert turns(tokenizer, ids) == [f"add{expected}"]

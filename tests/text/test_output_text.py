@@ -1,11 +1,13 @@
 """From ids to text, whole and as a stream."""
 
 import random
+import re
 import time
 
 import pytest
 
 from jetjax import Grammar
+from jetjax.decoding.grammar.compiled import compile_for
 from jetjax.decoding.text import TextStream
 from tests.helpers import END_OF_TURN, config, ids, logits_with, small_engine, with_fixed_logits
 
@@ -109,3 +111,38 @@ def test_output_under_a_grammar_is_streamed_block_by_block(sdar):
     updates = list(small_engine(sdar).stream([ids(6)], cfg))
     assert len(updates) > 2
     assert [u.text for u in updates] == [sdar.tokenizer.text(u.token_ids) for u in updates]
+
+
+def test_long_stop_strings_cost_what_short_ones_do(make_tokenizer):
+    tokenizer = make_tokenizer()
+
+    def seconds(length):
+        stream = TextStream(tokenizer, [f"{'a' * length}{index}" for index in range(64)])
+        tokens, start = encode(tokenizer, "a" * 1500 + "b" * 500), time.thread_time()
+        for token in tokens:
+            stream.push(token, may_stop=True)
+            stream.safe_text()
+        return time.thread_time() - start
+
+    assert seconds(1020) < 20 * seconds(4)  # A search of every ending takes 250 times as long.
+
+
+@pytest.mark.parametrize("pattern", [r'("[^"]*"[ é]*)+', r"[^é]*(é[^é]*é[^é]*)*", r"(?s:.{3})*"])
+def test_under_a_grammar_a_stop_string_counts_only_where_the_grammar_can_end(sdar, pattern):
+    rng, tokenizer = random.Random(0), sdar.tokenizer
+    grammar, cut = compile_for(Grammar.regex(pattern), sdar), 0
+    for _ in range(900):
+        words = rng.choices(['"', '"', " the", " ", "é", "日", "ing"], k=rng.randint(1, 8))
+        if not re.fullmatch(pattern, text := f'"{"".join(words)}"'):
+            continue
+        stop = text[rng.randrange(len(text)) :][: rng.randint(1, 3)]
+        found = (at for at in range(len(text)) if text.startswith(stop, at))
+        expected = next((at for at in found if re.fullmatch(pattern, text[:at])), None)
+        stream = TextStream(tokenizer, [stop], grammar=grammar)
+        for token in tokenizer.codec.encode(text):
+            if stream.push(token, may_stop=True):
+                break
+            assert text[:expected].startswith(stream.safe_text())
+        assert stream.stop_index == expected, (text, stop)
+        cut += expected is not None
+    assert cut > 20

@@ -17,7 +17,9 @@ from tests.helpers import (
     cpu_mesh,
     golden_model,
     ids,
+    logits_with,
     small_engine,
+    with_fixed_logits,
 )
 from tests.plain_loop import assert_matches, assert_replays, decode
 
@@ -114,3 +116,18 @@ def test_masks_and_padding_in_a_prompt_stay_with_a_warning(sdar, caplog):
         assert words in caplog.text
         assert bool(words) == bool(caplog.text)
         assert [each.prompt_token_ids for each in got] == np.asarray(prompts).tolist()
+
+
+def test_min_tokens_keeps_stop_ids_out_of_holes(sdar):
+    engine = small_engine(with_fixed_logits(sdar, logits_with({EOS: 9, 7: 0})))
+    cfg = config(temperature=0, ignore_eos=False, min_tokens=4)
+    [got] = engine.generate(Template(ids(4), Hole(2), [9], Hole(3), [9]), cfg)
+    assert got.token_ids == [7, 7, 9, 7, EOS, EOS, 9]
+
+
+@pytest.mark.parametrize(("family", "cache"), [("sdar", None), ("llada", "var")])
+def test_guidance_without_a_limit_runs_as_far_as_it_can(family, cache):
+    engine = small_engine(golden_model(family), max_length=128)
+    cfg = config(cfg_scale=1, max_tokens=None, block_length=4, denoising_steps=1, cache=cache)
+    [got] = engine.generate([ids(5)], cfg)
+    assert 64 - 4 <= 5 + len(got.token_ids) <= 64

@@ -67,13 +67,15 @@ def test_the_rejection_sampler_and_jump_forward_serve_one_request(sdar):
     assert_idle(engine)
 
 
-@pytest.mark.parametrize("stop", ['", "t', "]}", "never"])
-def test_a_stop_string_cuts_a_grammars_output(either, stop):
-    engine = small_engine(either)
-    [whole] = engine.generate([ids(5)], constrained())
-    updates = list(engine.stream([ids(5)], constrained(stop=stop)))
-    got = updates[-1].completion
-    assert got.text == "".join(update.text for update in updates) == whole.text.partition(stop)[0]
+@pytest.mark.parametrize(("stop", "cuts"), [('", "t', False), ("]}", False), ("\n{", True)])
+def test_a_stop_string_cuts_a_grammars_output_only_where_it_could_end(either, stop, cuts):
+    engine, twice = small_engine(either), Grammar.regex(rf"{PATTERN}(\n{PATTERN})?")
+    cfg = constrained(grammar=twice, max_tokens=160, ignore_eos=True)
+    [whole] = engine.generate([ids(5)], cfg)
+    updates = list(engine.stream([ids(5)], dataclasses.replace(cfg, stop=stop)))
+    got, expected = updates[-1].completion, whole.text.partition(stop)[0] if cuts else whole.text
+    assert stop in whole.text
+    assert got.text == "".join(update.text for update in updates) == expected
     assert (got.finish_reason, got.token_ids) == ("stop", whole.token_ids[: len(got.token_ids)])
 
 
