@@ -42,6 +42,7 @@ def run(arguments: argparse.Namespace) -> None:
         )
     config.for_model(params.config)  # A setting that does not suit would fail every turn.
     system = [{"role": "system", "content": arguments.system}] if arguments.system else []
+    variables = {**params.config.family.chat_variables, **(config.chat_template_kwargs or {})}
     turns: Messages = []
     remembers = arguments.model not in (None, "demo")  # The toy knows only single questions.
     with jetjax.Engine(params, limits) as engine:  # Its prefix cache spares the earlier turns.
@@ -56,9 +57,7 @@ def run(arguments: argparse.Namespace) -> None:
                 asked = [*turns, {"role": "user", "content": text}]
                 half = engine.max_length // 2
                 room = engine.max_length - min(config.max_tokens or half, half)
-                asked = _latest_turns(
-                    params, system, asked, room, **config.chat_template_kwargs or {}
-                )
+                asked = _latest_turns(params, system, asked, room, **variables)
                 answer = _answer(engine, system + asked, config)
                 if answer is not None and remembers:
                     turns = [*asked, answer]
