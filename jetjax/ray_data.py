@@ -33,6 +33,12 @@ require_extra("ray", "ray", "jetjax.ray_data")
 
 import pyarrow  # noqa: E402
 
+_FUNCTION = pyarrow.struct({"name": pyarrow.string(), "arguments": pyarrow.string()})
+_CALL = pyarrow.struct({"id": pyarrow.string(), "type": pyarrow.string(), "function": _FUNCTION})
+_MESSAGE = pyarrow.struct(
+    dict.fromkeys(("role", "content", "reasoning_content"), pyarrow.string())
+    | {"tool_calls": pyarrow.list_(_CALL)}
+)
 # Typed in advance, since blocks with and without errors must fit in one Parquet data set.
 RESULTS = pyarrow.schema(
     {
@@ -44,6 +50,7 @@ RESULTS = pyarrow.schema(
         "steps": pyarrow.list_(pyarrow.int32()),
         "forward_passes": pyarrow.int32(),
         "error": pyarrow.string(),
+        "message": _MESSAGE,
     }
 )
 _BLOCKS_AT_ONCE = 2  # In an actor, so that the next fills the engine as one drains.

@@ -25,8 +25,7 @@ _HELP = "/reset starts anew, /exit leaves, and a line that ends in \\ goes on in
 def add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--system", metavar="TEXT", help="a system message")
     options.add_model(parser)
-    options.add_sampling(parser)
-    parser.set_defaults(max_tokens=None)
+    options.add_sampling(parser, for_chat=True)
 
 
 def run(arguments: argparse.Namespace) -> None:

@@ -119,7 +119,9 @@ def engine_config(arguments: argparse.Namespace, **defaults: Any) -> jetjax.Engi
     return jetjax.EngineConfig(**defaults)
 
 
-def add_sampling(parser: argparse.ArgumentParser, *, for_tasks: bool = False) -> None:
+def add_sampling(
+    parser: argparse.ArgumentParser, *, for_tasks: bool = False, for_chat: bool = False
+) -> None:
     """Adds the sampling and grammar flags.
 
     With `for_tasks`, a number that is not given stays None, and so is left to each task.
@@ -130,6 +132,8 @@ def add_sampling(parser: argparse.ArgumentParser, *, for_tasks: bool = False) ->
         unset = "a fresh one" if name == "seed" else "the model's"
         if for_tasks:
             default, unset = None, "0" if name == "seed" else "the task's, or else the model's"
+        elif for_chat and name == "max_tokens":
+            default, unset = None, "the end of the context, where the cache mode allows"
         note = f"default: {unset if default is None else default}"
         group.add_argument(f"--{name.replace('_', '-')}", type=kind, default=default, help=note)
     group.add_argument("--sampler", help=f"one of {', '.join(BY_NAME)}")

@@ -22,10 +22,8 @@ from jetjax.engine.task import Task
 from jetjax.engine.warnings import warn_past_trained_context
 from jetjax.evaluation.work import Work
 from jetjax.model.params import Params
-from jetjax.outputs import Completion
 
 SETTINGS = [field.name for field in dataclasses.fields(GenerationConfig) if field.name != "n"]
-_THINK, _END_THINK = "<think>", "</think>"
 _NEUTRAL = {"num_beams": 1, "n": 1, "num_return_sequences": 1}  # Tasks name these for others.
 
 
@@ -63,30 +61,21 @@ def answer(
     for task, config in cut[:1]:
         example = f"such as {task.max_tokens:,} tokens in place of {config.max_tokens:,}"
         work.notify(len(cut), len(tasks), f"answers had only the rest of the context, {example}")
-    # Stop strings apply to the answer, and would fire within the reasoning before it.
-    opened = [request.args[0].rstrip().endswith(_THINK) for request in requests]
     demand = Demand.of(params, limits, [task.cache_positions for task in tasks])
     with Engine(params, limits, demand=demand) as engine:
         remake = functools.partial(_tasks, params, requests, configs, limits.max_length)
-        tasks = fitted(tasks, remake, engine.core)
-        first = [
-            _without_stops(t) if thinks else t for t, thinks in zip(tasks, opened, strict=True)
-        ]
-        completions = calls.generate(engine.core, first, None)
-        if again := [_without_stops(tasks[c.prompt_index]) for c in completions if _cut_thought(c)]:
-            for completion in calls.generate(engine.core, again, None):
-                completions[completion.prompt_index] = completion
-    answers = []
-    for request, completion, task, thinks in zip(requests, completions, tasks, opened, strict=True):
-        answers.append(_answer_in(completion, task, opened=thinks))
+        completions = calls.generate(engine.core, fitted(tasks, remake, engine.core), None)
+    for request, completion in zip(requests, completions, strict=True):
         counts = work.by_task[request.task_name]
         counts.answers += 1
         counts.tokens += len(completion.token_ids)
         counts.forward_passes += completion.forward_passes
     work.generating_seconds += time.perf_counter() - started
-    unclosed = "answers are empty, since their reasoning never closed. Raise max_tokens"
-    work.notify(answers.count(None), len(answers), unclosed)
-    return [text or "" for text in answers]
+    messages = [completion.message for completion in completions]
+    empty = sum("reasoning_content" in each and not each["content"] for each in messages)
+    cause = "their reasoning never closed, or nothing followed it. Raise max_tokens"
+    work.notify(empty, len(messages), f"answers are empty, since {cause}")
+    return [message["content"] for message in messages]
 
 
 def _tasks(
@@ -119,28 +108,5 @@ def _tasks(
             )
         except ValueError as error:
             raise ValueError(f"{request.task_name}, document {request.doc_id}: {error}") from None
-    return tasks
-
-
-def _without_stops(task: Task) -> Task:
-    return task._replace(config=dataclasses.replace(task.config, stop=()))
-
-
-def _cut_thought(completion: Completion) -> bool:
-    """Whether the model began to reason unasked, and then wrote a stop string."""
-    written = "".join(completion.token_texts)
-    return written.lstrip().startswith(_THINK) and any(s in written for s in completion.config.stop)
-
-
-def _answer_in(completion: Completion, task: Task, *, opened: bool) -> str | None:
-    """What follows any reasoning, up to a stop string. None if the reasoning never closes."""
-    pieces = list(completion.token_texts)  # With special tokens, which the tags may be.
-    written = "".join(pieces)
-    if task.grammar or not (opened or written.lstrip().startswith(_THINK)):
-        return completion.text
-    if _END_THINK not in written:
-        return None
-    if completion.token_ids[-1] in task.stop_ids:
-        written = "".join(pieces[:-1])
-    text = written.partition(_END_THINK)[2].lstrip()
-    return text[: min((text.find(s) for s in task.config.stop if s in text), default=len(text))]
+    # A task's stop strings are meant for the answer, and would fire within the reasoning before it.
+    return [task._replace(reply=task.reply._replace(stops_skip_reasoning=True)) for task in tasks]

@@ -4,6 +4,7 @@ Stored outputs depend on it, so it may only change with their FORMAT_VERSION. Th
 a checkpoint's names and shapes, and not by the way in which jetjax joins the tensors.
 """
 
+import dataclasses
 import hashlib
 import json
 import math
@@ -51,6 +52,18 @@ def fingerprint(params: Params, *, sampled: bool = False) -> str:
         facts["probe"] = tokenizer and tokenizer.prompt_ids(_PROBE)
         facts["scales"] = [_hash(np.asarray(scale)) for scale in weights.values()]
     return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def has_fingerprint(params: Params, digest: str, version: int) -> bool:
+    """Whether `digest`, from an output of that format version, is this model's."""
+    models = [params]
+    # DiffuCoder's padding token was not a stop id when the first two formats were written.
+    padding = params.tokenizer and params.tokenizer.special_ids.get("<|dlm_pad|>")
+    if version < 3 and padding in (stops := params.config.stop_token_ids):
+        earlier = tuple(token for token in stops if token != padding)
+        config = dataclasses.replace(params.config, stop_token_ids=earlier)
+        models.append(dataclasses.replace(params, config=config))
+    return any(fingerprint(model, sampled=version == 1) == digest for model in models)
 
 
 def _hash(values: Float[np.ndarray, "..."]) -> str:

@@ -16,7 +16,7 @@ from jetjax.engine.outputs import Failure
 from jetjax.engine.sizing import Demand
 from jetjax.engine.task import Task
 from jetjax.engine.warnings import warn_of_masks, warn_past_trained_context
-from jetjax.jobs.fingerprint import fingerprint
+from jetjax.jobs.fingerprint import fingerprint, has_fingerprint
 from jetjax.jobs.layouts import as_prompt, item_config
 from jetjax.jobs.output import FORMAT_VERSION, Output, Stamp
 from jetjax.jobs.prompts import Entry, PromptFile
@@ -84,11 +84,11 @@ class Job:
     def _stamp(self, params: Params) -> Stamp:
         self._require_same_settings(params.dtype.name)
         old = self.output.stamp
-        model = fingerprint(params, sampled=old is not None and old.format == 1)
-        if old is not None and old.model != model:
+        if old is not None and not has_fingerprint(params, old.model, old.format):
             raise ValueError(f"{self.output.path} was made by another model: choose a new --output")
         settings = self.settings | {"dtype": params.dtype.name}
-        return old or Stamp(FORMAT_VERSION, self.prompts.digest, model, settings, self._seed())
+        digest = self.prompts.digest
+        return old or Stamp(FORMAT_VERSION, digest, fingerprint(params), settings, self._seed())
 
     def _seed(self) -> int:
         """The job's seed.

@@ -18,8 +18,8 @@ from jetjax.jobs.strict_json import strict_json
 from jetjax.outputs import Completion
 from jetjax.rollouts.records import for_replay
 
-FORMAT_VERSION = 2
-_VERSIONS = (1, 2)  # They differ only in how the model's digest is made.
+FORMAT_VERSION = 3
+_VERSIONS = (1, 2, 3)  # The second has another digest of the model, and the third adds `message`.
 _LINE_START = b'{"index": '
 _STAMP_START = b'"jetjax": {"format": '
 _SYNC_SECONDS = 5  # The most that a power cut can undo. A kill undoes nothing.
@@ -177,6 +177,7 @@ def _record(entry: Entry, completion: Completion, stamp: Stamp) -> dict[str, Any
     place = {"index": entry.index, "sample_index": completion.sample_index}
     result = {
         "text": completion.text,
+        **({"message": completion.message} if stamp.format >= 3 else {}),
         "finish_reason": completion.finish_reason,
         "token_ids": completion.token_ids,
         "logprobs": completion.logprobs,

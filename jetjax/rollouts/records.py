@@ -35,6 +35,7 @@ def completion_of(record: Mapping[str, Any]) -> Completion:
             cut_steps=record["cut_steps"],
             config=GenerationConfig(**record["config"]),
             edits=[Edit(**edit) for edit in record.get("edits", ())],
+            message=record.get("message", {}),
             **own,
         )
     except (KeyError, TypeError) as error:

@@ -8,9 +8,9 @@ import pytest
 import tokenizers
 
 import jetjax
-from jetjax.engine import calls
 from jetjax.model.tokenizer import wrap_backend
 from tests.helpers import GOLDEN, config, golden_model, small_engine
+from tests.scripted import writes
 
 LIMITS = jetjax.EngineConfig(page_size=16, num_pages=32, max_sequences=8, max_step_tokens=128)
 
@@ -76,19 +76,8 @@ def test_the_prompt_is_kept_and_the_answer_shortened(sdar):
         ("Q", "42\n\n<think>", "42"),
     ],
 )
-def test_stop_strings_apply_after_the_reasoning(sdar, monkeypatch, prompt, written, expected):
-    [real] = small_engine(sdar).generate(["Q"], config())
-
-    def write(core, tasks, progress):
-        """As an engine whose model always writes the same."""
-        [task] = tasks
-        end = min((written.find(s) for s in task.config.stop if s in written), default=None)
-        pieces = list(written[: end and end + 2])
-        fields = {"text": written[:end], "token_texts": pieces, "config": task.config}
-        return [dataclasses.replace(real, **fields)]
-
-    monkeypatch.setattr(calls, "generate", write)
-    lm = model(sdar)
+def test_stop_strings_apply_after_the_reasoning(sdar, prompt, written, expected):
+    lm = model(sdar, sampler=writes(sdar, written), denoising_steps=1)
     assert lm.generate_until(requests((prompt, {"until": ["\n\n", "Question:"]}))) == [expected]
     assert ("never closed" in "".join(lm.work.notices)) == (expected == "")
 
@@ -171,9 +160,11 @@ def test_the_familys_own_variables_reach_the_chat_template():
 
 
 def test_diffusion_gemma_generates_and_refuses_only_to_score():
-    lm = model(golden_model("diffusion_gemma"), denoising_steps=2, ignore_eos=True)
-    lm.generate_until(requests(("a", {"max_gen_toks": 4})))
-    assert lm.get_model_info()["jetjax"]["by_task"]["quiz"]["tokens"] == 4
+    gemma = golden_model("diffusion_gemma")
+    written = "<|channel>thought\nAdd. Check.<channel|>It is 4. Next"
+    lm = model(gemma, sampler=writes(gemma, written), denoising_steps=1)
+    assert lm.generate_until(requests(("a", {"until": ["."], "max_gen_toks": 64}))) == ["It is 4"]
+    assert lm.get_model_info()["jetjax"]["scoring"] is None
     for method in (lm.loglikelihood, lm.loglikelihood_rolling):
         with pytest.raises(ValueError, match="only tasks whose output_type is generate_until"):
             method(requests(("a", "b")))

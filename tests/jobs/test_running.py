@@ -85,7 +85,7 @@ def test_a_job_gives_what_generate_gives_and_keeps_every_key(job, sdar):
     rows = job.rows()
     assert [(row["index"], row["sample_index"]) for row in rows] == [(0, 0), (1, 0), (1, 1), (2, 0)]
     for row, completion in zip(rows, expected, strict=True):
-        for key in ("text", "token_ids", "steps", "finish_reason", "forward_passes"):
+        for key in ("text", "message", "token_ids", "steps", "finish_reason", "forward_passes"):
             assert row[key] == getattr(completion, key)
         for key in ("logprobs", "entropies"):
             np.testing.assert_allclose(row[key], getattr(completion, key), atol=1e-3)
@@ -214,7 +214,7 @@ def test_it_continues_from_a_cut_at_any_place(job, capsys):
         (lambda job: job.output.write_text("my notes"), "is not a job's output"),
         (lambda job: job.output.write_text('{"index": 0, "text": "a"}'), "is not a job's output"),
         (lambda job: shutil.copy(job.input, job.output), "is not a job's output"),
-        (lambda job: edit(job, b'"format": 2', b'"format": 3'), "upgrade jetjax"),
+        (lambda job: edit(job, b'"format": 3', b'"format": 4'), "upgrade jetjax"),
         (lambda job: edit(job, b"}}\n", b"}}\nhalf a li\n"), "line 2 is damaged"),
         (lambda job: edit(job, b'{"index": ', b'{"index": 9'), "line 1 is damaged"),
         (lambda job: edit(job, b'{"index": ', b'{"in\ndex": '), "line 1 is damaged"),
@@ -304,7 +304,7 @@ def test_a_second_job_cannot_write_beside_the_first(job, capsys):
     assert job.run("--engine", "max_sequences=2") == 0
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_each_format_is_still_continued(job, version):
     shutil.copy(FORMATS / "job-1-input.jsonl", job.input)
     job.output.parent.mkdir()
@@ -315,6 +315,7 @@ def test_each_format_is_still_continued(job, version):
     assert job.run("--top-k", "50") == 0
     assert job.results() == expected
     assert {row["jetjax"]["format"] for row in job.rows()} == {version}
+    assert {"message" in row for row in job.rows()} == {version >= 3}
 
 
 @pytest.mark.parametrize("seed", [["--seed", "4"], []])

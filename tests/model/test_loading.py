@@ -13,6 +13,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import jetjax
+from jetjax.jobs.fingerprint import fingerprint, has_fingerprint
 from jetjax.model.layer import DecoderLayer
 from tests.helpers import END_OF_TURN, EOS, GOLDEN, MASK
 
@@ -71,6 +72,15 @@ def test_special_tokens_are_found_without_the_configs_help(folder):
     model = jetjax.load(folder).config
     assert (model.mask_token_id, model.block_length) == (MASK, 4)
     assert (model.stop_token_ids, model.tokenizer_length) == ((EOS, END_OF_TURN), 500)
+
+
+def test_diffucoders_padding_is_a_stop_and_an_older_job_on_it_continues(folder):
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        (folder / name).write_text((folder / name).read_text().replace("im_start", "dlm_pad"))
+    params = jetjax.load(folder)
+    assert params.tokenizer.convert_tokens_to_ids("<|dlm_pad|>") in params.config.stop_token_ids
+    earlier = fingerprint(jetjax.load(folder, eos_token_id=[EOS, END_OF_TURN]))
+    assert [has_fingerprint(params, earlier, version) for version in (2, 3)] == [True, False]
 
 
 def test_the_checkpoints_own_values_and_overrides(folder):

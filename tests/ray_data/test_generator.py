@@ -9,7 +9,8 @@ import pytest
 
 import jetjax
 from jetjax.engine.core import EngineCore
-from tests.helpers import VOCAB, config, ids, small_engine
+from tests.helpers import GOLDEN, VOCAB, config, ids, small_engine
+from tests.scripted import script
 
 LIMITS = jetjax.EngineConfig(page_size=16, num_pages=32, max_sequences=8, max_step_tokens=128)
 
@@ -58,6 +59,17 @@ def test_each_row_has_its_own_layout_and_may_run_to_the_end_of_the_cache(sdar):
     rows = actor.complete({"question": ["QWER", "a"], "context": [None, "TEXT"]}).to_pylist()
     assert (len(rows[0]["token_ids"]), rows[0]["error"]) == (25, None)
     assert "'context' is beside 'question'" in rows[1]["error"]
+
+
+def test_a_row_with_tools_gets_its_reasoning_and_its_call_as_a_message():
+    params = jetjax.load(GOLDEN / "sdar", dtype="float32")
+    params.tokenizer.chat_template = "{{ tools | tojson }}{{ messages[0].content }}"
+    written = '<think>Easy</think><tool_call>{"name": "f", "arguments": {"a": 1}}</tool_call>'
+    batch = {"question": ["Call f"], "tools": ['[{"name": "f"}]']}
+    [row] = generator(params, script(params, written)).complete(batch).to_pylist()
+    [call] = row["message"]["tool_calls"]
+    assert (row["text"], row["message"]["reasoning_content"]) == (written, "Easy")
+    assert call["function"] == {"name": "f", "arguments": '{"a": 1}'}
 
 
 def test_what_would_fail_every_row_is_raised(sdar):
