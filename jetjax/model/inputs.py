@@ -19,7 +19,7 @@ def as_array(name: str, value: Any, kind: type, *shapes: tuple[int | str, ...]) 
     """
     traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
     rows = value if isinstance(value, list | tuple) else ()
-    sizes = {len(row) for row in rows if isinstance(row, list | tuple) or getattr(row, "ndim", 0)}
+    sizes = {len(row) for row in rows if isinstance(row, list | tuple) or np.ndim(row)}
     if len(sizes) > 1:
         raise ValueError(
             f"the rows of {name} must have one length, and have from {min(sizes)} to {max(sizes)} "
