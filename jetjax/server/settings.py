@@ -12,7 +12,6 @@ from jetjax.model.params import Params
 from jetjax.server.errors import blaming, refuse
 
 MOST_SAMPLES = 128  # Of one request, over all of its prompts.
-_MOST_STEPS = 4096  # Of a block.
 _MOST_STOPS = 64
 _LONGEST_STOP = 1024
 
@@ -94,7 +93,6 @@ class Fields:
 def make_config(params: Params, settings: dict[str, Any], prompts: int) -> GenerationConfig:
     config = GenerationConfig.recommended(params, **settings)
     checks.whole_number("n times the number of prompts", config.n * prompts, 1, MOST_SAMPLES)
-    checks.whole_number("denoising_steps", config.denoising_steps or 1, 1, _MOST_STEPS)
     checks.whole_number("the length of stop", len(config.stop), 0, _MOST_STOPS)
     longest = max(map(len, config.stop), default=0)
     checks.whole_number("the length of each of stop", longest, 0, _LONGEST_STOP)

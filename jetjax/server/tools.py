@@ -1,5 +1,6 @@
 """A request's tools, and the grammar that enforces calls of them."""
 
+import contextlib
 import json
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -49,13 +50,15 @@ def reply_grammar(choice: ToolChoice, reply: ReplyContext) -> Grammar:
     A strict function's arguments follow its schema. In a required call the other functions'
     arguments do too, if all of the schemas can be enforced.
     """
+    if not all(isinstance(f.get("parameters") or {}, dict) for f in choice.functions.values()):
+        raise ValueError("a function's parameters must be a JSON schema")
     strict = [name for name, function in choice.functions.items() if function.get("strict")]
+    # Only this attempt can refuse the request, so a refusal waits for one compilation at most.
+    grammar = Grammar.lark(_lark(choice, reply, strict))
     if choice.required and len(strict) < len(choice.functions):
-        try:
-            return Grammar.lark(_lark(choice, reply, list(choice.functions)))
-        except ValueError:
-            pass  # The next attempt raises again, unless a loose function's schema was the cause.
-    return Grammar.lark(_lark(choice, reply, strict))
+        with contextlib.suppress(ValueError):
+            grammar = Grammar.lark(_lark(choice, reply, list(choice.functions)))
+    return grammar
 
 
 def _lark(choice: ToolChoice, reply: ReplyContext, enforced: list[str]) -> str:
@@ -69,8 +72,6 @@ def _lark(choice: ToolChoice, reply: ReplyContext, enforced: list[str]) -> str:
     rules = []
     for index, (name, function) in enumerate(choice.functions.items()):
         parameters = (function.get("parameters") or _NO_ARGUMENTS) if name in enforced else {}
-        if not isinstance(parameters, dict):
-            raise ValueError("a function's parameters must be a JSON schema")
         head = json.dumps(name, ensure_ascii=False)[1:-1] + before_arguments
         rules.append(f"function_{index}: {_literal(head)} arguments_{index}")
         rules.append(f"arguments_{index}: %json {json.dumps({'type': 'object', **parameters})}")
