@@ -29,7 +29,15 @@ def require_small_input(prompts: list[Any], config: GenerationConfig, vocab_size
         if (count := len(getattr(config, name) or ())) > most:
             raise refuse(name, f"has {count:,} ids, and the limit is {most:,}")
     chats = [each for each in prompts if isinstance(each, list) and each and type(each[0]) is dict]
-    level, count = [*chats, config.chat_template_kwargs], 0
+    require_small_chat(*chats, config.chat_template_kwargs)
+
+
+def require_small_chat(*parts: Any) -> None:
+    """Counts the JSON values in messages, tools and a template's variables.
+
+    It runs on the body, and again once the arguments of tool calls have been parsed.
+    """
+    level, count = list(parts), 0
     while level:
         nested = [item for item in level if isinstance(item, Mapping | list)]
         if (count := count + sum(map(len, nested))) > _MOST_CHAT_VALUES:

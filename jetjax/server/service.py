@@ -26,6 +26,7 @@ from jetjax.server.settings import Fields
 
 type Reader = Callable[[Fields, Params, MakeTasks], Order]
 
+_CHAT_FIELDS = ("messages", "tools", "chat_template_kwargs")
 _STUCK_READING_SECONDS = 30
 _MOST_UNSENT_POSITIONS = 1 << 21  # Of the `every_step` blocks that wait for one client.
 
@@ -70,6 +71,7 @@ class Service:
         """Calls `use` with the request's fields, in a thread."""
 
         def checked(content: dict[str, Any]) -> T:
+            limits.require_small_chat(*map(content.get, _CHAT_FIELDS))
             fields = Fields(content)
             self.require_model(fields.take("model", self.name))
             return use(fields)

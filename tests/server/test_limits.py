@@ -32,6 +32,7 @@ PLAIN = {"prompt": ids(5), "max_tokens": 2}
 LONG = {"prompt": ids(5), "max_tokens": 480, "ignore_eos": True, "denoising_steps": 4}
 ECHOES = {"prompt": ids(400), "max_tokens": 1, "n": 32, "echo": True, "logprobs": 0}
 TEXT = "the cat sat " * 350_000
+LARGE_CALL = {"function": {"name": "f", "arguments": json.dumps({"a": [1] * 60_000})}}
 
 
 @pytest.fixture(scope="module")
@@ -100,6 +101,8 @@ def test_the_library_refuses_a_long_template_early_and_keeps_a_long_text_that_fi
     [
         (CHATS, {"messages": [{"role": "user", "content": "a"}] * 20_000}, "messages"),
         ("/tokenize", {"messages": [{"role": "user", "content": "a"}] * 20_000}, "messages"),
+        (CHATS, {"messages": [{"role": "assistant", "tool_calls": [3] * 60_000}]}, "messages"),
+        (CHATS, {"messages": [{"role": "assistant", "tool_calls": [LARGE_CALL]}]}, "messages"),
         ("/detokenize", {"tokens": [1] * 300_000}, "tokens"),
         (COMPLETIONS, PLAIN | {"stop_token_ids": [1] * 1025}, "stop_token_ids"),
         (COMPLETIONS, PLAIN | {"allowed_token_ids": [1] * 100_000}, "allowed_token_ids"),
@@ -116,6 +119,7 @@ def test_other_large_requests_are_refused_by_name(own, path, body, param):
     status, reply = ask(own.port, path, body)
     assert (status, reply["error"]["param"]) == (400, param)
     assert len(reply["error"]["message"]) < 300
+    assert param != "messages" or "50,000 JSON values" in reply["error"]["message"]
 
 
 @pytest.fixture(scope="module")
