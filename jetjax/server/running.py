@@ -16,7 +16,7 @@ from jetjax.model.params import Params
 from jetjax.server.app import make_app
 from jetjax.server.guards import Guard, is_loopback
 from jetjax.server.http_server import HttpServer
-from jetjax.server.service import Service
+from jetjax.server.service import CLIENT_SECONDS, Service
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -29,7 +29,7 @@ class ServerConfig:
     stuck_seconds: float = 600
     examples: Sequence[str] = ()
     shutdown_seconds: float = 20  # How long running requests get to finish after a signal.
-    client_seconds: float = 30  # How long a client may neither send its request nor read its reply.
+    client_seconds: float = CLIENT_SECONDS
 
 
 @contextlib.asynccontextmanager
@@ -39,7 +39,9 @@ async def open_server(
     """Starts an engine and builds a server on it. Only the engine holds what `load` returns."""
     params = load()
     async with AsyncEngine(params, limits, stuck_seconds=config.stuck_seconds) as engine:
-        service = Service(engine, params, config.name, config.max_queue, config.client_seconds)
+        service = Service(
+            engine, params, config.name, config.max_queue, client_seconds=config.client_seconds
+        )
         del params
         app: ASGIApp = make_app(service, list(config.examples), admin=config.admin)
         app = Guard(app, config.api_key, config.origins, is_loopback(listener.getsockname()[0]))

@@ -26,6 +26,7 @@ from jetjax.server.settings import Fields
 
 type Reader = Callable[[Fields, Params, MakeTasks], Order]
 
+CLIENT_SECONDS = 30  # How long a client may neither send its request nor read its reply.
 _CHAT_FIELDS = ("messages", "tools", "chat_template_kwargs")
 _STUCK_READING_SECONDS = 30
 _MOST_UNSENT_POSITIONS = 1 << 21  # Of the `every_step` blocks that wait for one client.
@@ -33,7 +34,13 @@ _MOST_UNSENT_POSITIONS = 1 << 21  # Of the `every_step` blocks that wait for one
 
 class Service:
     def __init__(
-        self, engine: AsyncEngine, params: Params, name: str, max_queue: int, client_seconds: float
+        self,
+        engine: AsyncEngine,
+        params: Params,
+        name: str,
+        max_queue: int,
+        *,
+        client_seconds: float = CLIENT_SECONDS,
     ) -> None:
         self.engine, self.name, self.metrics = engine, name, Metrics(engine)
         self.params = dataclasses.replace(params, weights={})  # So that `sleep` frees them.
