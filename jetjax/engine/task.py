@@ -1,5 +1,6 @@
 """`Task`: a prompt as the engine takes it."""
 
+import sys
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -38,6 +39,7 @@ class Task(NamedTuple):
     holes: tuple[slice, ...] = ()
     reply: ReplyContext = ReplyContext()
     first_noise: Int32[np.ndarray, "given"] = np.zeros(0, np.int32)  # Its sampler's, end to end.
+    most_forced: int = sys.maxsize  # Tokens that jump-forward may write in one step.
 
     def reply_parser(self, sample_index: int) -> ReplyParser:
         return ReplyParser(self.reply, (self.config.seed, sample_index, self.prompt))

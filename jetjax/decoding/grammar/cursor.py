@@ -7,6 +7,7 @@ as many of them as the grammar allows, since a token past a hole could leave no 
 
 import copy
 import itertools
+import sys
 from collections.abc import Collection, Iterable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -51,8 +52,11 @@ class Cursor:
         """The tokens before the frontier."""
         return len(self.matcher.token_ids) + self.by_stop_token
 
-    def take(self, revealed: Iterable[Token]) -> list[Token]:
-        """Moves past the valid part of a step and the forced tokens after it, and returns those."""
+    def take(self, revealed: Iterable[Token], most_forced: int = sys.maxsize) -> list[Token]:
+        """Moves past the valid part of a step and the forced tokens after it, and returns those.
+
+        A run of more than `most_forced` forced tokens goes on in the next step.
+        """
         kept: list[Token] = []
         for token in revealed:
             forced = self._next_forced()
@@ -60,7 +64,9 @@ class Cursor:
                 break
             kept.append(token if forced is None else Token(token.id, forced=True))
             self._advance(token.id)
-        while not self.finish_reason and (forced := self._next_forced()) is not None:
+        for _ in range(most_forced):
+            if self.finish_reason or (forced := self._next_forced()) is None:
+                break
             kept.append(Token(forced, forced=True))
             self._advance(forced)
         return kept

@@ -41,7 +41,7 @@ class Grammars(Feature):
         closing = closing_token(task.prompt, task.tokenizer.eos_token_id, task.stop_ids)
         limits = (task.config, task.max_tokens, task.stop_ids, closing)
         cursor = Cursor(task.grammar, *limits, request.final_ids())
-        _write(request, cursor, cursor.take([]))
+        _write(request, cursor, cursor.take([], task.most_forced))
         return cursor
 
     def warm_up(self, task: Task) -> None:
@@ -165,7 +165,8 @@ def _take_steps(request: Request, cursor: Cursor, block: list[Any]) -> bool:
         if request.ending or not agrees(places[0]):
             break
         if places[0] == frontier():
-            kept = cursor.take(Token(*block[place][:STEP]) for place in places)
+            revealed = (Token(*block[place][:STEP]) for place in places)
+            kept = cursor.take(revealed, request.task.most_forced)
             request.step, request.steps = request.step + 1, request.steps + 1
             _write(request, cursor, kept)
         # Forced tokens got here first. Only under a causal model do later draws still stand.
