@@ -11,6 +11,7 @@ import threading
 
 from jetjax import checks, demo
 from jetjax.cli import options
+from jetjax.engine.programs.background import wait_until_quiet
 from jetjax.extras import require_extra
 from jetjax.threads import share_the_interpreter
 
@@ -61,30 +62,30 @@ def run(arguments: argparse.Namespace) -> None:
     )
     limits = options.engine_config(arguments)
 
+    # It ends the process even if a thread is still in a step, compiling or loading weights.
+    status, last_resort = 1, threading.Timer(_EXIT_SECONDS, lambda: os._exit(status))
+
     async def main(listener: socket.socket) -> None:
+        nonlocal status
         host, port = listener.getsockname()[:2]
         notice = f"jetjax: ready at http://{f'[{host}]' if ':' in host else host}:{port}"
         async with open_server(lambda: options.load(arguments), limits, config, listener) as parts:
             # Once it has shut down in good order, uvicorn raises the signal again.
             signal.signal(signal.SIGTERM, lambda *_: setattr(parts[0], "should_exit", True))
-            status = 1
             try:
                 await serve(*parts, listener, lambda: print(notice, file=sys.stderr, flush=True))
                 status = 0
             finally:
-                _exit_soon(status)
+                last_resort.start()
 
     port = checks.whole_number("--port", arguments.port, 0, 65535)
     with _bind(arguments.host, port) as listener, share_the_interpreter():
         _log_requests()
-        asyncio.run(main(listener))
-
-
-def _exit_soon(status: int) -> None:
-    """Ends the process even if a thread is still in a step, compiling or loading weights."""
-    timer = threading.Timer(_EXIT_SECONDS, os._exit, [status])
-    timer.daemon = True
-    timer.start()
+        try:
+            asyncio.run(main(listener))
+        finally:
+            wait_until_quiet()
+            last_resort.cancel()
 
 
 def _log_requests() -> None:

@@ -40,9 +40,10 @@ class Readers:
         old = [since < time.monotonic() - seconds for since in list(self._plain_since.values())]
         return sum(old) >= _THREADS["plain"]
 
-    def close(self) -> None:
+    async def aclose(self) -> None:
+        """Drops the jobs that wait, and waits for those that run."""
         for pool in self._pools.values():
-            pool.shutdown(wait=False, cancel_futures=True)
+            await asyncio.to_thread(pool.shutdown, cancel_futures=True)
 
 
 def _may_have_grammar(content: dict[str, Any]) -> bool:

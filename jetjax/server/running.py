@@ -47,7 +47,7 @@ async def open_server(
         app = Guard(app, config.api_key, config.origins, is_loopback(listener.getsockname()[0]))
         if config.origins:
             app = CORSMiddleware(app, config.origins, ("GET", "POST"), allow_headers=("*",))
-        with contextlib.closing(service.readers):
+        async with contextlib.aclosing(service.readers):
             yield HttpServer(app, service, config.shutdown_seconds), service
 
 
