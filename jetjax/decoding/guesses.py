@@ -27,7 +27,7 @@ class Guess(NamedTuple):
     runner_up: bool  # In the last of them, the least likely pick gives way to the next choice.
 
 
-@functools.cache
+@functools.lru_cache(maxsize=256)
 def guess_order(branches: int, num_steps: int) -> tuple[Guess, ...]:
     """The likeliest first. A guess needs a real step before it, and one left to take from it."""
     depths = range(1, min(branches, num_steps - 2) + 1)

@@ -21,6 +21,7 @@ _MOST_SAMPLE_STEPS, _MOST_STEPS_PER_TOKEN = 16_384, 64
 _MOST_EDITS, _USUAL_BLOCK_STEPS = 1 << 22, 128
 _MOST_SAMPLE_STATE, _MOST_REQUEST_STATE = 300 << 20, 1 << 30  # Bytes.
 _MOST_ECHOED_LOGPROBS = 1 << 19
+_MOST_FORCED_PER_STEP = 1 << 16  # Tokens, over all samples. They take the host about 0.3 s.
 
 
 def require_small_input(prompts: list[Any], config: GenerationConfig, vocab_size: int) -> None:
@@ -69,6 +70,13 @@ def require_affordable(order: Order, max_sequences: int) -> None:
             f"with logprobs lists {echoed:,} tokens, and the limit is {_MOST_ECHOED_LOGPROBS:,}"
         )
         raise refuse("echo", problem)
+
+
+def with_bounded_jumps(order: Order) -> list[Task]:
+    """The order's tasks, which spread a very long run of forced tokens over several steps."""
+    return [
+        task._replace(most_forced=_MOST_FORCED_PER_STEP // order.samples) for task in order.tasks
+    ]
 
 
 def state_bytes(order: Order, max_sequences: int) -> int:

@@ -140,7 +140,7 @@ class Service:
         if order.samples > self._capacity:
             raise refuse("n", f"times the prompts exceeds the {self._capacity} places in the queue")
         limits.require_affordable(order, self.engine.max_sequences)
-        return order
+        return dataclasses.replace(order, tasks=limits.with_bounded_jumps(order))
 
     def _require_room(self, samples: int, status_if_full: int = 429) -> None:
         if self.engine.stats.asleep:

@@ -9,7 +9,7 @@ import json
 import random
 import threading
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
@@ -31,6 +31,7 @@ OVERSIZED = [
 ]
 COMPLETIONS = "/v1/completions"
 WARM_UP_REQUESTS = 200
+DISTINCT_REQUESTS = 601  # They repeat after this many, since each also has to run alone.
 
 
 class Outcome(NamedTuple):
@@ -43,6 +44,8 @@ class Outcome(NamedTuple):
 
 def plan(index):
     """A prompt, its settings, whether it streams, and what becomes of it."""
+    fate = "is bad" if index % 20 == 5 else "waits" if index % 10 else HOSTILE[index // 10 % 4]
+    index %= DISTINCT_REQUESTS
     rng = random.Random(index)
     prompt = ids(32) * rng.randint(0, 1) + ids(rng.randint(1, 20), index)
     if rng.random() < 0.5:
@@ -58,7 +61,6 @@ def plan(index):
             {"sampler": "sequential", "frequency_penalty": 1},
         ]
     )
-    fate = rng.choice(["waits"] * 19 + ["is bad"]) if index % 10 else HOSTILE[index // 10 % 4]
     return prompt, settings, rng.random() < 0.5, fate
 
 
@@ -84,7 +86,7 @@ def client(port, index, stalled):
         return misbehave(port, fate, index // 40, stalled)
     chat = isinstance(prompt[0], dict)
     body = {"messages" if chat else "prompt": prompt, "stream": stream, "return_token_ids": True}
-    body |= settings | (BAD[index % len(BAD)] if fate == "is bad" else {})
+    body |= settings | (BAD[index // 20 % len(BAD)] if fate == "is bad" else {})
     connection = send(port, f"/v1/{'chat/' * chat}completions", body)
     try:
         if fate == "leaves":
@@ -155,12 +157,13 @@ def run(requests):
         seconds = time.monotonic() - start
         assert "Traceback" not in server.log()
     params, plans = golden_model("sdar"), list(map(plan, range(requests)))
-    waited = [index for index, (*_, fate) in enumerate(plans) if fate == "waits"]
-    configs = [GenerationConfig.recommended(params, **plans[index][1]) for index in waited]
-    prompts = [plans[index][0] for index in waited]
+    prompts, settings, *_ = zip(*plans[:DISTINCT_REQUESTS], strict=True)
+    configs = [GenerationConfig.recommended(params, **own) for own in settings]
+    alone = defaultdict(list)
     for own in small_engine(params, prefix_cache=False).generate(prompts, configs, max_active=1):
-        index = waited[own.prompt_index]
-        assert replies[index][own.sample_index] == (own.token_ids, own.text), index
+        alone[own.prompt_index].append((own.token_ids, own.text))
+    for index, (*_, fate) in enumerate(plans):
+        assert fate != "waits" or replies[index] == alone[index % DISTINCT_REQUESTS], index
     return Outcome(Counter(fate for *_, fate in plans), health, warm, final, seconds)
 
 

@@ -7,6 +7,7 @@ import json
 import threading
 import time
 import weakref
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -178,6 +179,18 @@ def test_slow_grammars_delay_neither_plain_requests_nor_known_grammars(own, monk
         assert health(own) == (200, None)
     for connection in slow:
         assert b"takes too long to compile" in connection.getresponse().read()
+
+
+def test_a_long_forced_run_is_spread_over_steps_and_gives_the_same_text(own, monkeypatch):
+    body = {"prompt": "a", "max_tokens": 200, "n": 2, "seed": 0, "return_token_ids": True}
+    body["guided_regex"] = "(1,){25}[ab](2;){25}"
+    at_once = ask(own.port, COMPLETIONS, body)[1]["choices"]
+    monkeypatch.setattr(limits, "_MOST_FORCED_PER_STEP", 20)
+    for whole, spread in zip(at_once, ask(own.port, COMPLETIONS, body)[1]["choices"], strict=True):
+        assert (spread["token_ids"], spread["finish_reason"]) == (whole["token_ids"], "stop")
+        assert (
+            max(Counter(spread["steps"]).values()) <= 10 + 4 < max(Counter(whole["steps"]).values())
+        )
 
 
 def test_variants_past_the_limit_are_evicted_and_never_refused(own, monkeypatch):

@@ -19,8 +19,8 @@ from tests.server.harness import ask, send, serve_command
 @pytest.mark.slow
 def test_hostile_requests_among_2000_harm_no_others():
     outcome = load.run(2000)
-    print(outcome)
-    assert outcome.fates["waits"] >= 1600
+    print(outcome)  # `pytest -s` shows the figures.
+    assert outcome.fates["waits"] == 1700
     assert sum(outcome.fates[fate] for fate in load.HOSTILE) == 200
     assert set(outcome.health) == {200}
     assert outcome.final_megabytes <= 1.1 * outcome.warm_megabytes

@@ -37,38 +37,39 @@ class Compiled:
 
     def __init__(self, grammar: "Grammar", vocabulary: Vocabulary) -> None:
         self.vocabulary, self._source = vocabulary, grammar.source
-        self._copies = itertools.count(1)
+        self._copies = itertools.count()
         self.renew()
         start = time.thread_time()
         self.prepare()
         affordable = int(_ORIGINALS_SECONDS / max(time.thread_time() - start, 1e-6))
         self._width = max(min(2 * (os.cpu_count() or 1), 32, affordable), 1)
         # Only a mask shows that a language is empty.
-        first = Matcher(self._originals[0].deep_copy(), vocabulary)
+        first = self.matcher()
         first.consume(list(first.ahead)[:_CHECKED_AHEAD])
         first.allowed()
         if grammar.kind == "lark":
             run_isolated("require_live_terminals", grammar.text)
 
     def matcher(self) -> Matcher:
-        turn, place = divmod(next(self._copies), self._width)
-        original = self._originals.get(place)
-        if original is None or turn % _COPIES_EACH == 0:
-            original = self._originals[place] = self._compile()
+        place = next(self._copies) % self._width
+        original, copies = self._original(place, _COPIES_EACH)
+        self._originals[place] = (original, copies + 1)
         return Matcher(original.deep_copy(), self.vocabulary)
 
     def prepare(self) -> None:
-        """Compiles the first original in the caller's thread, so that no step waits for it."""
-        if 0 not in self._originals:
-            self._originals[0] = self._compile()
+        """Compiles or renews the first original ahead of time, so that no step waits for it."""
+        self._originals[0] = self._original(0, _COPIES_EACH // 2)
 
     def renew(self) -> None:
         """A matcher that failed may have left its lexer unfit for the next."""
-        self._originals: dict[int, llguidance.LLMatcher] = {}
+        self._originals: dict[int, tuple[llguidance.LLMatcher, int]] = {}
 
-    def _compile(self) -> llguidance.LLMatcher:
+    def _original(self, place: int, most_copies: int) -> tuple[llguidance.LLMatcher, int]:
+        """An original and its number of copies. One that has `most_copies` is compiled anew."""
+        if (known := self._originals.get(place)) and known[1] < most_copies:
+            return known
         tokens = self.vocabulary.native
-        return llguidance.LLMatcher(tokens, self._source, log_level=0, limits=_LIMITS)
+        return llguidance.LLMatcher(tokens, self._source, log_level=0, limits=_LIMITS), 0
 
 
 def compile_for(grammar: "Grammar", params: Params) -> Compiled:

@@ -106,7 +106,7 @@ def verify(
     return set_rows(draws, slice(TOKEN, LOGPROB + 1), row, values.T)
 
 
-@program("", "", "", "", "", donate=(0,))
+@program("", "", "", "", "", donate=(0,), runs_sampler=True)
 def conclude(
     _: Shards,
     slots: Slots,
