@@ -212,16 +212,17 @@ def _completing(
             f"{name} is too long: it has {len(prompt)} tokens, and max_length, "
             f"which must also hold a new token, is {max_length}"
         )
-    task = resolve(config)
+    # Under full attention the canvas shapes the result, so the config itself is cut. That comes
+    # first, since the sampler is traced for a block that may be as long as the canvas.
+    asked = (config if isinstance(config, GenerationConfig) else GenerationConfig).max_tokens
+    cut = resolve.params.config.full_attention and (asked or 0) > room
+    task = resolve(config, max_tokens=room) if cut else resolve(config)
     if task.config.max_tokens is None:
         if task.guided:  # Its slot holds the canvas twice.
             cache_positions = min(cache_positions or max_length, max_length)
         if cache_positions:  # With room for the rest of the last block.
             held = (cache_positions - task.needed_side) // (1 + task.guided) - task.block_length + 1
             room = max(min(room, held - len(prompt)), 1)
-        task = resolve(config, max_tokens=room)
-    # Under full attention the canvas shapes the result, so the resolved config is cut too.
-    elif task.max_tokens > room and resolve.params.config.full_attention:
         task = resolve(config, max_tokens=room)
     return task._replace(prompt=prompt, max_tokens=min(task.max_tokens, room))
 

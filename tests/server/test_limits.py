@@ -161,6 +161,12 @@ def test_what_real_users_send_is_within_the_limits(wide):
     check(golden_model("diffusion_gemma"), max_tokens=30_000, n=128)
 
 
+def test_a_huge_max_tokens_is_cut_before_dreams_sampler_is_traced():
+    config = GenerationConfig(max_tokens=2**31 - 1)
+    [task] = intake.make_tasks(golden_model("dream"), [[5]], config, 65, warn=False)
+    assert (task.max_tokens, task.block_length, task.num_steps) == (64, 64, 64)
+
+
 def test_slow_grammars_delay_neither_plain_requests_nor_known_grammars(own, monkeypatch):
     known = PLAIN | {"guided_choice": ["yes", "no"]}
     release, call = threading.Event(), isolation._Worker.call
