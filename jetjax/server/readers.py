@@ -1,6 +1,9 @@
 """`Readers`: the threads that parse and tokenise requests, in a pool for each kind of work."""
 
 import asyncio
+import ctypes
+import sys
+import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -11,6 +14,7 @@ from jetjax.server.guards import parse_body
 _LARGE_BODY = 256 << 10  # Bytes.
 _THREADS = {"plain": 8, "large": 2, "grammar": 32}  # The last mostly wait for a worker process.
 _GRAMMAR_FIELDS = ("grammar", "guided_", "response_format", "structured_outputs", "tools")
+_malloc_trim = sys.platform == "linux" and getattr(ctypes.CDLL(None), "malloc_trim", None)
 
 
 class Readers:
@@ -22,11 +26,13 @@ class Readers:
             for kind, count in _THREADS.items()
         }
         self._plain_since: dict[Future[Any], float] = {}  # When each unfinished job was submitted.
+        self._freed_much = threading.Event()
 
     async def read[T](self, body: bytes, use: Callable[[dict[str, Any]], T]) -> T:
         """Calls `use` with the body's JSON, in a thread. Cancelling drops a job that waits."""
         if len(body) > _LARGE_BODY:
             job = self._pools["large"].submit(lambda: use(parse_body(body)))
+            job.add_done_callback(lambda _: self._freed_much.set())
         elif _may_have_grammar(content := parse_body(body)):
             job = self._pools["grammar"].submit(use, content)
         else:
@@ -39,6 +45,15 @@ class Readers:
         """Whether plain requests that are older than `seconds` occupy all of their threads."""
         old = [since < time.monotonic() - seconds for since in list(self._plain_since.values())]
         return sum(old) >= _THREADS["plain"]
+
+    def return_memory(self) -> None:
+        """Gives the memory that large bodies have left in the C heap back to the system.
+
+        glibc would keep hundreds of megabytes, in a separate arena for each thread.
+        """
+        if self._freed_much.is_set() and _malloc_trim:
+            self._freed_much.clear()
+            self._pools["plain"].submit(_malloc_trim, 0)
 
     async def aclose(self) -> None:
         """Drops the jobs that wait, and waits for those that run."""
