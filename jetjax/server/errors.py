@@ -73,4 +73,5 @@ def blaming(default: str | None, fields: Mapping[str, str] | None = None) -> Ite
         param = next((fields[word] for word in words if fields and word in fields), default)
         code = "context_length_exceeded" if re.search("is too long|never fit", message) else None
         message = message if param is None or param in words else f"{param}: {message}"
-        raise ApiError(400, message, param, code) from error
+        # The cause's traceback would form a cycle with contextlib's frame, and keep the body alive.
+        raise ApiError(400, message, param, code) from error.with_traceback(None)

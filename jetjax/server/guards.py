@@ -58,20 +58,22 @@ def is_loopback(host: str) -> bool:
 
 async def read_body(request: Request, idle_seconds: float) -> bytes:
     """Reads the body, unless it is too large or the client sends nothing for `idle_seconds`."""
-    too_large = ApiError(413, f"the body is larger than {MOST_BODY_BYTES >> 20} MiB")
-    if int(request.headers.get("content-length", 0)) > MOST_BODY_BYTES:
-        raise too_large
+    _require_small(int(request.headers.get("content-length", 0)))
     body, now = bytearray(), asyncio.get_running_loop().time
     try:
         async with asyncio.timeout(idle_seconds) as timeout:
             async for piece in request.stream():
                 timeout.reschedule(now() + idle_seconds)
                 body += piece
-                if len(body) > MOST_BODY_BYTES:
-                    raise too_large
+                _require_small(len(body))
     except TimeoutError:
         raise ApiError(408, f"no more of the body arrived for {idle_seconds:g} s") from None
     return bytes(body)
+
+
+def _require_small(body_bytes: int) -> None:
+    if body_bytes > MOST_BODY_BYTES:
+        raise ApiError(413, f"the body is larger than {MOST_BODY_BYTES >> 20} MiB")
 
 
 def parse_body(body: bytes) -> dict[str, Any]:

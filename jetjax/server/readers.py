@@ -39,7 +39,10 @@ class Readers:
             job = self._pools["plain"].submit(use, content)
             self._plain_since[job] = time.monotonic()
             job.add_done_callback(self._plain_since.pop)
-        return await asyncio.wrap_future(job)
+        try:
+            return await asyncio.wrap_future(job)
+        finally:
+            del job  # Its error refers to this frame, and that cycle would keep the body alive.
 
     def are_stuck(self, seconds: float) -> bool:
         """Whether plain requests that are older than `seconds` occupy all of their threads."""

@@ -107,13 +107,7 @@ class Service:
                 await self._reply(order, send)
             outcome = "finished"
         except Exception as failure:
-            error = ApiError.of(failure)
-            outcome = str(error.status)
-            await (
-                send.event(error.body(), last=True)
-                if send.streaming
-                else send.whole(error.response())
-            )
+            outcome = await _send_error(ApiError.of(failure), send)
         finally:
             self.metrics.requests.labels(outcome).inc()
 
@@ -204,6 +198,15 @@ class Service:
             await send.whole(await asyncio.to_thread(lambda: json_response(reply.whole(finished))))
         self.metrics.prompt_tokens.inc(reply.prompt_tokens)
         self.metrics.completion_tokens.inc(reply.completion_tokens)
+
+
+async def _send_error(error: ApiError, send: Sender) -> str:
+    """Sends the error, and returns its status.
+
+    A variable in the caller would form a cycle with the traceback, and keep the body alive.
+    """
+    await (send.event(error.body(), last=True) if send.streaming else send.whole(error.response()))
+    return str(error.status)
 
 
 def _block_size(update: Update | None) -> int:

@@ -124,6 +124,8 @@ def is_idle(port):
 
 
 def megabytes(process):
+    """Resident memory, once the server has trimmed its heap and replaced a killed worker."""
+    time.sleep(3)
     own = psutil.Process(process.pid)
     return sum(each.memory_info().rss for each in (own, *own.children())) >> 20
 

@@ -6,6 +6,7 @@ import gc
 import json
 import threading
 import time
+import tracemalloc
 import weakref
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -85,6 +86,18 @@ def test_a_long_prompt_is_refused_without_being_tokenised_whole(own, encoded, pa
     assert (status, reply["error"]["code"]) == (400, "context_length_exceeded")
     assert max(encoded) <= 32_768
     assert sum(encoded) < (1_000_000 if path == "/tokenize" else 40_000)
+
+
+@pytest.mark.parametrize("path", [COMPLETIONS, "/tokenize"])
+def test_a_refused_body_is_freed_without_the_garbage_collector(own, path):
+    body = json.dumps({"prompt": TEXT}).encode()
+    with contextlib.ExitStack() as stack:
+        stack.callback(gc.enable)
+        stack.callback(tracemalloc.stop)
+        gc.disable()
+        tracemalloc.start()
+        assert ask(own.port, path, body)[0] == 400
+        wait_until(lambda: tracemalloc.get_traced_memory()[0] < len(body) / 4, 10)
 
 
 def test_the_library_refuses_a_long_template_early_and_keeps_a_long_text_that_fits(sdar, encoded):
