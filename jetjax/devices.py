@@ -7,14 +7,23 @@ import subprocess
 from typing import Any
 
 import jax
-from jax._src.xla_bridge import backends_are_initialized
 
 _ASYNC_DISPATCH = "PJRT_GPU_ENABLE_ASYNC_DISPATCH"
 
 
 def jax_has_started() -> bool:
-    """Whether JAX has looked for devices yet. It reads its settings for GPUs only then."""
-    return backends_are_initialized()
+    """Whether JAX has looked for devices yet. It reads its settings for GPUs only then.
+
+    JAX has no public function for this, but from then on it refuses a new number of CPU devices.
+    """
+    config: Any = jax.config
+    count = config.jax_num_cpu_devices
+    try:
+        config.update("jax_num_cpu_devices", max(count, 0) + 1)
+    except RuntimeError:
+        return True
+    config.update("jax_num_cpu_devices", count)
+    return False
 
 
 def default_device() -> Any:

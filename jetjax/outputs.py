@@ -125,6 +125,8 @@ class EngineStats:
     forward_tokens: int = 0  # That the passes ran, without padding.
     # By the name of each method that requests have used, such as "Lookahead".
     acceptance: Mapping[str, Acceptance] = dataclasses.field(default_factory=dict, hash=False)
+    # The backend of each operation. `backend` is attention's.
+    backends: Mapping[str, str] = dataclasses.field(default_factory=dict, hash=False)
 
 
 class NonFiniteLogitsError(ValueError):

@@ -1,12 +1,14 @@
-"""Which backends can run on a device, and why the others cannot."""
+"""Which backend runs each operation on a device, and why a faster one cannot."""
 
 import importlib
-from types import ModuleType, SimpleNamespace
-from typing import Any, Literal, NamedTuple, get_args
+from types import ModuleType
+from typing import Any, Literal, NamedTuple, Self, get_args
 
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
+
+from pallas_kernels import triton_launch
 
 Backend = Literal["mosaic", "triton", "xla"]
 BACKENDS: tuple[Backend, ...] = get_args(Backend)  # Fastest first.
@@ -23,25 +25,64 @@ class Problem(NamedTuple):
     expert_shape: tuple[int, ...] = ()  # Of one expert's matrix, as one device holds it.
     float8_cache: bool = False
     biased: bool = False  # Whether keys and values have biases, which a float8 cache leaves out.
+    float8_weights: bool = False
+
+
+class Backends(NamedTuple):
+    """The backend of each operation."""
+
+    attention: Backend
+    experts: Backend  # Routing and the grouped matmuls.
+    matmul: Backend  # The dense ones.
+    norm: Backend  # Also RoPE with the write to the cache, and quantizing activations.
+    sampling: Backend
+
+    @classmethod
+    def all(cls, backend: Backend) -> Self:
+        return cls._make([backend] * len(cls._fields))
 
 
 class Choice(NamedTuple):
-    backend: Backend
+    backends: Backends
     reason: str
+
+    @property
+    def backend(self) -> Backend:
+        """The one name that stands for the choice: attention's backend."""
+        return self.backends.attention
+
+    def __str__(self) -> str:
+        named = self.backends._asdict().items()
+        others = [f"{name} on {backend}" for name, backend in named if backend != self.backend]
+        return f"{', '.join([self.backend, *others])}, because {self.reason}"
 
 
 def choose_backend(requested: Backend | Literal["auto"], device: Any, problem: Problem) -> Choice:
-    """The requested backend, or for `"auto"` the fastest one that can run `problem`."""
+    """The requested backend, or for `"auto"` the fastest one that can run each operation."""
+    chosen: dict[str, Backend] = {}
+    passed_over = {}  # An ordered set.
+    for operation in Backends._fields:
+        for backend in BACKENDS if requested == "auto" else (requested, "xla"):
+            if obstacle := _obstacle(backend, operation, device, problem):
+                if requested != "auto":
+                    raise ValueError(f"backend={requested!r} cannot run: it {obstacle}")
+                passed_over[f"{backend} {obstacle}"] = None
+            elif (backend, operation) != ("triton", "matmul") or converts_weights(device, problem):
+                chosen[operation] = backend
+                break
     if requested != "auto":
-        if obstacle := _obstacle(requested, device, problem):
-            raise ValueError(f"backend={requested!r} cannot run: it {obstacle}")
-        return Choice(requested, "it was asked for")
-    passed_over = []
-    for backend in BACKENDS:
-        if not (obstacle := _obstacle(backend, device, problem)):
-            break
-        passed_over.append(f"{backend} {obstacle}")
-    return Choice(backend, "; ".join(passed_over) or f"{device.device_kind} is a Hopper GPU")
+        return Choice(Backends(**chosen), "it was asked for")
+    reason = "; ".join(passed_over) or f"{device.device_kind} is a Hopper GPU"
+    return Choice(Backends(**chosen), reason)
+
+
+def converts_weights(device: Any, problem: Problem) -> bool:
+    """Whether XLA would convert float8 weights to 16 bits in every pass.
+
+    Only then is Triton's dense matmul faster than cuBLAS.
+    """
+    lacks_float8 = 0 < triton_launch.compute_capability(device) < triton_launch.FIRST_WITH_FLOAT8
+    return problem.float8_weights and lacks_float8
 
 
 def count_cores() -> int:
@@ -56,46 +97,43 @@ def implementation(package: str, backend: Backend) -> ModuleType:
     return importlib.import_module(f"{package}.{'reference' if backend == 'xla' else backend}")
 
 
-def _obstacle(backend: Backend, device: Any, problem: Problem) -> str | None:
+def _obstacle(backend: Backend, operation: str, device: Any, problem: Problem) -> str | None:
     if backend == "xla":
         return None
-    capability = str(getattr(device, "compute_capability", ""))
-    if device.platform != "gpu" or not capability[:1].isdigit():  # AMD's read "gfx90a".
-        return f"needs an NVIDIA GPU, not {device.device_kind}"
-    if problem.group_size > TILE_ROWS:
+    capability, card = triton_launch.compute_capability(device), device.device_kind
+    if not capability:
+        return f"needs an NVIDIA GPU, not {card}"
+    if operation == "attention" and problem.group_size > TILE_ROWS:
         return f"takes at most {TILE_ROWS} query heads per KV head, not {problem.group_size}"
     check = _mosaic_obstacle if backend == "mosaic" else _triton_obstacle
-    return check(int(capability.split(".")[0]), device.device_kind, problem)
+    return check(operation, capability, card, problem)
 
 
-def _mosaic_obstacle(generation: int, card: str, problem: Problem) -> str | None:
-    if generation != 9:
+def _mosaic_obstacle(operation: str, capability: int, card: str, problem: Problem) -> str | None:
+    if capability != 90:
         return f"needs a Hopper GPU, not {card}"
-    if jax.__version_info__ >= (0, 12):  # It refuses the kernels' narrow stores to global memory.
-        return f"needs jax 0.11, which the cuda12 and cuda13 extras install, not {jax.__version__}"
     if (dtype := jnp.dtype(problem.dtype).name) not in ("bfloat16", "float16"):
         return f"needs bfloat16 or float16 weights, not {dtype}"
+    if operation == "experts" and any(size % 32 for size in problem.expert_shape):
+        return f"needs expert sizes that are multiples of 32, not {problem.expert_shape}"
+    if operation != "attention":
+        return None
     if others := set(problem.head_dims) - {64, 128, 256, 512}:
         return f"needs a head size of 64, 128, 256 or 512, not {min(others)}"
     if problem.float8_cache and problem.biased and max(problem.head_dims) > 128:
         return "adds biases to a float8 cache only up to a head size of 128"
     if problem.page_size % (grain := 64 if problem.float8_cache else 8):
         return f"needs a page_size that is a multiple of {grain}, not {problem.page_size}"
-    if any(size % 32 for size in problem.expert_shape):
-        return f"needs expert sizes that are multiples of 32, not {problem.expert_shape}"
     return None
 
 
-def _triton_obstacle(generation: int, card: str, problem: Problem) -> str | None:
-    if generation < 8:
+def _triton_obstacle(operation: str, capability: int, card: str, problem: Problem) -> str | None:
+    if capability < 80:
         return f"needs an Ampere GPU or a later one, not {card}"
-    if others := set(problem.head_dims) - {16, 32, 64, 128}:
-        return f"needs a head size of 16, 32, 64 or 128, not {min(others)}"
-    try:
-        bridge = importlib.import_module("jax_triton.triton_lib")
-    except (ImportError, AttributeError) as error:  # The latter when it does not match jax.
-        return f"needs jax-triton, which the cuda12 and cuda13 extras install ({error})"
-    # With a triton that is too old, as torch may install, it loads a stub and fails much later.
-    if isinstance(getattr(bridge, "cb", None), SimpleNamespace):
-        return "needs triton 3.7 or later, as jax-triton does"
-    return None
+    if operation == "attention":
+        dtype = jnp.dtype(problem.dtype)
+        largest = 512 if dtype.itemsize == 2 else 128  # Shared memory's limit.
+        if others := [n for n in problem.head_dims if n.bit_count() > 1 or not 16 <= n <= largest]:
+            sizes = f"a power of two from 16 to {largest} in {dtype.name}"
+            return f"needs a head size that is {sizes}, not {min(others)}"
+    return triton_launch.installation_fault()

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax.numpy as jnp
 from jax import lax
+from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int, Shaped
@@ -15,6 +16,7 @@ type Index = Int[Array, ""]
 MATRIX = plgpu.Layout.WGMMA
 PER_ROW, PER_COLUMN = MATRIX.reduce(1), MATRIX.reduce(0)
 WARPS, LANES = 4, 32
+RefUnion: Any = getattr(pl, "RefUnion", None) or plgpu.RefUnion  # It moved in jax 0.12.2.
 
 
 def warp_rows(run: int) -> Any:
@@ -38,6 +40,17 @@ def limit_registers() -> None:
 
 def load(ref: Ref, layout: Any = MATRIX) -> Any:
     return plgpu.load(ref, layout=layout, optimized=False)
+
+
+def store(ref: Ref, values: Shaped[Array, "..."]) -> None:
+    """`ref[...] = values`, for a store that is narrow or that has bank conflicts.
+
+    From 0.12 on, jax refuses those unless it is told to accept them.
+    """
+    if hasattr(plgpu, "store"):
+        plgpu.store(ref, values, optimized=False)
+    else:
+        ref[...] = values
 
 
 def finished(sums: Float[Array, "rows columns"]) -> Float[Array, "rows columns"]:

@@ -27,7 +27,7 @@ from tests.helpers import GOLDEN, golden_model
 jax.config.update("jax_num_cpu_devices", 8)  # For meshes.
 ON_GPU = jax.default_backend() == "gpu"
 if not ON_GPU:
-    os.environ["TRITON_INTERPRET"] = "1"  # Read when Triton is first imported.
+    os.environ.setdefault("TRITON_INTERPRET", "1")  # Read when Triton is first imported.
 jax.config.update("jax_numpy_rank_promotion", "raise")
 
 

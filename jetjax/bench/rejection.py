@@ -37,7 +37,7 @@ def measure_rejection(
     requested: Backend | Literal["auto"], device: Any, runs: int, shrink: int
 ) -> Iterator[Timing]:
     sdar_4b = Problem(jnp.bfloat16, head_dims=(128,), group_size=4, page_size=64)
-    backend, _ = choose_backend(requested, device, sdar_4b)
+    backend = choose_backend(requested, device, sdar_4b).backends.sampling
     requests, vocab = (max(size // shrink, 2) for size in (_REQUESTS, SDAR_4B["vocab_size"]))
     drafts, target, bonus = _inputs(requests, vocab)
     allowed = jnp.ones((1, vocab), jnp.int8)

@@ -74,7 +74,7 @@ def measure_scoring(
             flops=flops,
             matmul_share=flops / ceilings.flops / (mesh.size if mesh else 1),
             compile_seconds=max(times[0] - seconds, 0),
-            backend=scorer.runner.backend,
+            backend=scorer.runner.backends.attention,
         )
 
 

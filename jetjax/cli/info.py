@@ -65,5 +65,4 @@ def _model(name: str, config: jetjax.ModelConfig, dtype: Any) -> Iterator[tuple[
     cache = f"{config.cache_values_per_token * dtype.itemsize / 1e3:,.0f} kB of cache a token"
     yield "needs", f"{count * dtype.itemsize / 1e9:,.2f} GB in {dtype.name}, and {cache}"
     problem = problem_of(config, dtype, WHOLE, jetjax.EngineConfig.page_size)
-    backend, reason = choose_backend("auto", device, problem)
-    yield "backend", f"{backend}, because {reason}"
+    yield "backend", str(choose_backend("auto", device, problem))

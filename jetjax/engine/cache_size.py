@@ -1,11 +1,13 @@
-"""The shapes of the KV cache, and how many of its pages fit on a device."""
+"""The shapes of the KV cache, and how a device's memory is shared between it and a step."""
 
 import bisect
+import dataclasses
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 
-from jetjax import memory
+from jetjax import hosts, memory
 from jetjax.config import EngineConfig
 from jetjax.engine.programs.buckets import DRAW_ROWS
 from jetjax.engine.resolved_config import ResolvedConfig
@@ -17,6 +19,8 @@ from pallas_kernels.norm import FLOAT8
 
 _CPU_CACHE_BYTES = 2 << 30  # The default, since a CPU's memory is shared with everything else.
 _DEFAULT_MEMORY_FRACTION = 0.9
+_LEAST_SHARE_OF_THE_CACHE = 2 / 3  # Of the free memory. A step shrinks to leave the cache this.
+_BYTES_PER_LOGIT = 12  # In float32: the head's result, an adjusted copy, and a filter's scratch.
 
 
 def cache_shapes(params: Params, config: ResolvedConfig, layer: int, pages: int) -> Any:
@@ -30,44 +34,73 @@ def cache_shapes(params: Params, config: ResolvedConfig, layer: int, pages: int)
     return page_shapes(shape, dtype, biased=params.config.family.qkv_bias)
 
 
-def count_pages(
-    params: Params, config: EngineConfig, resolved: ResolvedConfig, wanted_pages: int | None
-) -> int:
-    """The pages that `config` asks for, or else as many as are useful and fit beside a step."""
-    device, shards = resolved.placement.device, resolved.placement.shards
-    page_bytes = [0, 0]  # Of the layers that see all keys, and of the sliding ones.
-    for layer in range(params.config.num_hidden_layers):
-        for array in jax.tree.leaves(cache_shapes(params, resolved, layer, pages=1)):
-            page_bytes[params.config.slides(layer)] += (
-                array.size * array.dtype.itemsize // shards.tensor
-            )
+def fit_to_memory(
+    params: Params, config: EngineConfig, steps: Sequence[ResolvedConfig], wanted_pages: int | None
+) -> ResolvedConfig:
+    """Shares the free memory between a step and the cache.
 
-    def cache_bytes(pages: int) -> int:
-        return pages * page_bytes[0] + min(pages, resolved.window_pages) * page_bytes[1]
+    `steps` differ in the size of a step, from the largest down. This takes the first that leaves
+    room for the cache, and gives it the pages that `config` asks for, or all that are useful and fit.
+    """
+    device, fraction = steps[0].placement.device, config.memory_fraction or _DEFAULT_MEMORY_FRACTION
+    free = memory.free_bytes(device)
+    if steps[0].placement.spans_hosts:
+        free = min(hosts.gather(free >> 20)) << 20
+    for resolved in steps:
+        cache_bytes, working = _cache_bytes_for(params, resolved), working_bytes(params, resolved)
+        longest = -(-(resolved.max_length + MAX_BLOCK_LENGTH) // config.page_size)
+        useful = config.num_pages or wanted_pages or resolved.max_sequences * longest
+        wanted = cache_bytes(useful)
+        if not config.num_pages:
+            wanted = min(wanted / _DEFAULT_MEMORY_FRACTION, free * _LEAST_SHARE_OF_THE_CACHE)
+        if working + wanted <= free:
+            break
 
-    working = _working_bytes(params, resolved)
-    if config.num_pages is not None:
-        what, needed = f"a cache of {config.num_pages:,} pages", cache_bytes(config.num_pages)
-        memory.require_room(what, needed + working, device, "Lower num_pages or max_step_tokens")
-        return config.num_pages
-    advice = "Lower max_step_tokens, or free memory with jetjax.release()"
+    if config.num_pages:
+        what, advice = f"a cache of {useful:,} pages", "Lower num_pages or max_step_tokens"
+        memory.require_room(what, working + cache_bytes(useful), device, advice)
+        return resolved
+    advice = "Lower max_step_tokens or max_length, free memory with jetjax.release()"
+    if not params.quantize:
+        advice += ', load the model with quantize="fp8"'
     memory.require_room("a step and a page of cache", working + cache_bytes(1), device, advice)
-    room = memory.free_bytes(device) - working
+    room = free - working
     if config.memory_fraction is not None or device.platform != "cpu":
-        room = int(room * (config.memory_fraction or _DEFAULT_MEMORY_FRACTION))
+        room = int(room * fraction)
     else:
         room = room // 2 if wanted_pages else min(room // 2, _CPU_CACHE_BYTES)
-    longest = -(-(resolved.max_length + MAX_BLOCK_LENGTH) // config.page_size)
-    useful = wanted_pages or resolved.max_sequences * longest
-    return max(bisect.bisect_right(range(1, useful + 1), room, key=cache_bytes), 1)
+    num_pages = max(bisect.bisect_right(range(1, useful + 1), room, key=cache_bytes), 1)
+    return dataclasses.replace(resolved, num_pages=num_pages)
 
 
-def _working_bytes(params: Params, resolved: ResolvedConfig) -> int:
-    """A generous bound on a step's activations and logits, the slots and their allowed tokens."""
+def working_bytes(params: Params, resolved: ResolvedConfig) -> int:
+    """A bound on a step's activations and logits, the slots and their allowed tokens."""
     model = params.config
-    per_token = model.activations_per_token * params.dtype.itemsize
-    by_id = (13 * DRAW_ROWS + 2 * resolved.masked_slots) * model.vocab_size
+    masks = 2 * resolved.masked_slots + DRAW_ROWS
+    by_id = (_BYTES_PER_LOGIT * resolved.draw_rows + masks) * model.vocab_size
     slots = 8 * resolved.num_slots * resolved.slot_length
     if model.gemma:  # Self-conditioning.
         slots += 4 * resolved.num_slots * longest_canvas(model.block_length) * model.hidden_size
-    return resolved.step_capacity * per_token + by_id + slots
+    return pass_bytes(params, resolved) + by_id + slots
+
+
+def pass_bytes(params: Params, resolved: ResolvedConfig) -> int:
+    """A bound on the largest pass's activations. `make test-cards` checks it against XLA's plan."""
+    model, itemsize = params.config, params.dtype.itemsize
+    # XLA's float8 matmul gives its sums in float32.
+    gate_and_up = 4 if params.quantize and resolved.backends.matmul == "xla" else itemsize
+    mlp = (2 * gate_and_up + itemsize) * model.intermediate_size
+    if experts := model.experts:
+        per_choice = (experts.moe_intermediate_size + 2 * model.hidden_size) * itemsize
+        mlp = max(mlp, (experts.num_experts_per_tok + experts.num_shared_experts) * per_choice)
+    return resolved.step_capacity * (mlp + 5 * model.hidden_size * itemsize)
+
+
+def _cache_bytes_for(params: Params, resolved: ResolvedConfig) -> Callable[[int], int]:
+    """A function from a number of pages to their bytes on one device."""
+    page_bytes = [0, 0]  # Of the layers that see all keys, and of the sliding ones.
+    for layer in range(params.config.num_hidden_layers):
+        for array in jax.tree.leaves(cache_shapes(params, resolved, layer, pages=1)):
+            size = array.size * array.dtype.itemsize // resolved.placement.shards.tensor
+            page_bytes[params.config.slides(layer)] += size
+    return lambda pages: pages * page_bytes[0] + min(pages, resolved.window_pages) * page_bytes[1]

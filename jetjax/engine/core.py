@@ -189,7 +189,8 @@ class EngineCore:
         schedulers = replicas.schedulers
         layers = counts.replica_passes * len(self._runner.model.sparse_layers)
         return EngineStats(
-            backend=self.config.backend,
+            backend=self.config.backends.attention,
+            backends=self.config.backends._asdict(),
             backend_reason=self.config.backend_reason,
             total_pages=sum(each.pool.num_pages for each in schedulers),
             free_pages=sum(each.pool.num_free for each in schedulers),

@@ -31,7 +31,7 @@ _KEPT_UPLOADS = 64
 class ModelRunner:
     def __init__(self, params: Params, config: ResolvedConfig) -> None:
         self.model, self.config, placement = params.config, config, config.placement
-        self.weights = EngineWeights(params, placement, config.backend)
+        self.weights = EngineWeights(params, placement, config.backends.norm)
         self.cache = KVCache(params, config)
         shapes = (params.config, params.dtype, params.quantize, config)
         self.compiler = compiler_for(placement.device, *shapes)
@@ -113,12 +113,12 @@ class ModelRunner:
             forward.forward if size <= SMALL_PASS else forward.large_forward,
             *(self.weights.on_device(), self.cache.layers, state.hidden, state.rows),
             *(state.slot_rows, state.slots, state.page_table),
-            *(self.model, config.backend, size, last_rows),
+            *(self.model, config.backends, size, last_rows),
         )
 
     def _draw_calls(self, size: int) -> list[Call]:
         """The slow programs of a draw from `size` rows, with shapes for what does not exist yet."""
-        state, backend, size = self.state, self.config.backend, size * self.config.replicas
+        state, backends, size = self.state, self.config.backends, size * self.config.replicas
 
         def shape(name: str, dtype: str, *more: int) -> jax.ShapeDtypeStruct:
             sharding = self.config.placement.sharding(name)
@@ -129,6 +129,14 @@ class ModelRunner:
         scored = draw.Scored._make([logits, rows, shape("rows", "float32")])
         weight, index = head_weight(self.weights.on_device()), shape("rows", "int32")
         return [
-            (draw.head, weight, state.hidden, state.rows, index, self.model.logit_cap, backend),
-            (draw.draw, state.draws, scored, state.allowed, backend),
+            (
+                draw.head,
+                weight,
+                state.hidden,
+                state.rows,
+                index,
+                self.model.logit_cap,
+                backends.matmul,
+            ),
+            (draw.draw, state.draws, scored, state.allowed, backends.sampling),
         ]

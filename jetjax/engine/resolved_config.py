@@ -6,7 +6,7 @@ from typing import Any
 from jetjax.engine.programs.buckets import DRAW_ROWS, Buckets
 from jetjax.model.gemma_config import longest_canvas
 from jetjax.model.sharding import Placement
-from pallas_kernels.backends import Backend
+from pallas_kernels.backends import Backend, Backends
 
 _LONG_PASS = 4096  # Tokens. In a shorter one, a smaller last layer is not worth compiling.
 DEFAULT_CANVAS = 8192  # Under full attention a step needs room for the longest sequence, whole.
@@ -24,13 +24,14 @@ class ResolvedConfig:
     page_size: int
     num_pages: int
     prefix_cache: bool
-    backend: Backend
+    backends: Backends
     backend_reason: str
     buckets: Buckets
     speculation_tokens: int  # Drafts and guesses fill a pass up to this size.
     longest_span: int  # That cannot be split between passes.
     usual_block_length: int
     placement: Placement
+    draw_rows: int = DRAW_ROWS  # Rows of logits that exist at once.
     float8_cache: bool = False
     window: int = 0  # Of the sliding layers, if there are any.
     pads_blocks: bool = False  # See `Code.width`.
@@ -38,6 +39,10 @@ class ResolvedConfig:
     pass_price: int = 0
     draw_price: int = 0
     pass_overhead: int = 0  # What reading the weights costs a pass, as tokens.
+
+    @property
+    def backend(self) -> Backend:
+        return self.backends.sampling
 
     @property
     def replicas(self) -> int:

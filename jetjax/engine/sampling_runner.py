@@ -14,7 +14,7 @@ from jetjax.decoding.outcome import MASKED
 from jetjax.engine.logits_processor import LogitsProcessor
 from jetjax.engine.model_runner import ModelRunner
 from jetjax.engine.programs.background import Job
-from jetjax.engine.programs.buckets import DRAW_ROWS, next_power_of_two
+from jetjax.engine.programs.buckets import next_power_of_two
 from jetjax.engine.programs.program import Program
 from jetjax.engine.programs.sizes import EngineSizes, Sizes
 from jetjax.engine.request import Request
@@ -84,7 +84,7 @@ class SamplingRunner:
     def __init__(self, runner: ModelRunner, sizes: EngineSizes) -> None:
         self._runner, self._config, self._sizes = runner, runner.config, sizes
         self.eager = False  # Whether samplers run without jit, as the user has asked for.
-        self.most_rows = DRAW_ROWS  # Of each replica in one draw.
+        self.most_rows = runner.config.draw_rows  # Of each replica in one draw.
         self.reset()
 
     def reset(self) -> None:
@@ -198,7 +198,7 @@ class SamplingRunner:
         gigabytes. The draw keeps only its first rows, and they serve if they are the right ones.
         """
         config, length, bucket = self._config, group.block_length, self.sizes_for(step).fit
-        rows, at_once = _rows_of(step, slots, branches, length), max(DRAW_ROWS // length, 1)
+        rows, at_once = _rows_of(step, slots, branches, length), max(config.draw_rows // length, 1)
         for index, real in self.by_replica(slots, at_once, lambda n: bucket(n * length) // length):
             own = rows[index].reshape(config.replicas, -1)
             size = bucket(own.shape[1])

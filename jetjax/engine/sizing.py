@@ -1,23 +1,23 @@
 """How large an engine is: its `EngineConfig`, made definite for a model and for the work."""
 
-import dataclasses
 import heapq
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
-from jetjax import hosts
 from jetjax.config import EngineConfig
-from jetjax.engine.cache_size import count_pages
+from jetjax.engine.cache_size import fit_to_memory
 from jetjax.engine.programs.buckets import DRAW_ROWS, Buckets, next_power_of_two
 from jetjax.engine.resolved_config import DEFAULT_CANVAS, ResolvedConfig, default_max_sequences
 from jetjax.model.config import MAX_BLOCK_LENGTH, ModelConfig
 from jetjax.model.params import Params, require_concrete
 from jetjax.model.sharding import Placement, problem_of
 from jetjax.model.weights import count_weights, idle_weights
-from pallas_kernels.backends import Backend, Choice, Problem, choose_backend
+from pallas_kernels.backends import Backend, Choice, Problem, choose_backend, converts_weights
 
-GPU_STEP_TOKENS = 8192
+GPU_STEP_TOKENS, _CPU_STEP_TOKENS = 8192, 512
+# The tokens of a pass and the rows of logits, for ever less free memory.
+_GPU_STEPS = ((GPU_STEP_TOKENS, DRAW_ROWS), (4096, 512), (2048, 256), (1024, 256), (512, 128))
 _FREE_TOKENS = 128  # Up to here, a GPU spends a pass on reading the weights.
 _USUAL_CONTEXT = 32_768
 # What an H200 computes in the 6 s that a bucket takes to compile. A CPU compiles one in less time
@@ -71,10 +71,17 @@ def placement_of(params: Params) -> Placement:
 
 
 def announce_backend(requested: Backend | Literal["auto"], device: Any, problem: Problem) -> Choice:
-    """Chooses a backend and logs why, as a warning if a GPU is left with XLA."""
+    """Chooses the backends and logs why, as a warning if that leaves a GPU slow."""
     choice = choose_backend(requested, device, problem)
-    slow = choice.backend == "xla" and requested == "auto" and device.platform != "cpu"
-    logger.log(logging.WARNING if slow else logging.INFO, "%s backend: %s", *choice)
+    backends = choice.backends
+    slow = backends.attention == "xla" and requested == "auto" and device.platform != "cpu"
+    logger.log(logging.WARNING if slow else logging.INFO, "backend: %s", choice)
+    if backends.matmul == "xla" and converts_weights(device, problem):
+        logger.warning(
+            "%s has no float8 arithmetic, so the xla backend converts all weights in every pass. "
+            "That saves memory, but is slower than 16-bit weights",
+            device.device_kind,
+        )
     return choice
 
 
@@ -92,8 +99,10 @@ def resolve(params: Params, config: EngineConfig, demand: Demand | None) -> Reso
             f"max_length ({max_length}) exceeds the model's max_position_embeddings ({context})"
         )
     problem = problem_of(model, params.dtype, placement.shards, config.page_size)
-    problem = problem._replace(float8_cache=config.cache_dtype is not None)
-    backend, reason = announce_backend(config.backend, device, problem)
+    problem = problem._replace(
+        float8_cache=config.cache_dtype is not None, float8_weights=bool(params.quantize)
+    )
+    backends, reason = announce_backend(config.backend, device, problem)
     on_cpu = device.platform == "cpu"
 
     # Padding costs a tiny model nothing, and every bucket costs a compilation.
@@ -103,45 +112,58 @@ def resolve(params: Params, config: EngineConfig, demand: Demand | None) -> Reso
     tiny = smallest >= 32
     if model.experts:  # They skip the padding, and take long to compile.
         smallest = max(smallest, 32)
-    max_step_tokens = config.max_step_tokens or (512 if on_cpu else GPU_STEP_TOKENS)
-    if model.gemma:  # More canvases than fill a pass would only hold more of the cache.
-        sequences = min(sequences, max(max_step_tokens // model.resolve_block_length(None), 1))
-    sequences = min(config.max_sequences or sequences, max_step_tokens)  # Each needs a token.
     speculation_tokens = config.speculation_tokens or (512 if tiny else 64 if on_cpu else 256)
     flops = 0 if tiny else COMPILE_FLOPS.get(device.platform, 0) * placement.shards.tensor
     active = count_weights(model) - idle_weights(model, tokens=1)
-    resolved = ResolvedConfig(
-        max_sequences=sequences,
-        # Spare slots cost a CPU nothing, and let its engines share programs. With only one slot,
-        # XLA would launch a dozen copies of single numbers in each step on a GPU.
-        slots_per_replica=max(sequences, default_max_sequences(device) if on_cpu else 2),
-        max_length=max_length,
-        # A last block may run past `max_length`.
-        longest_slot=max(max_length, min(context, Demand().length)) + MAX_BLOCK_LENGTH,
-        max_step_tokens=max_step_tokens,
-        page_size=config.page_size,
-        num_pages=config.num_pages or 2**31,
-        prefix_cache=config.prefix_cache,
-        backend=backend,
-        backend_reason=reason,
-        buckets=Buckets(
-            smallest, free_tokens=smallest if on_cpu else _FREE_TOKENS, tiny_model=tiny
-        ),
-        speculation_tokens=min(speculation_tokens, max_step_tokens, DRAW_ROWS),
-        longest_span=_longest_span(model, max_length),
-        usual_block_length=model.block_length or 1,
-        placement=placement,
-        float8_cache=problem.float8_cache,
-        window=model.gemma.sliding_window if model.gemma else 0,
-        pads_blocks=model.family.time_schedule,
-        pass_price=int(flops / (2 * active)),
-        draw_price=int(flops / (2 * model.vocab_size * model.hidden_size)),
-        pass_overhead=_FREE_TOKENS * count_weights(model) // active,
-    )
-    num_pages = count_pages(params, config, resolved, demand.pages if demand else None)
-    if placement.spans_hosts:
-        num_pages = min(hosts.gather(num_pages))
-    return dataclasses.replace(resolved, num_pages=num_pages)
+
+    def with_step(tokens: int, draw_rows: int) -> ResolvedConfig:
+        most = sequences
+        if model.gemma:  # More canvases than fill a pass would only hold more of the cache.
+            most = min(most, max(tokens // model.resolve_block_length(None), 1))
+        most = min(config.max_sequences or most, tokens)  # Each needs a token.
+        return ResolvedConfig(
+            max_sequences=most,
+            # Spare slots cost a CPU nothing, and let its engines share programs. With only one
+            # slot, XLA would launch a dozen copies of single numbers in each step on a GPU.
+            slots_per_replica=max(most, default_max_sequences(device) if on_cpu else 2),
+            max_length=max_length,
+            # A last block may run past `max_length`.
+            longest_slot=max(max_length, min(context, Demand().length)) + MAX_BLOCK_LENGTH,
+            max_step_tokens=tokens,
+            page_size=config.page_size,
+            num_pages=config.num_pages or 2**31,
+            prefix_cache=config.prefix_cache,
+            backends=backends,
+            backend_reason=reason,
+            buckets=Buckets(
+                smallest, free_tokens=smallest if on_cpu else _FREE_TOKENS, tiny_model=tiny
+            ),
+            speculation_tokens=min(speculation_tokens, tokens, draw_rows),
+            longest_span=_longest_span(model, max_length),
+            usual_block_length=model.block_length or 1,
+            placement=placement,
+            draw_rows=draw_rows,
+            float8_cache=problem.float8_cache,
+            window=model.gemma.sliding_window if model.gemma else 0,
+            pads_blocks=model.family.time_schedule,
+            pass_price=int(flops / (2 * active)),
+            draw_price=int(flops / (2 * model.vocab_size * model.hidden_size)),
+            pass_overhead=_FREE_TOKENS * count_weights(model) // active,
+        )
+
+    steps = [with_step(*step) for step in _step_sizes(config, on_cpu=on_cpu)]
+    return fit_to_memory(params, config, steps, demand.pages if demand else None)
+
+
+def _step_sizes(config: EngineConfig, *, on_cpu: bool) -> Iterator[tuple[int, int]]:
+    """The tokens of a pass and the rows of logits that `config` allows, from the largest down."""
+    if on_cpu:
+        yield config.max_step_tokens or _CPU_STEP_TOKENS, DRAW_ROWS
+        return
+    fewest_tokens = min(config.max_sequences or 1, GPU_STEP_TOKENS)
+    fewest_rows = min(next_power_of_two(config.speculation_tokens or 1), DRAW_ROWS)
+    for tokens, rows in _GPU_STEPS:
+        yield config.max_step_tokens or max(tokens, fewest_tokens), max(rows, fewest_rows)
 
 
 def _longest_span(model: ModelConfig, max_length: int) -> int:

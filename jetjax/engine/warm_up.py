@@ -7,7 +7,7 @@ from jetjax.decoding.speculation import Drafter, Lookahead, NGram
 from jetjax.engine.features.feature import Parts
 from jetjax.engine.loop import Loop
 from jetjax.engine.outputs import Inbox
-from jetjax.engine.programs.buckets import DRAW_ROWS, next_power_of_two
+from jetjax.engine.programs.buckets import next_power_of_two
 from jetjax.engine.programs.sizes import Sizes
 from jetjax.engine.request import Request
 from jetjax.engine.resolved_config import ResolvedConfig
@@ -27,7 +27,7 @@ def expect(parts: Parts, tasks: Sequence[Task]) -> None:
     step_tokens = max(running * max(task.step_tokens for task in tasks), side)
     sizes.passes.make_room(step_tokens, sum(len(task.prompt) for task in tasks) // config.replicas)
     draws = sizes.filtered_draws if any(task.filters for task in tasks) else sizes.draws
-    draws.expect(min(running * max(task.block_length for task in tasks) + side, DRAW_ROWS))
+    draws.expect(min(running * max(task.block_length for task in tasks) + side, config.draw_rows))
     compile_coming(parts)
 
 
@@ -66,7 +66,7 @@ def _side_tokens(config: ResolvedConfig, task: Task) -> int:
 
 def _draws(config: ResolvedConfig, task: Task) -> list[int]:
     rows = config.max_sequences * (task.sampler.code.width + task.needed_side)
-    return config.buckets.up_to(min(rows + _side_tokens(config, task), DRAW_ROWS))
+    return config.buckets.up_to(min(rows + _side_tokens(config, task), config.draw_rows))
 
 
 def _most_tokens(config: ResolvedConfig, task: Task) -> int:

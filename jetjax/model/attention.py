@@ -7,6 +7,7 @@ from flax import struct
 from jaxtyping import Array, Bool, Float, Int
 
 from jetjax.model.cache_free import BranchAttention, DenseAttention
+from jetjax.model.shards import Shards
 from pallas_kernels.attention import (
     Biases,
     Layout,
@@ -16,7 +17,7 @@ from pallas_kernels.attention import (
     prepare_heads,
     write_pages,
 )
-from pallas_kernels.backends import Backend
+from pallas_kernels.backends import Backends
 
 
 class Selection(NamedTuple):
@@ -39,7 +40,7 @@ class PagedAttention:
 
     layout: Layout
     slots: Int[Array, "tokens"]
-    backend: Backend = struct.field(pytree_node=False)
+    backends: Backends = struct.field(pytree_node=False)
     readers: Selection | None = None  # If given, only these tokens read, and get a result.
     positions: Int[Array, "tokens"] | None = None  # These two are for a float8 cache.
     biases: Biases | None = None
@@ -64,8 +65,10 @@ class PagedAttention:
         self,
         heads: Float[Array, "tokens kv_heads group+2 head_dim"],
         rotation: Float[Array, "2 tokens pairs"],
+        shards: Shards,
     ) -> bool:
-        return can_prepare(heads, rotation, self.backend)
+        """Whether `fused` can run. Its kernels keep all query heads of a KV head."""
+        return shards.kv_copy == 1 and can_prepare(heads, rotation, self.backends.norm)
 
     def fused(
         self,
@@ -77,8 +80,17 @@ class PagedAttention:
     ) -> tuple[Float[Array, "rows kv_heads group head_dim"], Pages]:
         """As a call, but from heads that have yet to be normed and rotated."""
         assert pages is not None
-        places = (self.slots, self.positions)
-        return self._read(*prepare_heads(heads, norms, epsilon, rotation, pages, *places))
+        queries, pages = prepare_heads(
+            heads,
+            norms,
+            epsilon,
+            rotation,
+            pages,
+            self.slots,
+            self.positions,
+            backend=self.backends.norm,
+        )
+        return self._read(queries, pages)
 
     def _read(
         self, queries: Float[Array, "tokens kv_heads group head_dim"], pages: Pages
@@ -86,7 +98,8 @@ class PagedAttention:
         layout = self.layout
         if self.readers:
             queries, layout = self.readers.take(queries), self.readers.layout
-        return paged_attention(queries, pages, layout, self.biases, backend=self.backend), pages
+        backend = self.backends.attention
+        return paged_attention(queries, pages, layout, self.biases, backend=backend), pages
 
 
 type Attention = DenseAttention | BranchAttention | PagedAttention

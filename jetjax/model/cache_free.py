@@ -13,7 +13,7 @@ from jaxtyping import Array, Bool, Float, Int, Shaped
 from jetjax.model import chunks
 from pallas_kernels.attention import Pages
 from pallas_kernels.attention.layout import HIDDEN_SCORE
-from pallas_kernels.backends import Backend
+from pallas_kernels.backends import Backends
 
 # Scores stay in one piece up to this many times the size of the queries, which is about that of a
 # layer's other arrays. Pieces would save little memory there, and a gradient computes them again.
@@ -26,7 +26,7 @@ type _Attended = tuple[Float[Array, "batch kv_heads queries group head_dim"], Fl
 class _CacheFree:
     """What both kinds share: they run on XLA, which can differentiate them, and have no padding."""
 
-    backend: ClassVar[Backend] = "xla"
+    backends: ClassVar[Backends] = Backends.all("xla")
     real: ClassVar[Any] = np.ones(1, bool)
 
 

@@ -23,7 +23,7 @@ from jetjax.model.shards import Shards
 from jetjax.model.transformer import Hook, Output, embed
 from jetjax.model.weights import Weights
 from pallas_kernels.attention import Pages
-from pallas_kernels.backends import Backend
+from pallas_kernels.backends import Backends
 from pallas_kernels.matmul import Activation
 from pallas_kernels.norm import Rounded, rms_norm
 
@@ -66,13 +66,13 @@ class _GemmaModule(Module):
         gain = jnp.ones(x.shape[-1]) if name is None else self.weight(name)
         return rms_norm(x, gain, self.config.rms_norm_eps)
 
-    def mlp(self, prefix: str, x: Rows | Rounded, dtype: DTypeLike, backend: Backend) -> Rows:
-        [inner] = self.linear(f"{prefix}gate_up", x, dtype=dtype, backend=backend)
-        return self.project(f"{prefix}down", inner, dtype, backend)
+    def mlp(self, prefix: str, x: Rows | Rounded, dtype: DTypeLike, backends: Backends) -> Rows:
+        [inner] = self.linear(f"{prefix}gate_up", x, dtype=dtype, backends=backends)
+        return self.project(f"{prefix}down", inner, dtype, backends)
 
-    def project(self, name: str, x: Rows, dtype: DTypeLike, backend: Backend) -> Rows:
+    def project(self, name: str, x: Rows, dtype: DTypeLike, backends: Backends) -> Rows:
         """Projects to the hidden size, and sums the matmul's splits and the tensor shards."""
-        updates = self.linear(name, x, dtype=dtype, backend=backend, split=True)
+        updates = self.linear(name, x, dtype=dtype, backends=backends, split=True)
         return self.shards.sum(sum(updates[1:], updates[0]), "tensor")  # Unrolled, so XLA fuses it.
 
 
@@ -96,8 +96,8 @@ class Gemma(_GemmaModule):
         scale = jnp.asarray(config.hidden_size**0.5, x.dtype)  # Rounded, as transformers has it.
         hint = self.normed(canvas.conditioning.reshape(x.shape) * scale, "conditioning_norm")
         x *= scale
-        backend = self.backend_for(Residual(x), canvas.full or canvas.sliding)
-        conditioned = self.normed(x + self.mlp("conditioning_", hint, x.dtype, backend))
+        backends = self.backends_for(Residual(x), canvas.full or canvas.sliding)
+        conditioned = self.normed(x + self.mlp("conditioning_", hint, x.dtype, backends))
         x = hooked(0, jnp.where(inside, conditioned, x))
         positions = jnp.broadcast_to(positions, tokens.shape)
         views = {
@@ -127,14 +127,14 @@ class GemmaLayer(_GemmaModule):
         attention: Attention,
         pages: Pages | None,
     ) -> tuple[Rows, Pages | None, Int[Array, ""]]:
-        backend = self.backend_for(Residual(x), attention)
+        backends = self.backends_for(Residual(x), attention)
         with jax.named_scope("attention"):
-            attended, pages = self._attend(x, rotation, attention, pages, backend)
-            update = self.project("out", attended.reshape(len(x), -1), x.dtype, backend)
+            attended, pages = self._attend(x, rotation, attention, pages, backends)
+            update = self.project("out", attended.reshape(len(x), -1), x.dtype, backends)
             x += self.normed(update, "after_attention_norm")
         with jax.named_scope("mlp"):
-            _, normed = self.norm("mlp_norm", Residual(x), backend)
-            dense = self.normed(self.mlp("", normed, x.dtype, backend), "after_mlp_norm")
+            _, normed = self.norm("mlp_norm", Residual(x), backends)
+            dense = self.normed(self.mlp("", normed, x.dtype, backends), "after_mlp_norm")
             sparse, hit = self._experts(x, attention)
             x += self.normed(dense + self.normed(sparse, "after_experts_norm"), "after_both_norm")
         gain = jnp.where(in_canvas, self.weight("decoder_gain")[0], self.weight("encoder_gain")[0])
@@ -146,17 +146,19 @@ class GemmaLayer(_GemmaModule):
         rotation: Rotation,
         attention: Attention,
         pages: Pages | None,
-        backend: Backend,
+        backends: Backends,
     ) -> tuple[Float[Array, "*tokens kv_heads group head_dim"], Pages | None]:
-        linear = functools.partial(self.linear, dtype=x.dtype, backend=backend)
-        _, normed = self.norm("attention_norm", Residual(x), backend)
+        linear = functools.partial(self.linear, dtype=x.dtype, backends=backends)
+        _, normed = self.norm("attention_norm", Residual(x), backends)
         tokens, size = rotation.shape[1:-1], 2 * rotation.shape[-1]
         group, epsilon = self.config.group_size, self.config.rms_norm_eps
         # Its scores are not scaled, so this undoes the scale that `attention` applies.
         gain = self.weight("query_norm").astype(jnp.float32) * size**0.5
         if self.has_variable("params", "qkv"):
             heads = linear("qkv", normed).reshape(*tokens, -1, group + 2, size)
-            if isinstance(attention, PagedAttention) and attention.fuses(heads, rotation):
+            if isinstance(attention, PagedAttention) and attention.fuses(
+                heads, rotation, self.shards
+            ):
                 norms = (gain, self.weight("key_norm"), jnp.ones(size))
                 return attention.fused(heads, norms, epsilon, rotation, pages)
             queries = self.shards.own(heads[..., :group, :], "kv_copy", axis=-2)
@@ -182,7 +184,7 @@ class GemmaLayer(_GemmaModule):
             None,
             attention.real,
             config.experts,
-            attention.backend,
+            attention.backends.experts,
         )
         update, hit = run_experts(
             self.normed(x, "experts_norm"),
@@ -190,7 +192,7 @@ class GemmaLayer(_GemmaModule):
             shares * self.weight("expert_gain")[chosen].astype(jnp.float32),
             self.variables["params"],
             self.shards,
-            attention.backend,
+            attention.backends.experts,
             self.activation,
         )
         return self.shards.sum(update, "expert", "tensor"), hit

@@ -16,7 +16,7 @@ from jetjax.model.experts import route, run_experts
 from jetjax.model.rope import rotate
 from jetjax.model.shards import WHOLE, Shards
 from pallas_kernels.attention import Biases, Float8Pages, Pages
-from pallas_kernels.backends import Backend
+from pallas_kernels.backends import Backends
 from pallas_kernels.matmul import Activation, Scales, matmul
 from pallas_kernels.matmul.activation import SILU
 from pallas_kernels.norm import Rounded, add_and_norm, rms_norm, round_rows
@@ -54,22 +54,27 @@ class Module(nn.Module):
         """Whether it has matmuls with float8 weights."""
         return self.has_variable("params", "out_scale")
 
-    def backend_for(self, x: Residual, attention: Attention) -> Backend:
-        """The backend for norms and dense matmuls.
+    def backends_for(self, x: Residual, attention: Attention) -> Backends:
+        """The backends for a pass of this size.
 
-        A small pass uses XLA. Over 36 layers, Mosaic's kernels would save an H200 0.12 ms, but take
-        a slow host 0.5 ms longer to launch. Fusing them into fewer kernels saves the GPU less.
-        Float8 stays with Mosaic, since XLA's kernels for its rounding take 0.5 ms longer.
+        A small pass leaves Mosaic's norms and dense matmuls to XLA. Over 36 layers, Mosaic's
+        kernels would save an H200 0.12 ms, but take a slow host 0.5 ms longer to launch. Fusing
+        them into fewer kernels saves the GPU less. Float8 stays with Mosaic, since XLA's kernels
+        for its rounding take 0.5 ms longer.
         """
         small = len(x.rows) <= SMALL_PASS and not self.float8
-        return "xla" if small else attention.backend
+        if small and attention.backends.matmul == "mosaic":
+            return attention.backends._replace(matmul="xla", norm="xla")
+        return attention.backends
 
     def norm(
-        self, name: str, x: Residual, backend: Backend, *, wide: bool = False
+        self, name: str, x: Residual, backends: Backends, *, wide: bool = False
     ) -> tuple[Rows, Rows | Rounded]:
         """The hidden states, and their norm: as the module's matmuls take it, unless `wide`."""
         scale, epsilon = self.weight(name), self.config.rms_norm_eps
-        return add_and_norm(*x, scale, epsilon, float8=self.float8 and not wide, backend=backend)
+        return add_and_norm(
+            *x, scale, epsilon, float8=self.float8 and not wide, backend=backends.norm
+        )
 
     def linear(
         self,
@@ -77,17 +82,18 @@ class Module(nn.Module):
         x: Rows | Rounded,
         *,
         dtype: DTypeLike,
-        backend: Backend,
+        backends: Backends,
         split: bool = False,
     ) -> Updates:
         """A `gate_up` gives the product of its two parts."""
         parts = 1 + name.endswith("gate_up")
         scales: Scales = ()
         if self.has_variable("params", f"{name}_scale"):
-            x, row_scales = x if isinstance(x, Rounded) else round_rows(x, backend=backend)
+            x, row_scales = x if isinstance(x, Rounded) else round_rows(x, backend=backends.norm)
             scales = (row_scales, self.weight(f"{name}_scale").reshape(parts, -1))
         assert not isinstance(x, Rounded)
         weight, activation = self.weight(name).reshape(parts, -1, x.shape[1]), self.activation
+        backend = backends.matmul
         return matmul(
             x, weight, scales, dtype=dtype, backend=backend, split=split, activation=activation
         )
@@ -105,10 +111,10 @@ class DecoderLayer(Module):
     def __call__(
         self, x: Residual, rotation: Rotation, attention: Attention, pages: Pages | None
     ) -> tuple[Residual, Pages | None, Int[Array, ""] | int]:
-        config, backend = self.config, self.backend_for(x, attention)
-        linear = functools.partial(self.linear, dtype=x.rows.dtype, backend=backend)
+        config, backends = self.config, self.backends_for(x, attention)
+        linear = functools.partial(self.linear, dtype=x.rows.dtype, backends=backends)
         with jax.named_scope("attention"):
-            rows, normed = self.norm("attention_norm", x, backend)
+            rows, normed = self.norm("attention_norm", x, backends)
             # Each KV head's query heads, then its key, then its value.
             shape = (*rotation.shape[1:-1], -1, config.group_size + 2, config.head_dim)
             heads = linear("qkv", normed).reshape(shape)
@@ -120,12 +126,12 @@ class DecoderLayer(Module):
             attended, pages = self._attend(heads, rotation, attention, pages)
             if isinstance(attention, PagedAttention) and attention.readers:
                 rows = attention.readers.take(rows)
-                backend = self.backend_for(Residual(rows), attention)
-                linear = functools.partial(linear, backend=backend)
+                backends = self.backends_for(Residual(rows), attention)
+                linear = functools.partial(linear, backends=backends)
             updates = linear("out", attended.reshape(len(rows), -1), split=True)
-            x = self._add(rows, updates, backend, "tensor")
+            x = self._add(rows, updates, backends, "tensor")
         with jax.named_scope("mlp"):
-            rows, normed = self.norm("mlp_norm", x, backend, wide=self.sparse)
+            rows, normed = self.norm("mlp_norm", x, backends, wide=self.sparse)
             if self.sparse:
                 assert not isinstance(normed, Rounded)
                 update, hit = self._experts(normed, attention)
@@ -133,16 +139,16 @@ class DecoderLayer(Module):
                     [shared] = linear("shared_down", *linear("shared_gate_up", normed))
                     # Every expert shard has all of it, and their updates are summed.
                     update += jnp.where(self.shards.index("expert") == 0, shared, 0)
-                return self._add(rows, update[None], backend, "expert", "tensor"), pages, hit
+                return self._add(rows, update[None], backends, "expert", "tensor"), pages, hit
             [inner] = linear("gate_up", normed)
             updates = linear("down", inner, split=True)
-            return self._add(rows, updates, backend, "tensor"), pages, 0
+            return self._add(rows, updates, backends, "tensor"), pages, 0
 
-    def _add(self, rows: Rows, updates: Updates, backend: Backend, *ways: str) -> Residual:
+    def _add(self, rows: Rows, updates: Updates, backends: Backends, *ways: str) -> Residual:
         """Adds `updates` to the residual stream, after summing them over the shards of `ways`."""
         if self.shards.axes(*ways):
             updates = self.shards.sum(updates.sum(axis=0, keepdims=True), *ways)
-        return Residual(rows, updates) if backend == "mosaic" else Residual(rows + updates[0])
+        return Residual(rows, updates) if backends.norm != "xla" else Residual(rows + updates[0])
 
     def _attend(
         self,
@@ -154,7 +160,7 @@ class DecoderLayer(Module):
         config, group, epsilon = self.config, self.config.group_size, self.config.rms_norm_eps
         names = ("query_norm", "key_norm") if config.family.qk_norm else ()
         norms = tuple(map(self.weight, names))
-        if isinstance(attention, PagedAttention) and attention.fuses(heads, rotation):
+        if isinstance(attention, PagedAttention) and attention.fuses(heads, rotation, self.shards):
             return attention.fused(heads, norms, epsilon, rotation, pages)
         queries, keys, values = jnp.split(heads, [group, group + 1], axis=-2)
         pair = [self.shards.own(queries, "kv_copy", axis=-2), keys]
@@ -181,6 +187,6 @@ class DecoderLayer(Module):
         settings = self.config.experts
         assert settings is not None
         bias = self.weight("expert_bias") if settings.sigmoid else None
-        logits, backend = scores(rows, self.weight("router")), attention.backend
+        logits, backend = scores(rows, self.weight("router")), attention.backends.experts
         chosen, shares = route(logits, bias, attention.real, settings, backend)
         return run_experts(rows, chosen, shares, self.variables["params"], self.shards, backend)

@@ -156,12 +156,23 @@ def plan_weights(
     placement = Placement.on(mesh, config)
     dtype = resolve_dtype(dtype, placement.device)
     shapes = placed_shapes(config, dtype, placement)
-    kept = jax.tree.leaves(as_float8_shapes(shapes, placement) if float8 else shapes)
-    needed = sum(bytes_on_a_device(w.shape, w.dtype, w.sharding) for w in kept)
-    advice = 'Use dtype="bfloat16"' if dtype.name == "float32" else "Use a mesh of more devices"
+
+    def bytes_needed(*, float8: bool) -> int:
+        kept = jax.tree.leaves(as_float8_shapes(shapes, placement) if float8 else shapes)
+        return sum(bytes_on_a_device(w.shape, w.dtype, w.sharding) for w in kept)
+
+    advice = "Use a mesh of more devices"
+    if dtype.name == "float32":
+        advice = 'Use dtype="bfloat16"'
+    elif not float8 and (smaller := bytes_needed(float8=True)) < memory.free_bytes(
+        placement.device
+    ):
+        advice = (
+            f'Pass quantize="fp8" (--quantize fp8), with which they take {smaller / 1e9:,.1f} GB'
+        )
     advice += ", or free the cache that generate keeps with jetjax.release()"
     what = f"the model's {count_weights(config):,} {'float8' if float8 else dtype.name} weights"
-    memory.require_room(what, needed, placement.device, advice)
+    memory.require_room(what, bytes_needed(float8=float8), placement.device, advice)
     return shapes
 
 

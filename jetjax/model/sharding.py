@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, make_single_device_sharding
 from jaxtyping import Array, Shaped
 
 from jetjax import checks
@@ -114,7 +114,7 @@ class Placement:
     def sharding(self, name: str = "") -> Sharding:
         """The sharding of the weight or other array of this name."""
         if self.mesh is None:
-            return SingleDeviceSharding(self.device)
+            return make_single_device_sharding(self.device)
         return NamedSharding(self.mesh, self._spec(name))
 
     def per_device(

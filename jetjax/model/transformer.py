@@ -79,7 +79,7 @@ class Transformer(Module):
             x = hooked(index + 1, x)
             new_cache.append(pages)
             hits.append(hit)
-        hidden: Any = self.norm("final_norm", x, self.backend_for(x, attention))[1]
+        hidden: Any = self.norm("final_norm", x, self.backends_for(x, attention))[1]
         hidden = hidden if wanted else hidden.reshape(*tokens.shape, -1)
         return Output(hidden, new_cache, jnp.int32(hits).sum())
 

@@ -24,7 +24,7 @@ from jetjax.model.weights import Weights
 from jetjax.scoring.passes import Pass, PassArrays, bucket, count_pages, pack
 from jetjax.scoring.spans import PAGE, Span
 from pallas_kernels.attention import Layout, cut_tiles
-from pallas_kernels.backends import Backend
+from pallas_kernels.backends import Backends
 
 _CPU_SIZES, _GPU_SIZES = (2048, 128), (8192, 1024)  # Tokens in a usual pass, and rows of logits.
 _PASSES_AHEAD = 2  # That the device has queued while the host reads a result.
@@ -43,9 +43,10 @@ class Runner:
         config = self._config = params.config
         placement = self.placement = placement_of(params)
         problem = problem_of(config, params.dtype, placement.shards, PAGE)
-        self.backend = announce_backend(backend, placement.device, problem).backend
+        problem = problem._replace(float8_weights=bool(params.quantize))
+        self.backends = announce_backend(backend, placement.device, problem).backends
         self._usual, self._rows = _CPU_SIZES if placement.device.platform == "cpu" else _GPU_SIZES
-        self._weights = EngineWeights(params, placement, self.backend).on_device()
+        self._weights = EngineWeights(params, placement, self.backends.norm).on_device()
         self._drawable = put(config.drawable_ids()[None], placement.sharding("allowed"))
 
     def run(self, spans: Iterable[Span]) -> Iterator[Result]:
@@ -66,7 +67,7 @@ class Runner:
             lambda *parts: put(np.concatenate(parts), sharding),
             *(each.arrays(size) for each in (*passes, *idle)),
         )
-        static = (self._config, self.backend, min(self._rows, size))
+        static = (self._config, self.backends, min(self._rows, size))
         return score_pass.run(self.placement, self._weights, self._drawable, arrays, *static)
 
 
@@ -81,7 +82,7 @@ def score_pass(
     drawable: Bool[Array, "1 vocab"],
     arrays: PassArrays[Int[Array, "..."]],
     config: ModelConfig,
-    backend: Backend,
+    backends: Backends,
     rows: int,
 ) -> tuple[Float[Array, "replicas size"], Bool[Array, "replicas size"]]:
     """For each of `arrays.readers`: its target's log-probability, and whether that is the best."""
@@ -97,7 +98,7 @@ def score_pass(
         {"params": part_vectors(weights, config, shards)},
         tokens.ids,
         tokens.position,
-        PagedAttention(layout, arrays.slots, backend),
+        PagedAttention(layout, arrays.slots, backends),
         cache,
     )
     readers = arrays.readers.reshape(-1, rows)

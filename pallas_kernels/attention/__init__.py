@@ -1,5 +1,7 @@
 """Attention of a flat batch of tokens over a paged cache."""
 
+import importlib
+
 from jaxtyping import Array, Float, Int
 
 from pallas_kernels.attention.layout import HEADS_AT_ONCE, Layout, cut_tiles, spread
@@ -20,7 +22,7 @@ __all__ = [
     "write_pages",
 ]
 
-_MOST_VALUES = 34 * 128  # For one KV head, since a warp holds them all in registers.
+_MOST_VALUES = 34 * 128  # For one KV head, since a program holds them all in registers.
 
 
 def paged_attention(
@@ -45,6 +47,8 @@ def can_prepare(
     backend: Backend,
 ) -> bool:
     (_, kv_heads, size, head_dim), pairs = heads.shape, rotation.shape[-1]
+    if backend == "triton":
+        return head_dim.bit_count() == 1 and size * head_dim <= _MOST_VALUES
     return (
         backend == "mosaic"
         and pairs >= 32  # A warp takes this many features at a time, and one or more for each lane.
@@ -62,12 +66,13 @@ def prepare_heads(
     pages: Pages,
     slots: Int[Array, "tokens"],
     positions: Int[Array, "tokens"] | None = None,
+    *,
+    backend: Backend,
 ) -> tuple[Float[Array, "tokens kv_heads group head_dim"], Pages]:
     """Norms and rotates, then does as `write_pages`. Returns the queries and the pages.
 
     Each KV head has its queries, its key and its value. `norms` is empty, or holds the scales of
     the RMS norm of the queries, the keys and perhaps the values. See `can_prepare` first.
     """
-    from pallas_kernels.attention import mosaic_prepare  # A CPU never needs Mosaic.
-
-    return mosaic_prepare.prepare_heads(heads, norms, epsilon, rotation, pages, slots, positions)
+    module = importlib.import_module(f"{__name__}.{backend}_prepare")  # A CPU never needs either.
+    return module.prepare_heads(heads, norms, epsilon, rotation, pages, slots, positions)

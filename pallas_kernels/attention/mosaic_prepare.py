@@ -15,7 +15,7 @@ from jaxtyping import Array, Float, Int
 
 from pallas_kernels.attention.layout import HEADS_AT_ONCE
 from pallas_kernels.attention.pages import Float8Pages, Pages
-from pallas_kernels.mosaic_parts import LANES, Ref, across, div, down, load, rem, warp_rows
+from pallas_kernels.mosaic_parts import LANES, Ref, across, div, down, load, rem, store, warp_rows
 from pallas_kernels.norm.reference import scale_for
 
 type _Head = list[Float[Array, "warps pairs"]]  # In parts, of which the first two turn.
@@ -73,7 +73,7 @@ def prepare_heads(
         value = normed(value, value_scale)
         for index, query in enumerate(queries):
             for place, part in zip(places, turn(query, query_scale), strict=True):
-                queries_ref[own, token * group + index, place] = part.astype(heads.dtype)
+                store(queries_ref.at[own, token * group + index, place], part.astype(heads.dtype))
 
         @pl.when(slot < num_pages * page_size)
         def write() -> None:
@@ -83,15 +83,15 @@ def prepare_heads(
                 head = [jnp.where(*each, other) for each in zip(finite, head, strict=True)]
                 if float8:
                     scale = scale_for(functools.reduce(jnp.maximum, map(jnp.abs, head)).max(axis=1))
-                    float8.scales[page, own, plane, offset, 0] = scale
+                    store(float8.scales.at[page, own, plane, offset, 0], scale)
                     head = [part * across(1 / scale, part) for part in head]
                 for place, part in zip(places, head, strict=True):
-                    pages_ref[page, own, plane, offset, place] = part.astype(pages_ref.dtype)
+                    target = pages_ref.at[page, own, plane, offset, place]
+                    store(target, part.astype(pages_ref.dtype))
             if float8 and positions is not None:
                 position = jnp.broadcast_to(positions_ref[token], HEADS_AT_ONCE)
-                float8.positions[page, own, 0, offset, 0] = plgpu.layout_cast(
-                    position, layout.reduce(1)
-                )
+                target = float8.positions.at[page, own, 0, offset, 0]
+                store(target, plgpu.layout_cast(position, layout.reduce(1)))
 
     queries = plgpu.kernel(
         kernel,

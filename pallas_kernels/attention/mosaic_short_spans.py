@@ -37,11 +37,13 @@ from pallas_kernels.attention.mosaic_inputs import (
 from pallas_kernels.attention.mosaic_keys import Keys, Stages
 from pallas_kernels.attention.mosaic_tile import Fetched, TileWork, store_transposed
 from pallas_kernels.attention.pages import Biases, Float8Pages, Pages
+from pallas_kernels.attention.splits import merge_splits
 from pallas_kernels.backends import TILE_ROWS
 from pallas_kernels.mosaic_parts import (
     MATRIX,
     Index,
     Ref,
+    RefUnion,
     across,
     div,
     limit_registers,
@@ -86,7 +88,7 @@ def attend(
         out_type=[whole for whole, _ in outputs],
         scratch_types={
             # The results take the place of the queries.
-            "shared": plgpu.RefUnion(operand(wide, height, head_dim), [own for _, own in outputs]),
+            "shared": RefUnion(operand(wide, height, head_dim), [own for _, own in outputs]),
             "stages": Stages.for_cache(inputs, stages),
             "widened": operand(wide, 1, KEYS_PER_STEP, head_dim) if widens_in_shared else (),
             "weights": operand(wide, _HALF_TILE if float8 else _FEW_ROWS, KEYS_PER_STEP),
@@ -98,11 +100,8 @@ def attend(
     )(inputs)
     if not log_sums:
         return out.reshape(queries.shape)
-    parts = list(out.reshape(splits, *queries.shape).astype(jnp.float32))
-    log_sums = list(log_sums[0].reshape(splits, tokens, kv_heads, group, -1)[..., :1])
-    peak = functools.reduce(jnp.maximum, log_sums)  # Unrolled, so that XLA makes it all one kernel.
-    shares = [jnp.exp2(log_sum - peak) for log_sum in log_sums]
-    return (sum(map(jnp.multiply, parts, shares)) / sum(shares)).astype(dtype)  # type: ignore[union-attr]
+    results = out.reshape(splits, *queries.shape)
+    return merge_splits(results, log_sums[0].reshape(splits, tokens, kv_heads, group, -1)[..., :1])
 
 
 def _kernel(

@@ -1,4 +1,4 @@
-"""Paged attention in plain XLA: the CPU path."""
+"""Paged attention in plain XLA, for the CPU and for accelerators that have no kernel."""
 
 import jax
 import jax.numpy as jnp
@@ -7,6 +7,9 @@ from jaxtyping import Array, Float, Int, Shaped
 
 from pallas_kernels.attention.layout import HIDDEN_SCORE, KEYS_PER_STEP, Layout, tokens_per_tile
 from pallas_kernels.attention.pages import Biases, Float8Pages, Pages
+
+_MOST_GATHERED = 2**25  # Values of the cache in one turn.
+_FEWEST_KEYS, _MOST_KEYS = 128, 512
 
 type _Running = tuple[Float[Array, "..."], Float[Array, "..."], Float[Array, "..."]]
 
@@ -18,7 +21,8 @@ def paged_attention(
     biases: Biases | None,
 ) -> Float[Array, "tokens kv_heads group head_dim"]:
     """Loops over the tiles and keys in use, so time and memory follow the work, not the shapes."""
-    at_once = min(2 if jax.default_backend() == "cpu" else 64, len(layout.tiles))
+    at_once, keys = choose_steps(queries.shape, layout.page_table.shape[1] * pages.shape[3])
+    at_once = min(at_once, len(layout.tiles))
     tiles = jnp.pad(layout.tiles, ((0, -len(layout.tiles) % at_once), (0, 0)))
     in_use = jnp.where(tiles[:, 3] > 0, jnp.arange(len(tiles), dtype=jnp.int32) + 1, 0).max()
     offsets = jnp.arange(tokens_per_tile(queries.shape[2]), dtype=jnp.int32)[None]
@@ -28,11 +32,25 @@ def paged_attention(
             tiles, index * at_once, at_once
         ).T
         token = first[:, None] + offsets
-        attended = _attend(queries, pages, layout, biases, sequence, token, key_end.max())
+        attended = _attend(queries, pages, layout, biases, sequence, token, key_end.max(), keys)
         served = (offsets < count[:, None]) & (key_end[:, None] > 0)
         return out.at[jnp.where(served, token, len(out))].set(attended, mode="drop")
 
     return lax.fori_loop(0, -(-in_use // at_once), serve, jnp.zeros_like(queries))
+
+
+def choose_steps(shape: tuple[int, ...], longest: int) -> tuple[int, int]:
+    """How many tiles and how many keys one turn of the loops takes, for queries of this shape.
+
+    A CPU wants little padding. An accelerator wants few turns, since each has a fixed cost.
+    """
+    if jax.default_backend() == "cpu":
+        return 2, KEYS_PER_STEP
+    tokens, kv_heads, group, head_dim = shape
+    most_keys = _MOST_GATHERED // (2 * kv_heads * head_dim)
+    tiles = min(max(tokens // tokens_per_tile(group), 4), max(most_keys // _FEWEST_KEYS, 1))
+    keys = 1 << max(most_keys // (2 * tiles), _FEWEST_KEYS).bit_length() - 1
+    return tiles, min(keys, _MOST_KEYS, longest)
 
 
 def _attend(
@@ -43,6 +61,7 @@ def _attend(
     sequence: Int[Array, "tiles"],
     token: Int[Array, "tiles tile_tokens"],
     key_end: Int[Array, ""],
+    keys_per_step: int,
 ) -> Float[Array, "tiles tile_tokens kv_heads group head_dim"]:
     page_size, head_dim = pages.shape[-2:]
     table = layout.page_table.at[sequence].get(mode="clip")
@@ -53,11 +72,12 @@ def _attend(
     )
 
     def product(spec: str, a: Float[Array, "..."], b: Float[Array, "..."]) -> Float[Array, "..."]:
-        return jnp.einsum(spec, a, b, precision="highest", preferred_element_type=jnp.float32)
+        precision = "highest" if b.dtype == jnp.float32 else None
+        return jnp.einsum(spec, a, b, precision=precision, preferred_element_type=jnp.float32)
 
     def step(index: Int[Array, ""], running: _Running) -> _Running:
         peak, total, out = running
-        key = index * KEYS_PER_STEP + jnp.arange(KEYS_PER_STEP, dtype=jnp.int32)
+        key = index * keys_per_step + jnp.arange(keys_per_step, dtype=jnp.int32)
         page = table.at[:, key // page_size].get(mode="clip")
         keys, values = _fetch(pages, biases, page, key % page_size)
         scores = product("thqgd,thkd->thqgk", tile_queries, keys) * head_dim**-0.5
@@ -73,7 +93,7 @@ def _attend(
     start = (zeros[..., :1] + HIDDEN_SCORE, zeros[..., :1], zeros)
     # A sliding window has no prefix, so the keys before it are skipped.
     first_key = jnp.where(prefix_end > 0, 0, jnp.where(own_end > 0, own_start, key_end)).min()
-    steps = (first_key // KEYS_PER_STEP, -(-key_end // KEYS_PER_STEP))
+    steps = (first_key // keys_per_step, -(-key_end // keys_per_step))
     _, total, out = lax.fori_loop(*steps, step, start)
     return (out / jnp.maximum(total, 1)).astype(queries.dtype).transpose(0, 2, 1, 3, 4)
 

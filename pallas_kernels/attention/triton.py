@@ -1,9 +1,15 @@
-"""Paged attention in Triton, for NVIDIA GPUs from Ampere on. Tiled as the Mosaic kernel is."""
+"""Paged attention in Triton, for NVIDIA GPUs from Ampere on.
+
+A program serves one tile of tokens for one KV head, as in the Mosaic kernel. Several programs share
+a tile's rows and value columns if the head is large, and its keys if the batch is small.
+"""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 import triton
 import triton.language as tl
 from jaxtyping import Array, Float
@@ -11,8 +17,44 @@ from jaxtyping import Array, Float
 from pallas_kernels import triton_launch
 from pallas_kernels.attention.layout import HIDDEN_SCORE, KEYS_PER_STEP, Layout
 from pallas_kernels.attention.pages import Biases, Float8Pages, Pages
+from pallas_kernels.attention.splits import merge_splits
 from pallas_kernels.backends import TILE_ROWS
 from pallas_kernels.triton_parts import as_bytes, widen
+
+_HIDDEN = tl.constexpr(HIDDEN_SCORE)
+_TAU = tl.constexpr(math.tau)
+_SHORT_TAU = tl.constexpr(6.28125)  # A part of 2 pi with so few bits that its multiples are exact.
+# The cosine from -pi to pi as a polynomial in the angle's square, with the highest power first.
+_DEGREE, _SQUARES = tl.constexpr(6), np.linspace(0, math.pi**2, 256)
+_COSINE = tl.constexpr(
+    tuple(np.polyfit(_SQUARES, np.cos(np.sqrt(_SQUARES)), _DEGREE.value).tolist())
+)
+
+
+class Tiling(NamedTuple):
+    """One program's share of the work."""
+
+    rows: int
+    columns: int  # Of the values.
+    keys: int  # In one step.
+    warps: int
+    stages: int
+
+
+def choose_tiling(head_dim: int, itemsize: int, *, float8: bool, biased: bool) -> Tiling:
+    """A tiling that fits the 99 KiB of shared memory that consumer cards give a program."""
+    if head_dim > 256:
+        return Tiling(TILE_ROWS // 2, 256, 16 if float8 else 32, warps=8, stages=2)
+    if head_dim > 128:
+        return Tiling(TILE_ROWS, head_dim, 32, warps=8, stages=2)
+    if itemsize == 4:
+        return Tiling(TILE_ROWS, head_dim, 32, warps=8, stages=2)
+    return Tiling(TILE_ROWS, head_dim, 32 if biased else KEYS_PER_STEP, warps=4, stages=3)
+
+
+def count_splits(tokens: int, kv_heads: int) -> int:
+    """How many programs share a tile's keys. A small pass may hold only one sequence."""
+    return min(max(4096 // (tokens * kv_heads), 1), 8)
 
 
 def paged_attention(
@@ -21,37 +63,58 @@ def paged_attention(
     layout: Layout,
     biases: Biases | None,
 ) -> Float[Array, "tokens kv_heads group head_dim"]:
-    _, kv_heads, group, head_dim = queries.shape
-    wide, float8 = queries.dtype.itemsize == 4, isinstance(pages, Float8Pages)
-    cache: list[Any] = [pages]
+    tokens, kv_heads, group, head_dim = queries.shape
+    float8, biased = isinstance(pages, Float8Pages), biases is not None
+    tiling = choose_tiling(head_dim, queries.dtype.itemsize, float8=float8, biased=biased)
+    sharing = (TILE_ROWS // tiling.rows) * (head_dim // tiling.columns)
+    splits = count_splits(tokens, kv_heads * max(head_dim // 128, 1))
+    cache: list[Any] = [pages, None, None, None]
     if isinstance(pages, Float8Pages):
-        cache = [
-            as_bytes(pages.values),
-            pages.scales,
-            *((pages.positions, *biases) if biases else ()),
-        ]
-    return triton_launch.launch(
+        cache[:2] = as_bytes(pages.values), pages.scales
+        if biases:
+            cache[2:] = pages.positions, _bias_table(biases)
+    results, log_sums = triton_launch.launch(
         _paged_attention,
         queries,
         *cache,
-        *[queries] * (6 - len(cache)),  # In place of what this cache lacks. They are not read.
         *layout,
-        out=jax.ShapeDtypeStruct(queries.shape, queries.dtype),
-        grid=(len(layout.tiles), kv_heads),
-        # Consumer cards give a program 99 KiB of shared memory, so float32 takes smaller steps.
-        num_stages=2 if wide else 3,
-        KEYS=KEYS_PER_STEP // 2 if wide else KEYS_PER_STEP,
-        ROWS=TILE_ROWS,
+        out=(
+            jax.ShapeDtypeStruct((splits, *queries.shape), queries.dtype),
+            jax.ShapeDtypeStruct((splits, tokens, kv_heads, group, 1), jnp.float32),
+        ),
+        grid=(len(layout.tiles) * kv_heads * sharing, splits),
+        num_warps=tiling.warps,
+        num_stages=tiling.stages,
+        ROWS=tiling.rows,
+        ROW_PARTS=TILE_ROWS // tiling.rows,
+        COLUMNS=tiling.columns,
+        KEYS=tiling.keys,
+        SPLITS=splits,
+        TOKENS=tokens,
         KV_HEADS=kv_heads,
         GROUP=group,
         HEAD_DIM=head_dim,
         PAGE_SIZE=pages.shape[3],
         TABLE_WIDTH=layout.page_table.shape[1],
         SCALE=math.log2(math.e) / math.sqrt(head_dim),
-        HIDDEN=HIDDEN_SCORE,
-        FLOAT8=float8,
-        BIASED=biases is not None,
     )
+    return merge_splits(results, log_sums) if splits > 1 else results[0]
+
+
+def _bias_table(biases: Biases) -> Float[Array, "kv_heads 4 head_dim"]:
+    """Each feature's amplitude, phase and frequency of the key's bias, and the value's bias.
+
+    After RoPE, a feature of the key's bias is `amplitude * cos(position * frequency + phase)`.
+    """
+    first, second = jnp.split(biases.keys.astype(jnp.float32), 2, axis=1)
+    amplitude, phase = jnp.hypot(first, second), jnp.arctan2(second, first)
+    fields = (
+        jnp.tile(amplitude, (1, 2)),
+        jnp.concatenate([phase, phase - math.pi / 2], axis=1),
+        jnp.tile(biases.frequencies[None], (len(first), 2)),
+        biases.values.astype(jnp.float32),
+    )
+    return jnp.stack(fields, axis=1)
 
 
 @triton.jit
@@ -60,71 +123,75 @@ def _paged_attention(
     pages_ptr: tl.tensor,
     scales_ptr: tl.tensor,
     positions_ptr: tl.tensor,
-    key_bias_ptr: tl.tensor,
-    value_bias_ptr: tl.tensor,
-    frequencies_ptr: tl.tensor,
+    biases_ptr: tl.tensor,
     table_ptr: tl.tensor,
     tiles_ptr: tl.tensor,
     prefix_end_ptr: tl.tensor,
     own_start_ptr: tl.tensor,
     own_end_ptr: tl.tensor,
     out_ptr: tl.tensor,
-    KEYS: tl.constexpr,
+    log_sums_ptr: tl.tensor,
     ROWS: tl.constexpr,
+    ROW_PARTS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    KEYS: tl.constexpr,
+    SPLITS: tl.constexpr,
+    TOKENS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
     TABLE_WIDTH: tl.constexpr,
     SCALE: tl.constexpr,
-    HIDDEN: tl.constexpr,
-    FLOAT8: tl.constexpr,
-    BIASED: tl.constexpr,
 ) -> None:
-    tile_ptr, head = tiles_ptr + 4 * tl.program_id(0), tl.program_id(1)
+    program, split = tl.program_id(0), tl.program_id(1)
+    column = (program % (HEAD_DIM // COLUMNS) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
+    program //= HEAD_DIM // COLUMNS
+    first_row, head = program % ROW_PARTS * ROWS, program // ROW_PARTS % KV_HEADS
+    tile_ptr = tiles_ptr + 4 * (program // (ROW_PARTS * KV_HEADS))
     page_ptr = table_ptr + tl.load(tile_ptr) * TABLE_WIDTH
+    first_token, count = tl.load(tile_ptr + 1), tl.load(tile_ptr + 2)
     key_end = tl.load(tile_ptr + 3)
+    if first_row >= count * GROUP:
+        return
 
-    row, feature = tl.arange(0, ROWS), tl.arange(0, HEAD_DIM)[None, :]
-    token = (tl.load(tile_ptr + 1) + row // GROUP)[:, None]
-    own = (row // GROUP < tl.load(tile_ptr + 2))[:, None]
-    element = ((token * KV_HEADS + head) * GROUP + (row % GROUP)[:, None]) * HEAD_DIM + feature
-    queries = tl.load(queries_ptr + element, mask=own, other=0.0)
+    row, feature = (first_row + tl.arange(0, ROWS))[:, None], tl.arange(0, HEAD_DIM)[None, :]
+    token, own = first_token + row // GROUP, row < count * GROUP
+    query = (token * KV_HEADS + head) * GROUP + row % GROUP
+    queries = tl.load(queries_ptr + query * HEAD_DIM + feature, mask=own, other=0.0)
     prefix_end = tl.load(prefix_end_ptr + token, mask=own, other=0)
     own_start = tl.load(own_start_ptr + token, mask=own, other=0)
     own_end = tl.load(own_end_ptr + token, mask=own, other=0)
 
-    peak = tl.full([ROWS], HIDDEN, tl.float32)
-    total = tl.zeros([ROWS], tl.float32)
-    out = tl.zeros([ROWS, HEAD_DIM], tl.float32)
     # A sliding window has no prefix, so the keys before it are skipped.
-    key_start = tl.min(tl.where(own, tl.where(prefix_end > 0, 0, own_start), key_end))
-    for start in range(key_start // KEYS * KEYS, key_end, KEYS):
-        key = start + tl.arange(0, KEYS)
+    skipped = tl.min(tl.where(own, tl.where(prefix_end > 0, 0, own_start), key_end)) // KEYS
+    steps = tl.maximum(tl.cdiv(key_end, KEYS) - skipped, 0)
+    peak = tl.full([ROWS], _HIDDEN, tl.float32)
+    total = tl.zeros([ROWS], tl.float32)
+    out = tl.zeros([ROWS, COLUMNS], tl.float32)
+    for step in range(skipped + split * steps // SPLITS, skipped + (split + 1) * steps // SPLITS):
+        key = step * KEYS + tl.arange(0, KEYS)
         if PAGE_SIZE % KEYS == 0:
-            page = tl.load(page_ptr + start // PAGE_SIZE)
+            page = tl.load(page_ptr + step * KEYS // PAGE_SIZE)
         else:
             page = tl.load(page_ptr + key // PAGE_SIZE, mask=key < key_end, other=0)
         # A layer's cache can hold more than 2**31 elements.
         planes = page.to(tl.int64) * KV_HEADS + head
         slot = planes * (2 * PAGE_SIZE) + key % PAGE_SIZE
-        key_ptr = pages_ptr + slot[:, None] * HEAD_DIM + feature
-        keys, values = tl.load(key_ptr), tl.load(key_ptr + PAGE_SIZE * HEAD_DIM)
-        if FLOAT8:
+        key_ptr = pages_ptr + slot[:, None] * HEAD_DIM
+        keys, values = tl.load(key_ptr + feature), tl.load(key_ptr + PAGE_SIZE * HEAD_DIM + column)
+        if scales_ptr is not None:
             keys = widen(keys).to(tl.float32) * tl.load(scales_ptr + slot)[:, None]
             values = widen(values).to(tl.float32) * tl.load(scales_ptr + slot + PAGE_SIZE)[:, None]
-            if BIASED:
+            if biases_ptr is not None:
                 positions = tl.load(positions_ptr + planes * PAGE_SIZE + key % PAGE_SIZE)
-                keys += _turned(
-                    key_bias_ptr + head * HEAD_DIM, positions, frequencies_ptr, HEAD_DIM
-                )
-                values += tl.load(value_bias_ptr + head * HEAD_DIM + feature).to(tl.float32)
+                keys += _key_biases(biases_ptr + head * 4 * HEAD_DIM + feature, positions, HEAD_DIM)
             keys, values = keys.to(queries.dtype), values.to(queries.dtype)
 
         scores = tl.dot(queries, tl.trans(keys), input_precision="ieee") * SCALE
-        column = key[None, :]
-        visible = (column < prefix_end) | ((own_start <= column) & (column < own_end))
-        scores = tl.where(visible, scores, HIDDEN)
+        place = key[None, :]
+        visible = (place < prefix_end) | ((own_start <= place) & (place < own_end))
+        scores = tl.where(visible, scores, _HIDDEN)
         new_peak = tl.maximum(peak, tl.max(scores, axis=1))
         decay = tl.exp2(peak - new_peak)
         weights = tl.exp2(scores - new_peak[:, None])
@@ -132,17 +199,24 @@ def _paged_attention(
         out = tl.dot(weights.to(values.dtype), values, out * decay[:, None], input_precision="ieee")
         peak = new_peak
 
-    out = out / tl.maximum(total, 1.0)[:, None]
-    tl.store(out_ptr + element, out.to(out_ptr.dtype.element_ty), mask=own)
+    total = tl.maximum(total, 1.0)[:, None]
+    out *= 1 / total
+    if biases_ptr is not None:  # The weights add up to 1, so the values' bias is added only once.
+        out += tl.load(biases_ptr + (head * 4 + 3) * HEAD_DIM + column) * (key_end > 0)
+    query += split * (TOKENS * KV_HEADS * GROUP)
+    tl.store(out_ptr + query * HEAD_DIM + column, out.to(out_ptr.dtype.element_ty), mask=own)
+    if SPLITS > 1:
+        tl.store(log_sums_ptr + query, peak[:, None] + tl.log2(total), mask=own)
 
 
 @triton.jit
-def _turned(
-    bias_ptr: tl.tensor, positions: tl.tensor, frequencies_ptr: tl.tensor, HEAD_DIM: tl.constexpr
-) -> tl.tensor:
-    """A key's bias, rotated for each of `positions`."""
-    feature, pairs = tl.arange(0, HEAD_DIM)[None, :], HEAD_DIM // 2
-    angles = positions[:, None].to(tl.float32) * tl.load(frequencies_ptr + feature % pairs)
-    partner = tl.load(bias_ptr + (feature + pairs) % HEAD_DIM)
-    partner = tl.where(feature < pairs, -partner, partner)
-    return tl.load(bias_ptr + feature) * tl.cos(angles) + partner * tl.sin(angles)
+def _key_biases(table_ptr: tl.tensor, positions: tl.tensor, HEAD_DIM: tl.constexpr) -> tl.tensor:
+    """The key's bias, rotated for each of `positions`. `tl.cos` would spill registers."""
+    angles = positions[:, None].to(tl.float32) * tl.load(table_ptr + 2 * HEAD_DIM)
+    phase = tl.load(table_ptr + HEAD_DIM)
+    turns = tl.floor((angles + phase) * (1 / _TAU) + 0.5)
+    rest = tl.fma(turns, -_SHORT_TAU, angles) - turns * (_TAU - _SHORT_TAU) + phase
+    cosine = tl.zeros_like(rest)
+    for power in tl.static_range(_DEGREE + 1):
+        cosine = cosine * (rest * rest) + _COSINE[power]
+    return tl.load(table_ptr) * cosine

@@ -1,5 +1,6 @@
 """The grouped matmul in plain XLA: the CPU path, and the one that gradients take."""
 
+import math
 from typing import Any
 
 import jax
@@ -10,6 +11,8 @@ from jaxtyping import Array, Float
 
 from pallas_kernels.grouped_matmul.tiling import Tiles
 from pallas_kernels.matmul.activation import Activation
+
+_MOST_GATHERED = 2**26  # Weights in one turn.
 
 type Scales = tuple[Float[Array, "rows"], Float[Array, "groups parts columns"]] | tuple[()]
 
@@ -37,4 +40,10 @@ def grouped_matmul(
         return activation.in_xla(list(sums)).astype(dtype)
 
     by_tile = (each.reshape(-1, tiles.size, *each.shape[1:]) for each in (rows, *scales[:1]))
-    return lax.collapse(lax.map(one_tile, (tiles.table[:, 0], *by_tile)), 0, 2)
+    # An accelerator takes many tiles at once, since each turn of a loop has a fixed cost there.
+    at_once = (
+        None
+        if jax.default_backend() == "cpu"
+        else _MOST_GATHERED // math.prod(weights.shape[1:]) or None
+    )
+    return lax.collapse(lax.map(one_tile, (tiles.table[:, 0], *by_tile), batch_size=at_once), 0, 2)

@@ -27,15 +27,18 @@ def matmul(
 ) -> Float[Array, "splits rows columns"]:
     """Multiplies `rows` by each part of `weights`. `activation` joins two parts into one.
 
-    Float8 operands come with the `scales` of both. With `split`, Mosaic may return several partial
-    sums, which lets a narrow matmul fill the card. Other backends, and shapes that Mosaic cannot
-    tile, take XLA's own matmul.
+    Float8 operands come with the `scales` of both. With `split`, a kernel may return several
+    partial sums, which lets a narrow matmul fill the card. Triton takes only float8 operands, and
+    Mosaic only shapes that it can tile. XLA's own matmul takes the rest.
     """
     (parts, columns, features), itemsize = weights.shape, rows.dtype.itemsize
+    splits = _MOST_SPLITS if split and parts == 1 else 1
+    if backend == "triton" and scales:
+        module = implementation(__name__, backend)
+        return module.matmul(rows, weights, scales, dtype, splits, activation)
     suits = rows.dtype == weights.dtype and itemsize <= 2
     if backend != "mosaic" or not suits or not can_tile(len(rows), columns, features, itemsize):
         return reference.matmul(rows, weights, scales, dtype, activation)[None]
-    splits = _MOST_SPLITS if split and parts == 1 else 1
     shape = (len(rows), parts, columns, features, itemsize)
     tiling = choose_tiling(*shape, splits, count_cores(), jnp.dtype(dtype).itemsize)
     return implementation(__name__, backend).matmul(

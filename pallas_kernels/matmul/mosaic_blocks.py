@@ -32,6 +32,7 @@ from pallas_kernels.mosaic_parts import (
     load,
     operand,
     rem,
+    store,
 )
 
 _MOST_SUMS_BESIDE_SCALES = 64 * 256  # In a warpgroup's registers.
@@ -151,7 +152,7 @@ def _kernel(
             of_rows, *of_parts = scales or load_scales(block)
             per_row = across(_per_row(of_rows, height), sums[0])
             sums = [s * (per_row * down(own, s)) for s, own in zip(sums, of_parts, strict=True)]
-        store(block, sums)
+        write(block, sums)
 
     def load_scales(block: Block) -> list[Float[Array, "..."]]:
         """The scales of a block's rows, and of each part's columns."""
@@ -162,11 +163,14 @@ def _kernel(
         layout = PER_ROW if tiling.rows >= height else PER_COLUMN
         return [load(rows, layout), *(load(each, PER_COLUMN) for each in own)]
 
-    def store(block: Block, sums: list[Float[Array, "height width"]]) -> None:
+    def write(block: Block, sums: list[Float[Array, "height width"]]) -> None:
         product = activation.in_kernel(sums).astype(result.dtype)
         for start in (*range(0, width - piece, piece), width - piece):
             plgpu.wait_smem_to_gmem(0, wait_read_only=True)
-            result[group] = product[:, start : start + piece]
+            if piece % 32 or width % piece == 0:
+                result[group] = product[:, start : start + piece]
+            else:  # Such a piece cannot be swizzled, so its rows share banks.
+                store(result.at[group], product[:, start : start + piece])
             plgpu.commit_smem()
             send(block, pl.ds(block.column + start, piece))
 

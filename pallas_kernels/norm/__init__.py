@@ -44,8 +44,9 @@ def round_rows(rows: Rows, *, backend: Backend) -> Rounded:
 
 
 def _backend_for(rows: Rows, backend: Backend) -> Backend:
-    """Mosaic if its kernel suits these rows. Else XLA, whose own kernels are nearly as fast."""
-    return "mosaic" if backend == "mosaic" and fits_a_warpgroup(rows) else "xla"
+    """`backend` if its kernel suits these rows. Else XLA, whose own kernels are nearly as fast."""
+    suits = fits_a_warpgroup(rows) if backend == "mosaic" else rows.shape[1] <= _LONGEST_ROW
+    return backend if suits else "xla"
 
 
 def fits_a_warpgroup(rows: Rows) -> bool:

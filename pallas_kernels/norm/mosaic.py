@@ -12,7 +12,17 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
-from pallas_kernels.mosaic_parts import LANES, WARPS, Index, Ref, across, load, load_row, warp_rows
+from pallas_kernels.mosaic_parts import (
+    LANES,
+    WARPS,
+    Index,
+    Ref,
+    across,
+    load,
+    load_row,
+    store,
+    warp_rows,
+)
 from pallas_kernels.norm.reference import FLOAT8, Rounded, scale_for
 
 type Rows = Float[Array, "rows features"]
@@ -60,8 +70,9 @@ def round_short_rows(rows: Rows) -> Rounded:
     def kernel(program: Index, rows_ref: Ref, values_ref: Ref, scales_ref: Ref) -> None:
         own = pl.ds(program * WARPS, WARPS)
         values = load(rows_ref.at[own], layout).astype(jnp.float32)
-        scales_ref[own] = scales = scale_for(jnp.abs(values).max(axis=1))
-        values_ref[own] = (values * across(1 / scales, values)).astype(FLOAT8)
+        scales = scale_for(jnp.abs(values).max(axis=1))
+        store(scales_ref.at[own], scales)
+        store(values_ref.at[own], (values * across(1 / scales, values)).astype(FLOAT8))
 
     return Rounded(*_for_each_row("round_rows", kernel, _rounded_types(rows), rows, at_once=WARPS))
 

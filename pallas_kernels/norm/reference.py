@@ -7,7 +7,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 FLOAT8 = jnp.float8_e4m3fn
-_LARGEST = float(jnp.finfo(FLOAT8).max)
+LEAST_MAGNITUDE = 1e-30  # That a row is scaled for, so that a row of zeros has a scale too.
+# This leaves a little room, since a value that rounds past the largest would become NaN.
+SCALE_PER_MAGNITUDE = 1.001 / float(jnp.finfo(FLOAT8).max)
 
 
 class Rounded(NamedTuple):
@@ -26,11 +28,8 @@ def rms_norm(
 
 
 def scale_for(magnitude: Float[Array, "*lead"]) -> Float[Array, "*lead"]:
-    """The float8 scale for values up to `magnitude`.
-
-    It leaves a little room, since a value that rounds past the largest would become NaN.
-    """
-    return jnp.maximum(magnitude, 1e-30) * (1.001 / _LARGEST)
+    """The float8 scale for values up to `magnitude`."""
+    return jnp.maximum(magnitude, LEAST_MAGNITUDE) * SCALE_PER_MAGNITUDE
 
 
 def to_float8(array: Float[Array, "*lead features"]) -> Rounded:

@@ -18,6 +18,7 @@ from jetjax.engine import sizing
 from jetjax.engine.resolved_config import ResolvedConfig
 from jetjax.model.attention import Selection
 from pallas_kernels.attention import mosaic_long_spans
+from pallas_kernels.backends import Backends
 from tests.engine.scenarios import oracle
 from tests.helpers import GPU_MODEL, output_of_python, require_backend
 
@@ -52,7 +53,7 @@ def run(params, backend, cache_dtype=None):
     ]
     limits = EngineConfig(backend=backend, num_pages=160, max_step_tokens=256, max_sequences=8)
     with Engine(params, dataclasses.replace(limits, cache_dtype=cache_dtype)) as engine:
-        assert engine.stats.backend == backend
+        assert backend in (engine.stats.backend, "auto")
         return engine.generate(prompts, configs)
 
 
@@ -87,9 +88,10 @@ def test_a_float8_cache_agrees_with_the_xla_backend(family, backend):
     assert_close(run(params, backend, "fp8"), run(params, "xla", "fp8"))
 
 
+@pytest.mark.parametrize("backend", ["mosaic", "triton"])
 @pytest.mark.parametrize("cache_dtype", [None, "fp8"])
-def test_diffusion_gemma_agrees_with_the_xla_backend_past_its_window(cache_dtype):
-    require_backend("mosaic")
+def test_diffusion_gemma_agrees_with_the_xla_backend_past_its_window(cache_dtype, backend):
+    require_backend(backend)
     kinds = {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"]}
     sizes = {"vocab_size": 10_240, "hidden_size": 512, "sliding_window": 128}
     params = jetjax.init(GEMMA_26B | EXPERTS | kinds | sizes, dtype="bfloat16")
@@ -107,7 +109,20 @@ def test_diffusion_gemma_agrees_with_the_xla_backend_past_its_window(cache_dtype
         with Engine(params, limits) as engine:
             return engine.generate(prompts, cfg)
 
-    assert_close(generate("mosaic"), generate("xla"), quantile=0.95)
+    assert_close(generate(backend), generate("xla"), quantile=0.95)
+
+
+@pytest.mark.parametrize(
+    ("changes", "operation"),
+    [({"moe_intermediate_size": 176}, "experts"), ({"head_dim": 32}, "attention")],
+)
+def test_one_pass_mixes_mosaic_with_triton(changes, operation):
+    require_backend("mosaic")
+    require_backend("triton")
+    params = jetjax.init(MODELS["llada2"] | changes, dtype="bfloat16")
+    with Engine(params, EngineConfig(num_pages=8)) as engine:
+        assert engine.stats.backends == Backends.all("mosaic")._asdict() | {operation: "triton"}
+    assert_close(run(params, "auto"), run(params, "xla"), quantile=0.95)
 
 
 @pytest.fixture
@@ -232,7 +247,8 @@ def test_revisions_guidance_holes_and_options_agree_with_replay(backend):
 
 
 @pytest.mark.parametrize(
-    ("family", "backend"), [("sdar", "mosaic"), ("sdar_moe", "mosaic"), ("sdar_moe", "triton")]
+    ("family", "backend"),
+    [("sdar", "mosaic"), ("sdar", "triton"), ("sdar_moe", "mosaic"), ("sdar_moe", "triton")],
 )
 def test_float8_stays_near_its_own_reference(family, backend):
     require_backend(backend)

@@ -29,20 +29,32 @@ class HostTensor:
     untyped_storage = cpu = new_empty = set_ = copy_ = storage_offset = size = stride = _same
 
 
-def interpret_triton(kernel, *arrays, out, grid, num_stages=None, **constants):
-    def run(*inputs):
-        result = np.full(out.shape, np.nan, out.dtype)
-        tensors = [HostTensor(np.array(array, order="C")) for array in inputs]
+def interpret_triton(
+    kernel, *arrays, out, grid, in_place=(), num_warps=None, num_stages=None, **constants
+):
+    def run(arrays, in_place):
+        arrays, in_place = jax.tree.map(lambda a: np.array(a, order="C"), (arrays, in_place))
+        # Integers have no NaN to mark what a kernel leaves unwritten.
+        unwritten = lambda a: np.full(a.shape, 0x7F if a.dtype == "uint8" else np.nan, a.dtype)  # noqa: E731
+        results = jax.tree.map(unwritten, out)
+        tensors = jax.tree.map(HostTensor, [*arrays, *in_place, *jax.tree.leaves(results)])
         with np.errstate(all="ignore"):
-            kernel[grid](*tensors, HostTensor(result), **constants)
-        return result
+            kernel[grid](*tensors, **constants)
+        return results, in_place
 
-    return jax.pure_callback(run, out, *arrays)
+    both = jax.pure_callback(run, (out, jax.eval_shape(lambda: in_place)), arrays, in_place)
+    return both if in_place else both[0]
 
 
 def add_product(total, left, right_ref):
     """Mosaic's interpreter takes no operand of wgmma in registers."""
     return total + jnp.dot(left[...], right_ref[...], preferred_element_type=jnp.float32)
+
+
+@pytest.fixture
+def as_on_ampere(monkeypatch):
+    """Triton's matmul converts float8 itself, as it must on a card without that arithmetic."""
+    monkeypatch.setattr(triton_launch, "multiplies_float8", lambda: False)
 
 
 @pytest.fixture(

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pallas_kernels.attention import Float8Pages, mosaic, paged_attention, write_pages
+from pallas_kernels.attention import Float8Pages, mosaic, paged_attention, reference, write_pages
 from pallas_kernels.norm import to_float8
 from tests.conftest import ON_GPU
 from tests.pallas_kernels.cases import MIXED, block_causal, in_float8, make_case, sliding
@@ -115,8 +115,6 @@ def test_a_float8_cache(backend, cache, head_dim, page_size):
     ],
 )
 def test_windows_and_large_heads(backend, head_dim, group, cache):
-    if backend == "triton" and head_dim > 128:
-        pytest.skip("Triton's heads end at 128")
     canvas = [(0, 130, 210)] * 12
     check(
         backend,
@@ -204,6 +202,26 @@ def test_mosaics_large_batches_keep_a_non_finite_value_to_those_that_see_it(larg
 )
 def test_only_a_pass_that_is_mostly_prompts_has_long_spans(tokens, sequences, long):
     assert mosaic.has_long_spans(tokens // 16, 8, sequences) == long
+
+
+@pytest.mark.parametrize("cache", [None, pytest.param("biased", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("splits", [1, 3])
+def test_tritons_programs_share_a_tiles_keys_or_take_them_all(backend, monkeypatch, splits, cache):
+    if backend != "triton":
+        pytest.skip("Mosaic's splits have tests of their own")
+    monkeypatch.setattr("pallas_kernels.attention.triton.count_splits", lambda *_: splits)
+    spans = [*MIXED, branches(70, 2, 2), [], sliding(300, 304, 70)]
+    check(backend, spans, cache=cache, kv_heads=2, padding=5)
+
+
+@pytest.mark.parametrize("cache", [None, "biased"])
+def test_xla_with_the_long_steps_of_an_accelerator(monkeypatch, cache):
+    with monkeypatch.context() as patch:
+        patch.setattr(jax, "default_backend", lambda: "tpu")
+        steps = reference.choose_steps((1024, 8, 4, 128), 4096)
+    assert steps[1] > 64
+    monkeypatch.setattr(reference, "choose_steps", lambda *_: (4, steps[1]))
+    check("xla", [*MIXED, branches(70, 2, 2), [], sliding(600, 604, 70)], cache=cache, page_size=24)
 
 
 def test_float32_is_not_rounded(backend):

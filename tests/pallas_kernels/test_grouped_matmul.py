@@ -70,6 +70,20 @@ def test_experts_of_real_size(backend, tokens, shape, dtype, float8):
     check(backend, *make_case(tokens, shape, dtype, choices=8), float8=float8)
 
 
+@pytest.mark.gpu
+@pytest.mark.usefixtures("as_on_ampere")
+@pytest.mark.parametrize("backend", ["triton"], indirect=True)
+@pytest.mark.parametrize("tokens", [48, 600])
+def test_float8_experts_without_float8_arithmetic(backend, tokens):
+    check(backend, *make_case(tokens, (16, 2, 768, 2048), "bfloat16", choices=8), float8=True)
+
+
+def test_xla_takes_many_tiles_at_once_on_an_accelerator(monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "tpu")
+    monkeypatch.setattr("pallas_kernels.grouped_matmul.reference._MOST_GATHERED", 4 * 2 * 96 * 320)
+    check("xla", *make_case(70, (5, 2, 96, 320), "float32"), float8=True)
+
+
 @pytest.mark.parametrize("backend", ["xla", "mosaic", "triton"])
 def test_every_row_gets_a_place_of_its_own_however_the_groups_are_filled(backend):
     rng = np.random.default_rng(0)

@@ -1,4 +1,4 @@
-"""The kernels that only Mosaic has: the dense matmul, the norm, preparing heads, and routing."""
+"""The kernels around attention: the dense matmul, the norm, preparing heads, and routing."""
 
 import functools
 import itertools
@@ -14,13 +14,18 @@ from jetjax.model.attention import PagedAttention
 from jetjax.model.rope import Rope, rotate
 from jetjax.model.transformer import Transformer
 from pallas_kernels.attention import Layout, cut_tiles, page_shapes, prepare_heads, write_pages
+from pallas_kernels.backends import Backends
 from pallas_kernels.matmul import Activation, matmul, mosaic
 from pallas_kernels.matmul.tiling import Tiling, choose_tiling
 from pallas_kernels.norm import FLOAT8, add_and_norm, rms_norm, round_rows, to_float8
 from pallas_kernels.routing import Rule, choose_experts, dispatch, reference
+from tests.conftest import ON_GPU
 
 MOSAIC = ["mosaic-interpreted", pytest.param("mosaic", marks=pytest.mark.gpu)]
 on_mosaic = pytest.mark.parametrize("backend", MOSAIC, indirect=True)
+TRITON = ["triton-interpreted", pytest.param("triton", marks=pytest.mark.gpu)]
+on_triton = pytest.mark.parametrize("backend", TRITON, indirect=True)
+on_kernels = pytest.mark.parametrize("backend", MOSAIC + TRITON, indirect=True)
 on_both = pytest.mark.parametrize("backend", ["xla", *MOSAIC], indirect=True)
 
 
@@ -85,6 +90,37 @@ def test_a_product_of_real_size(backend, shape, float8):
     check_product(functools.partial(matmul, backend=backend, split=True), *shape, float8=float8)
 
 
+@on_triton
+@pytest.mark.usefixtures("as_on_ampere")
+@pytest.mark.parametrize(
+    "shape",
+    [
+        (5, 1, 30, 1100),
+        (40, 2, 72, 256),
+        (136, 1, 64, 192),
+        *(
+            pytest.param(shape, marks=pytest.mark.gpu)
+            for shape in [(16, 1, 2560, 9728), (640, 2, 9728, 2560)]
+        ),
+    ],
+)
+def test_triton_converts_float8_weights_as_it_reads_them(backend, shape):
+    check_product(functools.partial(matmul, backend=backend, split=True), *shape, float8=True)
+
+
+@on_triton
+def test_triton_quantizes_every_value_as_a_cast_does(backend):
+    # Every float8, and values close to the points between neighbours.
+    exact = wide(np.arange(0x7F, dtype=np.uint8).view(FLOAT8))
+    middles = (exact[1:] + exact[:-1]) / 2
+    row = np.concatenate([exact, middles * 0.9999, middles * 1.0001])
+    rows = jnp.asarray(np.stack([row, -row]) * 1.001).at[:, 0].set(448 * 1.001**2)
+    got = jax.jit(functools.partial(round_rows, backend=backend))(rows)
+    expected = (np.asarray(rows) * (1 / np.asarray(got.scales))[:, None]).astype(FLOAT8)
+    assert set(wide(expected[0])) == set(exact)
+    np.testing.assert_array_equal(wide(got.values), wide(expected))
+
+
 def test_every_tiling_fits_a_multiprocessor():
     shapes = [(1, 6144, 2560), (1, 576, 1536), (2, 9728, 2560), (2, 18_944, 3584), (1, 8, 128)]
     for rows, (parts, *shape), itemsize in itertools.product((8, 96, 640, 8192), shapes, (1, 2)):
@@ -98,7 +134,6 @@ def test_every_tiling_fits_a_multiprocessor():
         assert tiling.splits * tiling.depth <= shape[1]
 
 
-@on_both
 @pytest.mark.parametrize(("splits", "float8"), [(0, False), (3, False), (2, True)])
 def test_add_and_norm(backend, splits, float8):
     rows, scale = normal((3, 768)).at[1].multiply(100), normal((768,))
@@ -113,7 +148,6 @@ def test_add_and_norm(backend, splits, float8):
     assert_near(normed, expected, 0.04 if float8 else 6e-3)
 
 
-@on_both
 @pytest.mark.parametrize("features", [704, 2560])
 def test_rounding_scales_each_row_and_keeps_zeros_and_faults(backend, features):
     rows = normal((4, features)) * jnp.array([[1e-6], [3e4], [0], [1]], "bfloat16")
@@ -125,10 +159,10 @@ def test_rounding_scales_each_row_and_keeps_zeros_and_faults(backend, features):
     assert not np.isfinite(restored[3, 7])
 
 
-@on_mosaic
+@on_kernels
 @pytest.mark.parametrize(
     ("kv_heads", "group", "head_dim", "normed", "turning"),
-    [(8, 4, 128, 2, 1), (4, 1, 64, 0, 1), (4, 2, 256, 3, 1), (4, 1, 128, 2, 0.5)],
+    [(8, 4, 128, 2, 1), (4, 1, 64, 0, 1), (4, 2, 256, 3, 1), (4, 1, 128, 2, 0.5), (4, 7, 64, 0, 1)],
 )
 def test_preparing_heads_equals_norm_rotation_and_write(
     backend, kv_heads, group, head_dim, normed, turning
@@ -142,12 +176,12 @@ def test_preparing_heads_equals_norm_rotation_and_write(
     *pair, values = [*map(functools.partial(rms_norm, epsilon=0.1), parts, norms), *parts[normed:]]
     queries, keys = (rotate(each, rotation) for each in pair)
     expected = queries, write_pages(pages.astype("float32"), keys[:, :, 0], values[:, :, 0], slots)
-    got = prepare_heads(heads, norms, 0.1, rotation, pages, slots)
+    got = prepare_heads(heads, norms, 0.1, rotation, pages, slots, backend=backend)
     for one, other in zip(got, expected, strict=True):
         np.testing.assert_allclose(wide(one), other, rtol=2**-8, atol=1e-5)
 
 
-@on_mosaic
+@on_kernels
 @pytest.mark.parametrize(
     ("head_dim", "biased"), [(128, False), pytest.param(64, True, marks=pytest.mark.slow)]
 )
@@ -159,7 +193,7 @@ def test_preparing_heads_rounds_to_float8_as_a_plain_write_does(backend, head_di
     empty = jax.tree.map(jnp.zeros_like, page_shapes((3, 4, 2, 8, head_dim), FLOAT8, biased=biased))
     keys = rotate(heads[:, :, 1:2].astype("float32"), rotation)[:, :, 0]
     expected = write_pages(empty, keys, heads[:, :, 2].astype("float32"), slots, positions)
-    _, got = prepare_heads(heads, (), 0.1, rotation, empty, slots, positions)
+    _, got = prepare_heads(heads, (), 0.1, rotation, empty, slots, positions, backend=backend)
     np.testing.assert_array_equal(got.positions, expected.positions)
     np.testing.assert_allclose(got.scales, expected.scales, rtol=1e-5)
     assert np.isnan(got.scales).sum() == 1
@@ -217,25 +251,27 @@ def test_dispatch_gives_the_references_tiles_and_rows(backend, tokens, choices, 
     assert_near(rows, wide(expected.rows)[used], 0.04 if float8 else 1e-9)
 
 
-@on_mosaic
+@on_kernels
 @pytest.mark.slow
 @pytest.mark.parametrize("quantize", [None, "fp8"])
-def test_layers_on_mosaic_give_what_they_give_on_xla(backend, monkeypatch, quantize):
+def test_layers_on_kernels_give_what_they_give_on_xla(backend, monkeypatch, quantize):
     monkeypatch.setattr(layer, "SMALL_PASS", 0)  # Interpreters are slow, so the pass is small.
     sizes = {"vocab_size": 64, "hidden_size": 256, "intermediate_size": 256, "head_dim": 64}
     heads = {"num_attention_heads": 4, "num_key_value_heads": 4, "num_hidden_layers": 2}
     model = {"model_type": "sdar", "initializer_range": 0.05} | sizes | heads
-    params = jetjax.init(model, dtype="bfloat16", quantize=quantize)
+    # Triton's interpreter multiplies bfloat16 matrices wrongly.
+    dtype = "float16" if backend == "triton" and not ON_GPU else "bfloat16"
+    params = jetjax.init(model, dtype=dtype, quantize=quantize)
     weights = jax.tree.map_with_path(
-        lambda path, w: w + normal(w.shape, scale=0.3) if "norm" in path[-1].key else w,
+        lambda path, w: w + normal(w.shape, dtype, 0.3) if "norm" in path[-1].key else w,
         params.weights,
     )
     tokens, ends = jnp.arange(8), jnp.repeat(jnp.array([4, 8]), 4)
     layout = Layout(jnp.zeros((1, 1), int), cut_tiles(ends[-1:], ends, 1), ends, 0 * ends, 0 * ends)
 
     def run(backend):
-        inputs = (tokens, tokens, PagedAttention(layout, tokens, backend))
-        cache = [jnp.zeros((1, 4, 2, 64, 64), "bfloat16")] * 2
+        inputs = (tokens, tokens, PagedAttention(layout, tokens, Backends.all(backend)))
+        cache = [jnp.zeros((1, 4, 2, 64, 64), dtype)] * 2
         return jax.jit(Transformer(params.config).apply)({"params": weights}, *inputs, cache)
 
     got, expected = run(backend), run("xla")

@@ -16,10 +16,13 @@ from jetjax.model.transformer import Transformer
 from jetjax.model.weights import weight_shapes
 from pallas_kernels import rejection, triton_launch
 from pallas_kernels.attention import Float8Pages, Layout, mosaic, page_shapes, paged_attention
+from pallas_kernels.backends import Backends
 from pallas_kernels.remask import draw, find_cut
 from tests.helpers import output_of_python
 from tests.pallas_kernels import cases
 from tests.pallas_kernels.cases import MIXED, block_causal, in_float8, make_case, make_settings
+
+MOSAIC = Backends.all("mosaic")
 
 
 def attention_call(backend, cache=None, **shape):
@@ -128,7 +131,7 @@ def test_a_layer_of_sdar_4b_lowers_to_mosaic_kernels_alone(tokens, last_rows, qu
     weights = in_bfloat16((float8_shapes if quantize else weight_shapes)(config))
 
     def run(weights, ids, pages):
-        attention = PagedAttention(layout_of(ids), ids, "mosaic")
+        attention = PagedAttention(layout_of(ids), ids, MOSAIC)
         wanted = last_rows and Selection(ids[:last_rows], layout_of(ids[:last_rows]))
         return Transformer(config).apply({"params": weights}, ids, ids, attention, [pages], wanted)
 
@@ -147,7 +150,7 @@ def test_a_layer_of_float8_experts_lowers_with_its_routing_and_cache(name, token
     pages = page_shapes((4, 4, 2, 64, 128), "float8_e4m3fn")
 
     def run(weights, ids, *parts):
-        attention, cache = PagedAttention(layout_of(ids), ids, "mosaic"), [Float8Pages(*parts)]
+        attention, cache = PagedAttention(layout_of(ids), ids, MOSAIC), [Float8Pages(*parts)]
         return Transformer(config).apply({"params": weights}, ids, ids, attention, cache).hidden
 
     ids = jax.ShapeDtypeStruct((tokens,), "int32")

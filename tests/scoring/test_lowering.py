@@ -12,6 +12,7 @@ from jetjax.model.vectors import join_vectors
 from jetjax.model.weights import weight_shapes
 from jetjax.scoring.passes import Pass
 from jetjax.scoring.runner import score_pass
+from pallas_kernels.backends import Backends
 
 
 @pytest.mark.slow
@@ -19,7 +20,9 @@ def test_a_usual_pass_of_sdar_4b_takes_the_kernel_for_long_spans():
     config = jetjax.ModelConfig.from_dict(SDAR_4B | {"num_hidden_layers": 2})
     shapes = jax.tree.map(lambda leaf: leaf.update(dtype="bfloat16"), weight_shapes(config))
     weights = jax.eval_shape(lambda tree: join_vectors(tree, config, WHOLE), shapes)
-    run = functools.partial(score_pass.function, WHOLE, config=config, backend="mosaic", rows=1024)
+    run = functools.partial(
+        score_pass.function, WHOLE, config=config, backends=Backends.all("mosaic"), rows=1024
+    )
     checks = [jax.export.DisabledSafetyCheck.custom_call("mosaic_gpu_v2")]
     export = jax.export.export(jax.jit(run), platforms=["cuda"], disabled_checks=checks)
     text = export(weights, config.drawable_ids()[None], Pass().arrays(8192)).mlir_module()

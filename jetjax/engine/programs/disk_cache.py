@@ -1,6 +1,6 @@
 """Keeps programs on disk, so that a new process starts in seconds.
 
-JAX's own cache spares the compiler, but lowers every Mosaic kernel to find its key: seconds of
+JAX's own cache spares the compiler, but lowers every kernel to find its key: seconds of
 Python for each size of pass. So the model's lowered passes are kept too, keyed by their jaxpr.
 That does not show all that a user's code depends on, so such code must never be kept here.
 """
@@ -12,6 +12,7 @@ import os
 import re
 import secrets
 from collections.abc import Callable
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -20,10 +21,15 @@ import numpy as np
 
 import pallas_kernels
 from jetjax.engine.programs import kernels
+from pallas_kernels import triton_launch
 
+_COMPILERS = ("jax", "jaxlib", "jax-triton", "triton")
 _MOST_BYTES = 4 << 30
 _MOST_LOWERED_BYTES = 256 << 20
-_MOSAIC = [jax.export.DisabledSafetyCheck.custom_call(kernels.MOSAIC_CALL)]
+_KERNEL_CALLS = [
+    jax.export.DisabledSafetyCheck.custom_call(name)
+    for name in (kernels.MOSAIC_CALL, triton_launch.CUSTOM_CALL)
+]
 
 
 def turn_on() -> None:
@@ -56,7 +62,9 @@ def lowered_once(function: Callable[..., Any], platform: str, *arguments: Any) -
     if (exported := _read(path)) is None:
         # Only leaves, since `serialize` refuses a pytree of our own classes.
         flat = jax.jit(lambda *arrays: jax.tree.leaves(jitted(*arrays)))
-        exported = jax.export.export(flat, platforms=[platform], disabled_checks=_MOSAIC)(*shapes)
+        exported = jax.export.export(flat, platforms=[platform], disabled_checks=_KERNEL_CALLS)(
+            *shapes
+        )
         kernels.compile_side_by_side(exported)
         _write(path, bytes(exported.serialize()))
     return jax.tree.unflatten(jax.tree.structure(traced.out_info), exported.call(*leaves))
@@ -70,11 +78,12 @@ def _key(jaxpr: Any, platform: str) -> str:
 
 @functools.cache
 def _versions() -> str:
-    """The versions of JAX and a hash of our source, since a printed jaxpr leaves out details."""
+    """The compilers' versions and a hash of our source, since a printed jaxpr omits details."""
     folders = (Path(__file__).parents[2], Path(pallas_kernels.__file__).parent)
     files = (file for folder in folders for file in sorted(folder.rglob("*.py")))
     source = hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
-    return f"{source} {jax.__version__} {jax.lib.__version__}"
+    found = (each for name in _COMPILERS for each in metadata.distributions(name=name))
+    return " ".join([source, *(each.version for each in found)])
 
 
 def _read(path: Path) -> jax.export.Exported | None:

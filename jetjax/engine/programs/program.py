@@ -12,6 +12,7 @@ from jetjax.compilations import releasable
 from jetjax.engine.programs import disk_cache, notice
 from jetjax.model.sharding import Placement
 from jetjax.model.weights import weight_names
+from pallas_kernels.backends import Backends
 
 MOST_SAMPLER_PROGRAMS = 128  # That are kept. A notebook makes new samplers without end.
 
@@ -75,7 +76,8 @@ def _jit(program: Program, placement: Placement, *_key: Any) -> Any:
         sharded = placement.per_device(
             lambda *own: function(placement.shards, *own, *static), names, program.gives
         )
-        if takes[0] == "weights" and "mosaic" in static and placement.mesh is None:
+        has_kernels = any(isinstance(each, Backends) and set(each) != {"xla"} for each in static)
+        if takes[0] == "weights" and has_kernels and placement.mesh is None:
             return disk_cache.lowered_once(sharded, "cuda", *arrays)
         return sharded(*arrays)
 

@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import NamedTuple, Self
 
-from jetjax.engine.programs.buckets import DRAW_ROWS, Buckets
+from jetjax.engine.programs.buckets import Buckets
 from jetjax.engine.resolved_config import ResolvedConfig
 
 _SMALLEST_COARSE = 128
@@ -90,5 +90,6 @@ class EngineSizes(NamedTuple):
 
     @classmethod
     def of(cls, config: ResolvedConfig) -> Self:
-        draws = Sizes(config.buckets, (_SMALLEST_COARSE, DRAW_ROWS), config.draw_price)
-        return cls(PassSizes(config), draws, Sizes(config.buckets, [DRAW_ROWS], config.draw_price))
+        draws = Sizes(config.buckets, (_SMALLEST_COARSE, config.draw_rows), config.draw_price)
+        filtered_draws = Sizes(config.buckets, [config.draw_rows], config.draw_price)
+        return cls(PassSizes(config), draws, filtered_draws)

@@ -21,7 +21,7 @@ from jetjax.model.shards import Shards
 from jetjax.model.vectors import part_vectors
 from jetjax.model.weights import Weights
 from pallas_kernels.attention import Pages
-from pallas_kernels.backends import Backend
+from pallas_kernels.backends import Backends
 
 _BUFFERS = ("cache", "hidden", "rows", "")
 
@@ -37,7 +37,7 @@ def forward(
     slots: Slots,
     page_table: Int32[Array, "slots width"],
     config: ModelConfig,
-    backend: Backend,
+    backends: Backends,
     size: int,
     last_rows: int | None,
 ) -> tuple[list[Pages], Hidden, RowTable, SlotRows, Int32[Array, ""] | None]:
@@ -60,7 +60,7 @@ def forward(
         rows = layout.logit_rows(slots, tokens, shift, replica * capacity, capacity)
 
     variables = {"params": part_vectors(weights, config, shards)}
-    paging = layout.Paging(shards, tokens, spans, backend)
+    paging = layout.Paging(shards, tokens, spans, backends)
     if config.gemma:
         ids, canvas = canvas_inputs(config, slots, paging, page_table, cache)
         result: Any = Gemma(config, shards).apply(variables, ids, tokens.position, canvas, cache)

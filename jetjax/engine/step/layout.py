@@ -19,7 +19,7 @@ from jetjax.engine.state.slots import Rows, RowTable, Slots, ban_row, own_row
 from jetjax.model.attention import PagedAttention, Selection
 from jetjax.model.shards import Shards
 from pallas_kernels.attention import Layout, Pages, cut_tiles, spread
-from pallas_kernels.backends import Backend
+from pallas_kernels.backends import Backends
 
 type ByToken = Int32[Array, "tokens"]
 
@@ -48,7 +48,7 @@ class Paging(NamedTuple):
     shards: Shards
     tokens: Tokens
     spans: Spans
-    backend: Backend
+    backends: Backends
 
     def attention(
         self,
@@ -65,7 +65,7 @@ class Paging(NamedTuple):
         tiles = cut_tiles(self.spans.length, jnp.maximum(prefix_end, own_end), group_size)
         keys = Layout(self.shards.own(page_table, "data"), tiles, prefix_end, own_start, own_end)
         slots = page * page_size + stored % page_size
-        return PagedAttention(keys, slots, self.backend, positions=tokens.position)
+        return PagedAttention(keys, slots, self.backends, positions=tokens.position)
 
 
 def spread_tokens(

@@ -23,6 +23,7 @@ from jetjax.engine.state.mirror import Report
 from jetjax.engine.task import Task
 from jetjax.model.families import FAMILIES
 from jetjax.model.sharding import Placement
+from pallas_kernels.backends import Backends
 
 
 def make_request(prompt, block_length=4, max_tokens=8, causal=False):
@@ -54,7 +55,7 @@ class Simulation:
             slots_per_replica=self.limits["max_sequences"],
             max_length=64,
             longest_slot=128,
-            backend="xla",
+            backends=Backends.all("xla"),
             backend_reason="",
             buckets=SimpleNamespace(size=lambda count: count, free_tokens=1),  # No padding.
             speculation_tokens=1,

@@ -1,0 +1,117 @@
+"""Whole passes of every family, at its real widths, compile for cards that the project lacks.
+
+Each kind of layer appears once or twice. More layers would add no kernel and no scratch memory.
+"""
+
+import importlib.util
+
+import jax
+import pytest
+
+from jetjax.bench import workloads
+from jetjax.engine.cache_size import pass_bytes
+from tests.cards.cards import CARDS, compile_call, record_triton_kernels, runner_on
+
+pytestmark = [
+    pytest.mark.cards,
+    pytest.mark.slow,
+    pytest.mark.skipif(not importlib.util.find_spec("jax_triton"), reason="needs a CUDA extra"),
+]
+
+LLADA_MOE = {
+    "model_type": "llada_moe",
+    "vocab_size": 157_184,
+    "hidden_size": 2048,
+    "intermediate_size": 8192,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 16,
+    "max_position_embeddings": 8192,
+    "num_experts": 64,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 1024,
+}
+MODELS = {
+    "sdar": workloads.SDAR_4B,
+    "sdar_moe": workloads.SDAR_30B,
+    "llada": workloads.LLADA_8B,
+    "dream": workloads.FAST_DLLM_7B | {"model_type": "Dream"},
+    "llada2": workloads.LLADA2_MINI,
+    "llada_moe": LLADA_MOE,
+    "fast_dllm": workloads.FAST_DLLM_7B,
+    "gemma": workloads.GEMMA_26B | {"layer_types": ["sliding_attention", "full_attention"]},
+}
+FLOAT8 = {"quantize": "fp8", "cache_dtype": "fp8"}
+MOST_SPILLED_BYTES = 128  # A few registers.
+
+
+@pytest.fixture
+def check(monkeypatch, tmp_path):
+    kernels = record_triton_kernels(monkeypatch, tmp_path)
+
+    def check(card, family, **options):
+        model = MODELS[family] | {"num_hidden_layers": 2}
+        runner, params = runner_on(monkeypatch, card, model, **options)
+        config = runner.config
+        for call in (runner._forward_call(32, None), *runner._draw_calls(128)):
+            compile_call(runner, call)
+        largest = compile_call(runner, runner._forward_call(config.step_capacity, None))
+        planned = largest.memory_analysis().temp_size_in_bytes
+        print(
+            "PLAN",
+            card,
+            family,
+            options,
+            planned >> 20,
+            pass_bytes(params, config) >> 20,
+            sorted(set(kernels)),
+        )
+        assert planned <= pass_bytes(params, config)
+        assert not [each for each in kernels if each.shared_bytes > CARDS[card].shared_kib << 10]
+        assert not [each for each in kernels if each.spilled_bytes > MOST_SPILLED_BYTES]
+        return config.backends, largest.as_text()
+
+    enabled = jax.config.jax_enable_compilation_cache
+    jax.config.update("jax_enable_compilation_cache", False)  # Or nothing would be compiled.
+    jax.clear_caches()  # A traced layer holds the kernels of the card that it was traced for.
+    yield check
+    jax.config.update("jax_enable_compilation_cache", enabled)
+
+
+@pytest.mark.parametrize("card", CARDS)
+@pytest.mark.parametrize("family", MODELS)
+def test_every_family_gets_kernels(check, card, family):
+    backends, program = check(card, family)
+    assert backends.attention == backends.experts == ("mosaic" if card == "H100" else "triton")
+    assert " while(" not in program
+
+
+@pytest.mark.parametrize("card", CARDS)
+@pytest.mark.parametrize("family", ["dream", "llada2", "gemma"])
+def test_float8_weights_are_never_converted_whole(check, card, family):
+    backends, program = check(card, family, **FLOAT8)
+    assert backends.matmul == {"A100": "triton", "H100": "mosaic"}.get(card, "xla")
+    assert ("__cublas$lt$matmul$f8" in program) == (backends.matmul == "xla")
+
+
+@pytest.mark.parametrize(
+    ("card", "family", "mesh", "experts"),
+    [
+        ("H100", "gemma", {"tensor": 4}, "triton"),
+        ("H100", "sdar_moe", {"tensor": 2, "expert": 2}, "mosaic"),
+        ("A100", "sdar_moe", {"tensor": 8}, "triton"),
+        ("RTX 4090", "sdar", {"tensor": 2, "data": 2}, "triton"),
+        ("B200", "llada2", {"expert": 4}, "triton"),
+    ],
+)
+def test_a_mesh(check, card, family, mesh, experts):
+    backends, program = check(card, family, mesh=mesh)
+    assert (backends.attention, backends.experts) == (
+        "mosaic" if card == "H100" else "triton",
+        experts,
+    )
+    assert "all-reduce" in program
+
+
+@pytest.mark.parametrize("family", ["sdar", "llada2", "gemma"])
+def test_the_xla_backend(check, family):
+    assert set(check("A100", family, backend="xla")[0]) == {"xla"}
