@@ -18,7 +18,6 @@ from jetjax.engine.state.mirror import Edits
 from jetjax.engine.state.slots import DeviceState, Rows
 from jetjax.engine.state.weights import EngineWeights
 from jetjax.engine.step import draw, edit, forward
-from jetjax.model.layer import SMALL_PASS
 from jetjax.model.params import Params
 from jetjax.model.sharding import put
 from jetjax.model.transformer import head_weight
@@ -110,7 +109,7 @@ class ModelRunner:
     def _forward_call(self, size: int, last_rows: int | None) -> Call:
         config, state = self.config, self.state
         return (
-            forward.forward if size <= SMALL_PASS else forward.large_forward,
+            forward.program_for(size, config.backends),
             *(self.weights.on_device(), self.cache.layers, state.hidden, state.rows),
             *(state.slot_rows, state.slots, state.page_table),
             *(self.model, config.backends, size, last_rows),

@@ -62,3 +62,14 @@ def cut_tiles(
     served = (offsets < count[:, None]) & (span[:, None] < spans)
     key_end = jnp.where(served, key_ends.at[first[:, None] + offsets].get(mode="clip"), 0).max(1)
     return jnp.stack([jnp.minimum(span, spans - 1), first, count, key_end], axis=1).astype("int32")
+
+
+def cut_smaller(layout: Layout, group: int, height: int) -> Layout:
+    """The same layout, with each tile cut into tiles of at most `height` query rows."""
+    size, tokens = height // group, len(layout.prefix_end)
+    counts = (layout.tiles[:, 2] + (size - 1)) // size
+    tile, piece = spread(counts, min(tokens, len(counts) + tokens // size))
+    sequence, first, count, key_end = layout.tiles.at[tile].get(mode="fill", fill_value=0).T
+    count = jnp.clip(count - piece * size, 0, size)
+    first += jnp.where(count > 0, piece * size, 0)
+    return layout._replace(tiles=jnp.stack([sequence, first, count, key_end], axis=1))

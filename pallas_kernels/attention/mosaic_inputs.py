@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from pallas_kernels.attention.layout import KEYS_PER_STEP, Layout, spread, tokens_per_tile
+from pallas_kernels.attention.layout import KEYS_PER_STEP, Layout, tokens_per_tile
 from pallas_kernels.attention.pages import Biases, Float8Pages, Pages
 from pallas_kernels.backends import TILE_ROWS
 from pallas_kernels.mosaic_parts import Index, Ref, div
@@ -95,17 +95,6 @@ def tile_fields(layout: Layout, group: int) -> Int[Array, "tiles 6"]:
         for bound in (layout.prefix_end, key_start)
     )
     return jnp.column_stack([layout.tiles, *lowest])
-
-
-def cut_smaller(layout: Layout, group: int, height: int) -> Layout:
-    """The same layout, with each tile cut into tiles of at most `height` query rows."""
-    size, tokens = height // group, len(layout.prefix_end)
-    counts = (layout.tiles[:, 2] + (size - 1)) // size
-    tile, piece = spread(counts, min(tokens, len(counts) + tokens // size))
-    sequence, first, count, key_end = layout.tiles.at[tile].get(mode="fill", fill_value=0).T
-    count = jnp.clip(count - piece * size, 0, size)
-    first += jnp.where(count > 0, piece * size, 0)
-    return layout._replace(tiles=jnp.stack([sequence, first, count, key_end], axis=1))
 
 
 def longest_first(bundles: Int[Array, "bundles members 6"]) -> Int[Array, "bundles members 6"]:

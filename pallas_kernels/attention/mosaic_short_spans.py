@@ -24,12 +24,11 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
 from pallas_kernels.attention import mosaic_float8
-from pallas_kernels.attention.layout import KEYS_PER_STEP, Layout
+from pallas_kernels.attention.layout import KEYS_PER_STEP, Layout, cut_smaller
 from pallas_kernels.attention.mosaic_inputs import (
     LARGEST_WHOLE_HEAD,
     Inputs,
     count_steps,
-    cut_smaller,
     longest_first,
     make_inputs,
     tile_fields,
@@ -37,7 +36,6 @@ from pallas_kernels.attention.mosaic_inputs import (
 from pallas_kernels.attention.mosaic_keys import Keys, Stages
 from pallas_kernels.attention.mosaic_tile import Fetched, TileWork, store_transposed
 from pallas_kernels.attention.pages import Biases, Float8Pages, Pages
-from pallas_kernels.attention.splits import merge_splits
 from pallas_kernels.backends import TILE_ROWS
 from pallas_kernels.mosaic_parts import (
     MATRIX,
@@ -100,8 +98,11 @@ def attend(
     )(inputs)
     if not log_sums:
         return out.reshape(queries.shape)
-    results = out.reshape(splits, *queries.shape)
-    return merge_splits(results, log_sums[0].reshape(splits, tokens, kv_heads, group, -1)[..., :1])
+    parts = list(out.reshape(splits, *queries.shape).astype(jnp.float32))
+    log_sums = list(log_sums[0].reshape(splits, tokens, kv_heads, group, -1)[..., :1])
+    peak = functools.reduce(jnp.maximum, log_sums)  # Unrolled, so that XLA makes it all one kernel.
+    shares = [jnp.exp2(log_sum - peak) for log_sum in log_sums]
+    return (sum(map(jnp.multiply, parts, shares)) / sum(shares)).astype(dtype)  # type: ignore[union-attr]
 
 
 def _kernel(

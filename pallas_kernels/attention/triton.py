@@ -15,12 +15,12 @@ import triton.language as tl
 from jaxtyping import Array, Float
 
 from pallas_kernels import triton_launch
-from pallas_kernels.attention.layout import HIDDEN_SCORE, KEYS_PER_STEP, Layout
+from pallas_kernels.attention.layout import HIDDEN_SCORE, Layout
 from pallas_kernels.attention.pages import Biases, Float8Pages, Pages
-from pallas_kernels.attention.splits import merge_splits
-from pallas_kernels.backends import TILE_ROWS
+from pallas_kernels.backends import TILE_ROWS, count_cores
 from pallas_kernels.triton_parts import as_bytes, widen
 
+_MERGED_VALUES = 1024  # That one program takes of each split.
 _HIDDEN = tl.constexpr(HIDDEN_SCORE)
 _TAU = tl.constexpr(math.tau)
 _SHORT_TAU = tl.constexpr(6.28125)  # A part of 2 pi with so few bits that its multiples are exact.
@@ -35,6 +35,7 @@ class Tiling(NamedTuple):
     """One program's share of the work."""
 
     rows: int
+    few_rows: int  # A tile with no more rows than this takes a shorter path.
     columns: int  # Of the values.
     keys: int  # In one step.
     warps: int
@@ -44,17 +45,15 @@ class Tiling(NamedTuple):
 def choose_tiling(head_dim: int, itemsize: int, *, float8: bool, biased: bool) -> Tiling:
     """A tiling that fits the 99 KiB of shared memory that consumer cards give a program."""
     if head_dim > 256:
-        return Tiling(TILE_ROWS // 2, 256, 16 if float8 else 32, warps=8, stages=2)
-    if head_dim > 128:
-        return Tiling(TILE_ROWS, head_dim, 32, warps=8, stages=2)
-    if itemsize == 4:
-        return Tiling(TILE_ROWS, head_dim, 32, warps=8, stages=2)
-    return Tiling(TILE_ROWS, head_dim, 32 if biased else KEYS_PER_STEP, warps=4, stages=3)
+        return Tiling(TILE_ROWS // 2, TILE_ROWS // 2, 256, 16 if float8 else 32, warps=8, stages=2)
+    if head_dim > 128 or itemsize == 4 or biased:
+        return Tiling(TILE_ROWS, TILE_ROWS, head_dim, 32, warps=8, stages=2)
+    return Tiling(TILE_ROWS, 16, head_dim, 32 if float8 else 64, warps=4, stages=3)
 
 
 def count_splits(tokens: int, kv_heads: int) -> int:
     """How many programs share a tile's keys. A small pass may hold only one sequence."""
-    return min(max(4096 // (tokens * kv_heads), 1), 8)
+    return 8 if tokens * kv_heads <= 1024 else 1
 
 
 def paged_attention(
@@ -68,6 +67,10 @@ def paged_attention(
     tiling = choose_tiling(head_dim, queries.dtype.itemsize, float8=float8, biased=biased)
     sharing = (TILE_ROWS // tiling.rows) * (head_dim // tiling.columns)
     splits = count_splits(tokens, kv_heads * max(head_dim // 128, 1))
+    # Most of a small pass's tiles are empty, and starting programs for them would take the most time.
+    stride = len(layout.tiles)
+    if splits > 1:
+        stride = min(stride, triton.cdiv(4 * count_cores(), kv_heads * sharing * splits))
     cache: list[Any] = [pages, None, None, None]
     if isinstance(pages, Float8Pages):
         cache[:2] = as_bytes(pages.values), pages.scales
@@ -82,14 +85,17 @@ def paged_attention(
             jax.ShapeDtypeStruct((splits, *queries.shape), queries.dtype),
             jax.ShapeDtypeStruct((splits, tokens, kv_heads, group, 1), jnp.float32),
         ),
-        grid=(len(layout.tiles) * kv_heads * sharing, splits),
+        grid=(stride * kv_heads * sharing, splits),
         num_warps=tiling.warps,
         num_stages=tiling.stages,
         ROWS=tiling.rows,
         ROW_PARTS=TILE_ROWS // tiling.rows,
         COLUMNS=tiling.columns,
         KEYS=tiling.keys,
+        FEW_ROWS=tiling.few_rows,
         SPLITS=splits,
+        TILES=len(layout.tiles),
+        STRIDE=stride,
         TOKENS=tokens,
         KV_HEADS=kv_heads,
         GROUP=group,
@@ -98,7 +104,20 @@ def paged_attention(
         TABLE_WIDTH=layout.page_table.shape[1],
         SCALE=math.log2(math.e) / math.sqrt(head_dim),
     )
-    return merge_splits(results, log_sums) if splits > 1 else results[0]
+    if splits == 1:
+        return results[0]
+    rows, at_once = tokens * kv_heads * group, max(_MERGED_VALUES // head_dim, 1)
+    return triton_launch.launch(
+        _merge_splits,
+        results,
+        log_sums,
+        out=jax.ShapeDtypeStruct(queries.shape, queries.dtype),
+        grid=(triton.cdiv(rows, at_once),),
+        AT_ONCE=at_once,
+        SPLITS=splits,
+        ROWS=rows,
+        HEAD_DIM=head_dim,
+    )
 
 
 def _bias_table(biases: Biases) -> Float[Array, "kv_heads 4 head_dim"]:
@@ -136,6 +155,9 @@ def _paged_attention(
     COLUMNS: tl.constexpr,
     KEYS: tl.constexpr,
     SPLITS: tl.constexpr,
+    TILES: tl.constexpr,
+    FEW_ROWS: tl.constexpr,
+    STRIDE: tl.constexpr,
     TOKENS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
@@ -144,17 +166,83 @@ def _paged_attention(
     TABLE_WIDTH: tl.constexpr,
     SCALE: tl.constexpr,
 ) -> None:
-    program, split = tl.program_id(0), tl.program_id(1)
+    program = tl.program_id(0)
     column = (program % (HEAD_DIM // COLUMNS) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
     program //= HEAD_DIM // COLUMNS
     first_row, head = program % ROW_PARTS * ROWS, program // ROW_PARTS % KV_HEADS
-    tile_ptr = tiles_ptr + 4 * (program // (ROW_PARTS * KV_HEADS))
-    page_ptr = table_ptr + tl.load(tile_ptr) * TABLE_WIDTH
-    first_token, count = tl.load(tile_ptr + 1), tl.load(tile_ptr + 2)
-    key_end = tl.load(tile_ptr + 3)
-    if first_row >= count * GROUP:
-        return
+    tile = program // (ROW_PARTS * KV_HEADS)
+    count = tl.load(tiles_ptr + 4 * tile + 2)
+    while count > 0:  # The empty tiles come last.
+        page_ptr = table_ptr + tl.load(tiles_ptr + 4 * tile) * TABLE_WIDTH
+        first_token, key_end = tl.load(tiles_ptr + 4 * tile + 1), tl.load(tiles_ptr + 4 * tile + 3)
+        for tall in tl.static_range(1 if FEW_ROWS == ROWS else 0, 2):
+            is_tall = (count * GROUP > FEW_ROWS) | (FEW_ROWS == ROWS)
+            if (first_row < count * GROUP) & (is_tall.to(tl.int32) == tall):
+                _attend_tile(
+                    queries_ptr,
+                    pages_ptr,
+                    scales_ptr,
+                    positions_ptr,
+                    biases_ptr,
+                    page_ptr,
+                    prefix_end_ptr,
+                    own_start_ptr,
+                    own_end_ptr,
+                    out_ptr,
+                    log_sums_ptr,
+                    first_token,
+                    count,
+                    key_end,
+                    head,
+                    first_row,
+                    column,
+                    ROWS if tall else FEW_ROWS,
+                    COLUMNS,
+                    KEYS,
+                    SPLITS,
+                    TOKENS,
+                    KV_HEADS,
+                    GROUP,
+                    HEAD_DIM,
+                    PAGE_SIZE,
+                    SCALE,
+                )
+        tile += STRIDE
+        count = tl.load(tiles_ptr + 4 * tile + 2, mask=tile < TILES, other=0)
 
+
+@triton.jit
+def _attend_tile(
+    queries_ptr: tl.tensor,
+    pages_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
+    positions_ptr: tl.tensor,
+    biases_ptr: tl.tensor,
+    page_ptr: tl.tensor,
+    prefix_end_ptr: tl.tensor,
+    own_start_ptr: tl.tensor,
+    own_end_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    log_sums_ptr: tl.tensor,
+    first_token: tl.tensor,
+    count: tl.tensor,
+    key_end: tl.tensor,
+    head: tl.tensor,
+    first_row: tl.tensor,
+    column: tl.tensor,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    KEYS: tl.constexpr,
+    SPLITS: tl.constexpr,
+    TOKENS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    PAGE_SIZE: tl.constexpr,
+    SCALE: tl.constexpr,
+) -> None:
+    """Attention for `ROWS` of a tile's rows, over this program's split of the keys."""
+    split = tl.program_id(1)
     row, feature = (first_row + tl.arange(0, ROWS))[:, None], tl.arange(0, HEAD_DIM)[None, :]
     token, own = first_token + row // GROUP, row < count * GROUP
     query = (token * KV_HEADS + head) * GROUP + row % GROUP
@@ -166,6 +254,7 @@ def _paged_attention(
     # A sliding window has no prefix, so the keys before it are skipped.
     skipped = tl.min(tl.where(own, tl.where(prefix_end > 0, 0, own_start), key_end)) // KEYS
     steps = tl.maximum(tl.cdiv(key_end, KEYS) - skipped, 0)
+    seen_by_all = tl.min(tl.where(own, prefix_end, key_end))
     peak = tl.full([ROWS], _HIDDEN, tl.float32)
     total = tl.zeros([ROWS], tl.float32)
     out = tl.zeros([ROWS, COLUMNS], tl.float32)
@@ -189,9 +278,10 @@ def _paged_attention(
             keys, values = keys.to(queries.dtype), values.to(queries.dtype)
 
         scores = tl.dot(queries, tl.trans(keys), input_precision="ieee") * SCALE
-        place = key[None, :]
-        visible = (place < prefix_end) | ((own_start <= place) & (place < own_end))
-        scores = tl.where(visible, scores, _HIDDEN)
+        if (step + 1) * KEYS > seen_by_all:
+            place = key[None, :]
+            visible = (place < prefix_end) | ((own_start <= place) & (place < own_end))
+            scores = tl.where(visible, scores, _HIDDEN)
         new_peak = tl.maximum(peak, tl.max(scores, axis=1))
         decay = tl.exp2(peak - new_peak)
         weights = tl.exp2(scores - new_peak[:, None])
@@ -204,9 +294,10 @@ def _paged_attention(
     if biases_ptr is not None:  # The weights add up to 1, so the values' bias is added only once.
         out += tl.load(biases_ptr + (head * 4 + 3) * HEAD_DIM + column) * (key_end > 0)
     query += split * (TOKENS * KV_HEADS * GROUP)
-    tl.store(out_ptr + query * HEAD_DIM + column, out.to(out_ptr.dtype.element_ty), mask=own)
     if SPLITS > 1:
         tl.store(log_sums_ptr + query, peak[:, None] + tl.log2(total), mask=own)
+        own = row < tl.where(key_end > 0, count * GROUP, 0)  # The merge reads no result of padding.
+    tl.store(out_ptr + query * HEAD_DIM + column, out.to(out_ptr.dtype.element_ty), mask=own)
 
 
 @triton.jit
@@ -220,3 +311,28 @@ def _key_biases(table_ptr: tl.tensor, positions: tl.tensor, HEAD_DIM: tl.constex
     for power in tl.static_range(_DEGREE + 1):
         cosine = cosine * (rest * rest) + _COSINE[power]
     return tl.load(table_ptr) * cosine
+
+
+@triton.jit
+def _merge_splits(
+    results_ptr: tl.tensor,
+    log_sums_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    AT_ONCE: tl.constexpr,
+    SPLITS: tl.constexpr,
+    ROWS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+) -> None:
+    """Averages the splits' results by the sums of their softmax weights, whose log2 is given."""
+    row = (tl.program_id(0) * AT_ONCE + tl.arange(0, AT_ONCE))[:, None]
+    element, inside = row * HEAD_DIM + tl.arange(0, HEAD_DIM)[None, :], row < ROWS
+    peak = tl.full([AT_ONCE, 1], _HIDDEN, tl.float32)
+    for split in tl.static_range(SPLITS):
+        peak = tl.maximum(peak, tl.load(log_sums_ptr + split * ROWS + row, mask=inside, other=0.0))
+    total, out = tl.zeros([AT_ONCE, 1], tl.float32), tl.zeros([AT_ONCE, HEAD_DIM], tl.float32)
+    for split in tl.static_range(SPLITS):
+        share = tl.exp2(tl.load(log_sums_ptr + split * ROWS + row, mask=inside, other=0.0) - peak)
+        result_ptr = results_ptr + split * ROWS * HEAD_DIM + element
+        out += share * tl.load(result_ptr, mask=inside & (peak > _HIDDEN), other=0.0)
+        total += share
+    tl.store(out_ptr + element, (out / total).to(out_ptr.dtype.element_ty), mask=inside)

@@ -15,7 +15,7 @@ from pallas_kernels import triton_launch
 from pallas_kernels.attention.pages import Float8Pages, Pages
 from pallas_kernels.triton_parts import as_bytes, as_float8, quantize, rms_factor
 
-_QUERY_VALUES = 1024  # In one program, unless a single KV head has more.
+_QUERY_VALUES = 4096  # In one program, unless a single KV head has more.
 _INFINITY, _NAN = tl.constexpr(float("inf")), tl.constexpr(0x7FC00000)
 
 
@@ -127,17 +127,27 @@ def _rotated(
     EPSILON: tl.constexpr,
 ) -> tl.tensor:
     """Loads the heads that a column of pointers names, norms them and applies RoPE."""
-    feature = tl.arange(0, HEAD_DIM)[None, :]
-    partner, rotates = (feature + PAIRS) % (2 * PAIRS), feature < 2 * PAIRS
+    feature = tl.arange(0, HEAD_DIM)
+    partner = _in_runs((feature + PAIRS) % (2 * PAIRS), PAIRS)[None, :]
+    pair, feature = _in_runs(feature % PAIRS, PAIRS)[None, :], feature[None, :]
     own = tl.load(head_ptr + feature).to(tl.float32)
     other = tl.load(head_ptr + partner).to(tl.float32)
-    cos = tl.load(cos_ptr + feature % PAIRS)
-    sin = tl.load(cos_ptr + TOKENS * PAIRS + feature % PAIRS)
+    cos = tl.load(cos_ptr + pair)
+    sin = tl.load(cos_ptr + TOKENS * PAIRS + pair)
     if norm_ptr is not None:
         factor = rms_factor(own, HEAD_DIM, EPSILON)
+        # A load for each row arrives in the rows' layout, and so needs no shared memory.
+        norm_ptr += tl.zeros(head_ptr.shape, tl.int32)
         own *= factor * tl.load(norm_ptr + feature).to(tl.float32)
         other *= factor * tl.load(norm_ptr + partner).to(tl.float32)
-    return tl.where(rotates, own * cos + tl.where(feature < PAIRS, -other, other) * sin, own)
+    rotated = own * cos + tl.where(feature < PAIRS, -other, other) * sin
+    return tl.where(feature < 2 * PAIRS, rotated, own)
+
+
+@triton.jit
+def _in_runs(offsets: tl.tensor, PAIRS: tl.constexpr) -> tl.tensor:
+    """Tells the compiler how long the aligned runs of `offsets` are, so that its loads are wide."""
+    return tl.max_contiguous(tl.multiple_of(offsets, PAIRS & -PAIRS), PAIRS & -PAIRS)
 
 
 @triton.jit

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 PIECE = 8  # Mosaic copies rows in runs of this many.
 _SHARED_BYTES = 226 * 1024
+_REDUCTION_BYTES = 2048  # Mosaic's scratch for the sum that spreads the scales of a few rows.
 _SPAN_BYTES = 128  # Of a row, in one fetch: what the swizzle covers.
 _MOST_STAGES = 8
 _WIDEST_LONG_FETCH = 192  # Columns. Three stages of two spans each then fit in shared memory.
@@ -98,7 +99,8 @@ def _fit(
     if width > (192 if rows == 256 else 304) or splits > features // depth:
         return None
     stage_bytes, column_bytes = (height + width) * depth * itemsize, height * out_itemsize
-    stages = min((_SHARED_BYTES - 32 * column_bytes) // stage_bytes, _MOST_STAGES)
-    widest = (_SHARED_BYTES - stages * stage_bytes) // column_bytes // 16 * 16
+    room = _SHARED_BYTES - _REDUCTION_BYTES * (itemsize == 1 and rows < 64)
+    stages = min((room - 32 * column_bytes) // stage_bytes, _MOST_STAGES)
+    widest = (room - stages * stage_bytes) // column_bytes // 16 * 16
     pieces = -(-columns // widest)
     return Tiling(rows, columns, splits, depth, stages, -(-columns // (8 * pieces)) * 8)

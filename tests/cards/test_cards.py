@@ -48,8 +48,8 @@ MOST_SPILLED_BYTES = 128  # A few registers.
 def check(monkeypatch, tmp_path):
     kernels = record_triton_kernels(monkeypatch, tmp_path)
 
-    def check(card, family, **options):
-        model = MODELS[family] | {"num_hidden_layers": 2}
+    def check(card, family, layers=2, **options):
+        model = MODELS[family] | {"num_hidden_layers": layers}
         runner, params = runner_on(monkeypatch, card, model, **options)
         config = runner.config
         for call in (runner._forward_call(32, None), *runner._draw_calls(128)):
@@ -112,6 +112,7 @@ def test_a_mesh(check, card, family, mesh, experts):
     assert "all-reduce" in program
 
 
-@pytest.mark.parametrize("family", ["sdar", "llada2", "gemma"])
-def test_the_xla_backend(check, family):
-    assert set(check("A100", family, backend="xla")[0]) == {"xla"}
+@pytest.mark.parametrize(("family", "layers"), [("sdar", 12), ("llada2", 6), ("gemma", 2)])
+@pytest.mark.parametrize("backend", ["xla", "triton"])
+def test_scratch_memory_does_not_grow_with_depth(check, backend, family, layers):
+    assert check("RTX 4090", family, layers, backend=backend)[0].attention == backend

@@ -210,6 +210,7 @@ def test_tritons_programs_share_a_tiles_keys_or_take_them_all(backend, monkeypat
     if backend != "triton":
         pytest.skip("Mosaic's splits have tests of their own")
     monkeypatch.setattr("pallas_kernels.attention.triton.count_splits", lambda *_: splits)
+    monkeypatch.setattr("pallas_kernels.attention.triton.count_cores", lambda: 4)
     spans = [*MIXED, branches(70, 2, 2), [], sliding(300, 304, 70)]
     check(backend, spans, cache=cache, kv_heads=2, padding=5)
 
@@ -218,9 +219,9 @@ def test_tritons_programs_share_a_tiles_keys_or_take_them_all(backend, monkeypat
 def test_xla_with_the_long_steps_of_an_accelerator(monkeypatch, cache):
     with monkeypatch.context() as patch:
         patch.setattr(jax, "default_backend", lambda: "tpu")
-        steps = reference.choose_steps((1024, 8, 4, 128), 4096)
-    assert steps[1] > 64
-    monkeypatch.setattr(reference, "choose_steps", lambda *_: (4, steps[1]))
+        steps = reference.choose_steps((1024, 8, 4, 128))
+    assert steps.keys > 64
+    monkeypatch.setattr(reference, "choose_steps", lambda *_: steps._replace(tiles=4))
     check("xla", [*MIXED, branches(70, 2, 2), [], sliding(600, 604, 70)], cache=cache, page_size=24)
 
 

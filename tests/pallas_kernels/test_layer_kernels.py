@@ -34,6 +34,11 @@ def normal(shape, dtype="bfloat16", scale=1.0):
     return jnp.asarray((scale * values).astype(jnp.dtype(dtype)))
 
 
+def half_precision(backend):
+    """Triton's interpreter truncates to bfloat16, and multiplies such matrices wrongly."""
+    return "float16" if backend == "triton" and not ON_GPU else "bfloat16"
+
+
 def wide(array):
     return np.asarray(array).astype(np.float32)
 
@@ -136,8 +141,9 @@ def test_every_tiling_fits_a_multiprocessor():
 
 @pytest.mark.parametrize(("splits", "float8"), [(0, False), (3, False), (2, True)])
 def test_add_and_norm(backend, splits, float8):
-    rows, scale = normal((3, 768)).at[1].multiply(100), normal((768,))
-    updates = normal((splits, 3, 768)) if splits else None
+    dtype = half_precision(backend)
+    rows, scale = normal((3, 768), dtype).at[1].multiply(100), normal((768,))
+    updates = normal((splits, 3, 768), dtype) if splits else None
     run = functools.partial(add_and_norm, epsilon=0.5, float8=float8, backend=backend)
     total, normed = jax.jit(run)(rows, updates, scale)
     expected = wide(rows) + (wide(updates).sum(axis=0) if splits else 0)
@@ -167,10 +173,14 @@ def test_rounding_scales_each_row_and_keeps_zeros_and_faults(backend, features):
 def test_preparing_heads_equals_norm_rotation_and_write(
     backend, kv_heads, group, head_dim, normed, turning
 ):
-    heads = normal((3, kv_heads, group + 2, head_dim)).at[2, 1, -1, 5].set(jnp.inf)
+    dtype = half_precision(backend)
+    heads = normal((3, kv_heads, group + 2, head_dim), dtype).at[2, 1, -1, 5].set(jnp.inf)
     norms = tuple(normal((normed, head_dim)))
     rotation = Rope(partial_rotary_factor=turning).rotation(jnp.array([0, 900, 7]), head_dim)
-    pages, slots = normal((3, kv_heads, 2, 8, head_dim)), jnp.array([9, 24, 23])  # 24 is padding.
+    pages, slots = (
+        normal((3, kv_heads, 2, 8, head_dim), dtype),
+        jnp.array([9, 24, 23]),
+    )  # 24 is padding.
 
     parts = jnp.split(heads.astype("float32"), [group, group + 1], axis=2)
     *pair, values = [*map(functools.partial(rms_norm, epsilon=0.1), parts, norms), *parts[normed:]]
@@ -259,8 +269,7 @@ def test_layers_on_kernels_give_what_they_give_on_xla(backend, monkeypatch, quan
     sizes = {"vocab_size": 64, "hidden_size": 256, "intermediate_size": 256, "head_dim": 64}
     heads = {"num_attention_heads": 4, "num_key_value_heads": 4, "num_hidden_layers": 2}
     model = {"model_type": "sdar", "initializer_range": 0.05} | sizes | heads
-    # Triton's interpreter multiplies bfloat16 matrices wrongly.
-    dtype = "float16" if backend == "triton" and not ON_GPU else "bfloat16"
+    dtype = half_precision(backend)
     params = jetjax.init(model, dtype=dtype, quantize=quantize)
     weights = jax.tree.map_with_path(
         lambda path, w: w + normal(w.shape, dtype, 0.3) if "norm" in path[-1].key else w,

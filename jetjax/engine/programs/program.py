@@ -17,12 +17,19 @@ from pallas_kernels.backends import Backends
 MOST_SAMPLER_PROGRAMS = 128  # That are kept. A notebook makes new samplers without end.
 
 # Compiler options for a GPU.
-# XLA's own matmul kernels beat cuBLAS on a few tokens only, and are slow to tune.
-CUBLAS = {"xla_gpu_enable_triton_gemm": False}
+# XLA's own matmul kernels beat cuBLAS on a few tokens only, and are slow to tune. Tuning cuBLAS
+# gains nothing, and takes a scratch copy of each weight, for which a small card has no room.
+CUBLAS = {"xla_gpu_enable_triton_gemm": False, "xla_gpu_autotune_level": 0}
+# Puts loops into the CUDA graph. Otherwise the GPU waits for the host in each of their turns.
+LOOPS_IN_GRAPH = {"xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUSTOM_CALL,WHILE"}
 # A short program's buffers move between calls, so its CUDA graph would be updated each time.
 NO_GRAPH = {"xla_gpu_enable_command_buffer": ""}
-# For every program. Else XLA first compiles each fusion alone in two ways, and picks by the clock.
-_UNTUNED_FUSIONS = {"xla_gpu_experimental_enable_fusion_autotuner": False}
+_FOR_EVERY_PROGRAM = {
+    # Otherwise XLA first compiles each fusion alone in two ways, and picks by the clock.
+    "xla_gpu_experimental_enable_fusion_autotuner": False,
+    # Otherwise hosts share the tuning, and wait for ever for one that found the program on its disk.
+    "xla_gpu_shard_autotuning": False,
+}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -88,7 +95,7 @@ def _jit(program: Program, placement: Placement, *_key: Any) -> Any:
         # Left to XLA, results come back under equal shardings of another name, and compile again.
         out_shardings=placement.mesh and jax.tree.map(placement.sharding, program.gives),
         donate_argnums=program.donate,
-        compiler_options={**_UNTUNED_FUSIONS, **program.options} if on_gpu else None,
+        compiler_options={**_FOR_EVERY_PROGRAM, **program.options} if on_gpu else None,
     )
     return releasable(jitted)
 

@@ -14,6 +14,9 @@ from jetjax.engine.programs.buckets import Buckets
 from jetjax.engine.resolved_config import ResolvedConfig
 
 _SMALLEST_COARSE = 128
+# A batch of a power of two of sequences decodes a little over a power of two of tokens a pass.
+_BETWEEN_DOUBLINGS = (768, 1536)
+_COARSE_DRAWS = (_SMALLEST_COARSE, 384)
 _EFFICIENT_PASS = 16  # Times its overhead. A pass of that many tokens gains little from more.
 
 
@@ -59,7 +62,10 @@ class PassSizes(Sizes):
     def __init__(self, config: ResolvedConfig) -> None:
         self._most, self._overhead = config.max_step_tokens, config.pass_overhead
         doubling = (4 * _SMALLEST_COARSE << n for n in range(config.step_capacity.bit_length()))
-        coarse = [size for size in (_SMALLEST_COARSE, *doubling) if size <= config.step_capacity]
+        ladder = [_SMALLEST_COARSE, *_BETWEEN_DOUBLINGS, *doubling]
+        if config.backends.matmul != "mosaic":  # cuBLAS pays far more for one sequence's padding.
+            ladder.append(config.buckets.size(1))
+        coarse = [size for size in ladder if size <= config.step_capacity]
         super().__init__(
             config.buckets, [*coarse, config.buckets.size(self._most)], config.pass_price
         )
@@ -90,6 +96,7 @@ class EngineSizes(NamedTuple):
 
     @classmethod
     def of(cls, config: ResolvedConfig) -> Self:
-        draws = Sizes(config.buckets, (_SMALLEST_COARSE, config.draw_rows), config.draw_price)
+        coarse = [rows for rows in _COARSE_DRAWS if rows < config.draw_rows] + [config.draw_rows]
+        draws = Sizes(config.buckets, coarse, config.draw_price)
         filtered_draws = Sizes(config.buckets, [config.draw_rows], config.draw_price)
         return cls(PassSizes(config), draws, filtered_draws)

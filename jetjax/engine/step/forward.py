@@ -1,6 +1,7 @@
 """The model's pass over whatever the slots want to run."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import jax
@@ -8,7 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Int32, Shaped
 
 from jetjax.decoding.outcome import MASKED
-from jetjax.engine.programs.program import CUBLAS, program
+from jetjax.engine.programs.program import CUBLAS, LOOPS_IN_GRAPH, Program, program
 from jetjax.engine.scheduling.spans import Spans, spans_of
 from jetjax.engine.state.fields import Fields
 from jetjax.engine.state.slots import Hidden, RowTable, SlotRows, Slots
@@ -17,6 +18,7 @@ from jetjax.engine.step.canvas import canvas_inputs
 from jetjax.model import transformer
 from jetjax.model.config import ModelConfig
 from jetjax.model.gemma import Gemma
+from jetjax.model.layer import SMALL_PASS
 from jetjax.model.shards import Shards
 from jetjax.model.vectors import part_vectors
 from jetjax.model.weights import Weights
@@ -99,4 +101,13 @@ def _overwrite(buffer: Shaped[Array, "rows n"], new: Shaped[Array, "some n"]) ->
     return jax.lax.dynamic_update_slice(buffer, new.astype(buffer.dtype), (0, 0))
 
 
-large_forward = dataclasses.replace(forward, options=CUBLAS)
+def program_for(size: int, backends: Backends) -> Program:
+    """`forward`, with the compiler options that suit such a pass."""
+    tunes_matmuls = size <= SMALL_PASS and backends.matmul == "mosaic"
+    return _with_options(tunes_matmuls, "xla" in (backends.attention, backends.experts))
+
+
+@functools.cache
+def _with_options(tunes_matmuls: bool, has_loops: bool) -> Program:
+    options = ({} if tunes_matmuls else CUBLAS) | (LOOPS_IN_GRAPH if has_loops else {})
+    return dataclasses.replace(forward, options=options)
