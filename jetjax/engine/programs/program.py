@@ -45,7 +45,7 @@ class Program:
     gives: Any
     donate: tuple[int, ...]
     options: Mapping[str, Any]
-    runs_sampler: bool  # It holds the user's code, which is its first static argument.
+    runs_sampler: bool  # Requests choose its static arguments, so only the recent ones are kept.
 
     def run(self, placement: Placement, *arguments: Any) -> Any:
         with notice.waiting():
@@ -54,7 +54,7 @@ class Program:
     def jitted(self, placement: Placement, arguments: Sequence[Any]) -> Any:
         """The jitted function for these arguments, shared by all engines that are placed alike."""
         if self.runs_sampler:
-            return _jit_for_sampler(self, placement, arguments[len(self.takes)])
+            return _jit_for_sampler(self, placement, *arguments[len(self.takes) :])
         return _shared_jit(self, placement)
 
 
