@@ -60,7 +60,7 @@ class Choice(NamedTuple):
 def choose_backend(requested: Backend | Literal["auto"], device: Any, problem: Problem) -> Choice:
     """The requested backend, or for `"auto"` the fastest one that can run each operation."""
     chosen: dict[str, Backend] = {}
-    passed_over = {}  # An ordered set.
+    passed_over: dict[str, None] = {}  # An ordered set.
     for operation in Backends._fields:
         for backend in BACKENDS if requested == "auto" else (requested, "xla"):
             if obstacle := _obstacle(backend, operation, device, problem):

@@ -79,7 +79,7 @@ def installation_fault() -> str | None:
     try:
         bridge = importlib.import_module("jax_triton.triton_lib")
     except (ImportError, AttributeError) as error:  # The latter when it does not match jax.
-        return f"needs jax-triton, which the cuda12 and cuda13 extras install ({error})"
+        return f"needs jax-triton, which the triton, cuda12 and cuda13 extras install ({error})"
     # With a triton that is too old, as torch may install, it loads a stub and fails much later.
     if isinstance(getattr(bridge, "cb", None), SimpleNamespace):
         return "needs triton 3.7 or later, as jax-triton does"

@@ -16,6 +16,7 @@ import jetjax
 from jetjax.model.attention import PagedAttention
 from jetjax.model.transformer import Transformer, head, head_weight
 from pallas_kernels.attention import Layout, cut_tiles, page_shapes
+from pallas_kernels.backends import Backends
 from pallas_kernels.norm import FLOAT8
 
 _WINDOW = 512
@@ -75,7 +76,7 @@ def _score(
     cache = [jax.tree.map(jnp.zeros_like, pages)] * config.num_hidden_layers
     tiles = cut_tiles(jnp.array([len(ids)]), place + 1, config.group_size)
     layout = Layout(jnp.zeros((1, 1), int), tiles, place + 1, 0 * place, 0 * place)
-    attention = PagedAttention(layout, place, "xla", positions=place)
+    attention = PagedAttention(layout, place, Backends.all("xla"), positions=place)
     result: Any = Transformer(config).apply(
         {"params": params.weights}, ids, place, attention, cache
     )

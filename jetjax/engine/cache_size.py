@@ -2,6 +2,7 @@
 
 import bisect
 import dataclasses
+import logging
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -21,6 +22,9 @@ _CPU_CACHE_BYTES = 2 << 30  # The default, since a CPU's memory is shared with e
 _DEFAULT_MEMORY_FRACTION = 0.9
 _LEAST_SHARE_OF_THE_CACHE = 2 / 3  # Of the free memory. A step shrinks to leave the cache this.
 _BYTES_PER_LOGIT = 12  # In float32: the head's result, an adjusted copy, and a filter's scratch.
+_SMALL_CACHE = 4096  # Tokens.
+
+logger = logging.getLogger("jetjax")
 
 
 def cache_shapes(params: Params, config: ResolvedConfig, layer: int, pages: int) -> Any:
@@ -40,7 +44,7 @@ def fit_to_memory(
     """Shares the free memory between a step and the cache.
 
     `steps` differ in the size of a step, from the largest down. This takes the first that leaves
-    room for the cache, and gives it the pages that `config` asks for, or all that are useful and fit.
+    room for the cache. That gets the pages that `config` asks for, or all that are useful and fit.
     """
     device, fraction = steps[0].placement.device, config.memory_fraction or _DEFAULT_MEMORY_FRACTION
     free = memory.free_bytes(device)
@@ -50,7 +54,7 @@ def fit_to_memory(
         cache_bytes, working = _cache_bytes_for(params, resolved), working_bytes(params, resolved)
         longest = -(-(resolved.max_length + MAX_BLOCK_LENGTH) // config.page_size)
         useful = config.num_pages or wanted_pages or resolved.max_sequences * longest
-        wanted = cache_bytes(useful)
+        wanted: float = cache_bytes(useful)
         if not config.num_pages:
             wanted = min(wanted / _DEFAULT_MEMORY_FRACTION, free * _LEAST_SHARE_OF_THE_CACHE)
         if working + wanted <= free:
@@ -60,9 +64,9 @@ def fit_to_memory(
         what, advice = f"a cache of {useful:,} pages", "Lower num_pages or max_step_tokens"
         memory.require_room(what, working + cache_bytes(useful), device, advice)
         return resolved
-    advice = "Lower max_step_tokens or max_length, free memory with jetjax.release()"
+    advice = "Lower max_step_tokens or max_length, or free memory with jetjax.release()"
     if not params.quantize:
-        advice += ', load the model with quantize="fp8"'
+        advice = f'The weights would take less with quantize="fp8" (--quantize fp8). {advice}'
     memory.require_room("a step and a page of cache", working + cache_bytes(1), device, advice)
     room = free - working
     if config.memory_fraction is not None or device.platform != "cpu":
@@ -70,7 +74,15 @@ def fit_to_memory(
     else:
         room = room // 2 if wanted_pages else min(room // 2, _CPU_CACHE_BYTES)
     num_pages = max(bisect.bisect_right(range(1, useful + 1), room, key=cache_bytes), 1)
-    return dataclasses.replace(resolved, num_pages=num_pages)
+    resolved = dataclasses.replace(resolved, num_pages=num_pages)
+    if (
+        num_pages < useful
+        and resolved.cache_positions < _SMALL_CACHE
+        and not config.memory_fraction
+    ):
+        tokens = f"{resolved.cache_positions:,}"
+        logger.warning("the free memory holds a cache of only %s tokens. %s", tokens, advice)
+    return resolved
 
 
 def working_bytes(params: Params, resolved: ResolvedConfig) -> int:

@@ -70,7 +70,7 @@ class LogitsProcessor:
             logits = runner.run(process.drop_below, logits, floor)
         if top_k.any() or (top_p < 1).any():
             inputs = (logits, state.allowed, rows)
-            backend, top_p_first = runner.config.backend, runner.model.family.top_p_first
+            backend, top_p_first = runner.config.backends.sampling, runner.model.family.top_p_first
             if suits_shortlist(top_k, top_p):
                 threshold = runner.run(draw.shortlist_threshold, *inputs, top_p_first)
             else:

@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array, Int32, UInt32
 
 from jetjax import memory
-from jetjax.engine.programs.background import Call, Job, compiler_for
+from jetjax.engine.programs.background import Call, Job, compiler_for, wait_until_quiet
 from jetjax.engine.programs.program import Program
 from jetjax.engine.resolved_config import ResolvedConfig
 from jetjax.engine.state.cache import KVCache
@@ -94,7 +94,10 @@ class ModelRunner:
         return experts_hit
 
     def compile_ahead(self, passes: Sequence[tuple[int, int | None]], draws: Sequence[int]) -> None:
-        """Starts on these buckets in the background. A pass is a size and its `last_rows`."""
+        """Compiles these buckets side by side. A pass is a size and its `last_rows`.
+
+        On one device this returns at once. On several it waits, so nothing runs meanwhile.
+        """
         if not self.config.compiles_ahead:
             return
         for shape, rows in itertools.zip_longest(passes, draws):
@@ -102,6 +105,9 @@ class ModelRunner:
                 self.compiler.compile(job, self._jitted(self._forward_call(*shape)))
             if rows and self.compiler.is_new(job := Job("draw", rows)):
                 self.compiler.compile(job, *map(self._jitted, self._draw_calls(rows)))
+        # Loading a program while another thread launches collectives can deadlock CUDA's driver.
+        if (mesh := self.config.placement.mesh) is not None and mesh.size > 1:
+            wait_until_quiet()
 
     def _jitted(self, call: Call) -> Call:
         return (call[0].jitted(self.config.placement, call[1:]), *call[1:])

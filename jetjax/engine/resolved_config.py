@@ -6,7 +6,7 @@ from typing import Any
 from jetjax.engine.programs.buckets import DRAW_ROWS, Buckets
 from jetjax.model.gemma_config import longest_canvas
 from jetjax.model.sharding import Placement
-from pallas_kernels.backends import Backend, Backends
+from pallas_kernels.backends import Backends
 
 _LONG_PASS = 4096  # Tokens. In a shorter one, a smaller last layer is not worth compiling.
 DEFAULT_CANVAS = 8192  # Under full attention a step needs room for the longest sequence, whole.
@@ -39,10 +39,7 @@ class ResolvedConfig:
     pass_price: int = 0
     draw_price: int = 0
     pass_overhead: int = 0  # What reading the weights costs a pass, as tokens.
-
-    @property
-    def backend(self) -> Backend:
-        return self.backends.sampling
+    starts_with_smallest_bucket: bool = False  # Beside the coarse ones, for a single sequence.
 
     @property
     def replicas(self) -> int:

@@ -105,7 +105,7 @@ class SamplingRunner:
         It yields those rows, while `step.scored` holds their logits.
         """
         runner, state, config = self._runner, self._runner.state, self._config
-        most, backend = int(step.batch.spans.rows.sum(axis=1).max()), config.backend
+        most, backend = int(step.batch.spans.rows.sum(axis=1).max()), config.backends.sampling
         # Backwards, so that the logits which are left in the end are the first.
         for first in reversed(range(0, most, self.most_rows)):
             size = self.sizes_for(step).choose(min(most - first, self.most_rows))
@@ -266,7 +266,7 @@ class SamplingRunner:
         runner.compiler.wait_for(Job("draw", len(index) // self._config.replicas))
         weight = head_weight(runner.weights.on_device())
         sent = runner.upload(index.astype(np.int32), "rows")
-        static = (runner.model.logit_cap, self._config.backend)
+        static = (runner.model.logit_cap, self._config.backends.matmul)
         logits, rows = runner.run(draw.head, weight, state.hidden, state.rows, sent, *static)
         return self._processor.adjust(step.mirror, step.drawing, logits, rows), rows
 

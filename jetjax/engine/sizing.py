@@ -149,6 +149,8 @@ def resolve(params: Params, config: EngineConfig, demand: Demand | None) -> Reso
             pass_price=int(flops / (2 * active)),
             draw_price=int(flops / (2 * model.vocab_size * model.hidden_size)),
             pass_overhead=_FREE_TOKENS * count_weights(model) // active,
+            # Padding a single sequence to a coarse bucket costs cuBLAS a tenth of its speed.
+            starts_with_smallest_bucket=not on_cpu and backends.matmul != "mosaic",
         )
 
     steps = [with_step(*step) for step in _step_sizes(config, on_cpu=on_cpu)]

@@ -67,7 +67,7 @@ def paged_attention(
     tiling = choose_tiling(head_dim, queries.dtype.itemsize, float8=float8, biased=biased)
     sharing = (TILE_ROWS // tiling.rows) * (head_dim // tiling.columns)
     splits = count_splits(tokens, kv_heads * max(head_dim // 128, 1))
-    # Most of a small pass's tiles are empty, and starting programs for them would take the most time.
+    # Most of a small pass's tiles are empty, and a program for each would take most of the time.
     stride = len(layout.tiles)
     if splits > 1:
         stride = min(stride, triton.cdiv(4 * count_cores(), kv_heads * sharing * splits))

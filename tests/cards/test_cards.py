@@ -3,20 +3,12 @@
 Each kind of layer appears once or twice. More layers would add no kernel and no scratch memory.
 """
 
-import importlib.util
-
 import jax
 import pytest
 
 from jetjax.bench import workloads
 from jetjax.engine.cache_size import pass_bytes
 from tests.cards.cards import CARDS, compile_call, record_triton_kernels, runner_on
-
-pytestmark = [
-    pytest.mark.cards,
-    pytest.mark.slow,
-    pytest.mark.skipif(not importlib.util.find_spec("jax_triton"), reason="needs a CUDA extra"),
-]
 
 LLADA_MOE = {
     "model_type": "llada_moe",

@@ -2,8 +2,6 @@
 
 import copy
 import dataclasses
-import sys
-from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -12,8 +10,6 @@ import pytest
 
 import jetjax
 from jetjax import EngineConfig, GenerationConfig, samplers
-from jetjax.engine.sizing import announce_backend
-from pallas_kernels import backends
 from tests.helpers import assert_idle, assert_same, config, ids, small_engine
 
 CHAT = [{"role": "user", "content": "Hi"}]
@@ -130,52 +126,6 @@ def test_damaged_params_are_named(sdar):
     mixed = {**sdar.weights, "head": sdar.weights["head"].astype(jnp.int8)}
     with pytest.raises(ValueError, match=r"weight \['head'\] has dtype int8"):
         jetjax.generate(dataclasses.replace(sdar, weights=mixed), "hi")
-
-
-@pytest.mark.parametrize(
-    ("capability", "change", "triton", "backend", "reason"),
-    [
-        ("9.0", {}, "new", "mosaic", "Hopper"),
-        ("9.0", {"dtype": "float32"}, "new", "triton", "not float32"),
-        ("9.0", {"head_dims": (32,)}, "new", "triton", "not 32"),
-        ("9.0", {"page_size": 4}, "new", "triton", "page_size"),
-        ("9.0", {"head_dims": (256, 512), "float8_cache": True}, "new", "mosaic", "Hopper"),
-        ("9.0", {"page_size": 16, "float8_cache": True}, "new", "triton", "multiple of 64"),
-        ("9.0", {"head_dims": (256,), "float8_cache": True, "biased": True}, "new", "xla", "bias"),
-        ("8.0", {"head_dims": (256, 512)}, "new", "xla", "not 256"),
-        ("8.0", {}, "new", "triton", "mosaic needs a Hopper GPU"),
-        ("12.0", {}, "new", "triton", "mosaic needs a Hopper GPU"),
-        ("8.0", {}, None, "xla", "needs jax-triton"),
-        ("8.0", {}, "old", "xla", "triton 3.7"),
-        ("8.0", {"head_dims": (80,)}, "new", "xla", "not 80"),
-        ("7.5", {}, "new", "xla", "Ampere"),
-        ("gfx90a", {}, "new", "xla", "NVIDIA"),
-    ],
-)
-def test_the_choice_of_backend(monkeypatch, capability, change, triton, backend, reason):
-    bridge = {"new": SimpleNamespace(cb=sys), "old": SimpleNamespace(cb=SimpleNamespace())}.get(
-        triton
-    )
-    monkeypatch.setitem(sys.modules, "jax_triton.triton_lib", bridge)
-    monkeypatch.setattr(jax, "__version_info__", (0, 11, 2))
-    card = SimpleNamespace(platform="gpu", compute_capability=capability, device_kind="card")
-    problem = backends.Problem("bfloat16", (128,), 4, 64)._replace(**change)
-    choice = backends.choose_backend("auto", card, problem)
-    assert choice.backend == backend
-    assert reason in choice.reason
-
-
-def test_a_hopper_gpu_under_a_newer_jax_runs_on_xla_and_is_told_why(monkeypatch, caplog):
-    monkeypatch.setitem(sys.modules, "jax_triton.triton_lib", None)
-    monkeypatch.setattr(jax, "__version_info__", (0, 12, 0))
-    card = SimpleNamespace(platform="gpu", compute_capability="9.0", device_kind="card")
-    problem = backends.Problem("bfloat16", (128,), 4, 64)
-    assert announce_backend("auto", card, problem).backend == "xla"
-    (warning,) = caplog.records
-    assert warning.levelname == "WARNING"
-    assert "mosaic needs jax 0.11, which the cuda12 and cuda13 extras install" in warning.message
-    with pytest.raises(ValueError, match=r"needs jax 0\.11"):
-        announce_backend("mosaic", card, problem)
 
 
 def test_a_chat_template_set_on_the_tokenizer_is_used(sdar):

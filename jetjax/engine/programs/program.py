@@ -27,7 +27,7 @@ NO_GRAPH = {"xla_gpu_enable_command_buffer": ""}
 _FOR_EVERY_PROGRAM = {
     # Otherwise XLA first compiles each fusion alone in two ways, and picks by the clock.
     "xla_gpu_experimental_enable_fusion_autotuner": False,
-    # Otherwise hosts share the tuning, and wait for ever for one that found the program on its disk.
+    # Otherwise hosts share the tuning, and wait forever for one that found the program on disk.
     "xla_gpu_shard_autotuning": False,
 }
 

@@ -63,7 +63,7 @@ class PassSizes(Sizes):
         self._most, self._overhead = config.max_step_tokens, config.pass_overhead
         doubling = (4 * _SMALLEST_COARSE << n for n in range(config.step_capacity.bit_length()))
         ladder = [_SMALLEST_COARSE, *_BETWEEN_DOUBLINGS, *doubling]
-        if config.backends.matmul != "mosaic":  # cuBLAS pays far more for one sequence's padding.
+        if config.starts_with_smallest_bucket:
             ladder.append(config.buckets.size(1))
         coarse = [size for size in ladder if size <= config.step_capacity]
         super().__init__(

@@ -65,7 +65,10 @@ class EngineWeights:
         """The weights as the programs take them. Those already in place are not copied."""
         if self._placed is None:
             for index, target in enumerate(self._targets):
-                self._leaves[index] = place(self._leaves[index], *target)
+                if not is_placed(leaf := self._leaves[index], *target) or leaf.weak_type:
+                    self._leaves[index] = place(leaf, *target)
+            # This copies nothing. It commits all to their devices, which one call does quickly.
+            self._leaves = jax.device_put(self._leaves, [sharding for _, sharding in self._targets])
             weights = jax.tree.unflatten(self._structure, self._leaves)
             if self._backend == "mosaic":
                 weights = join_vectors(weights, self._config, self._placement.shards)

@@ -68,16 +68,28 @@ def test_a_bucket_is_compiled_at_half_its_price_and_used_at_the_whole():
     ("shape", "step_tokens", "prompt_tokens", "coming"),
     [
         (SDAR_4B, 8, 16_000, [128]),
-        (SDAR_4B, 256 * 8, 40_000, [2048, 1024, 512, 128]),
-        (SDAR_4B, 128 * 64, 13_000, [2048, 1024, 512, 128]),
-        (SDAR_4B, 8, 10**8, [8192, 4096, 2048, 1024, 512, 128]),
-        (SDAR_30B, 64 * 64, 0, [8192, 4096, 2048, 1024, 512, 128]),
+        (SDAR_4B, 256 * 8, 40_000, [2048, 1536, 1024, 768, 512, 128]),
+        (SDAR_4B, 128 * 64, 13_000, [2048, 1536, 1024, 768, 512, 128]),
+        (SDAR_4B, 8, 10**8, [8192, 4096, 2048, 1536, 1024, 768, 512, 128]),
+        (SDAR_30B, 64 * 64, 0, [8192, 4096, 2048, 1536, 1024, 768, 512, 128]),
     ],
 )
 def test_passes_grow_only_with_the_work(sdar, shape, step_tokens, prompt_tokens, coming):
     sizes = sizes_for(sdar, shape)
     sizes.make_room(step_tokens, prompt_tokens)
     assert (sizes.limit, sizes.coming) == (coming[0], coming)
+
+
+@slow
+def test_nothing_compiles_in_the_background_while_a_mesh_runs(as_on_a_gpu):
+    params = jetjax.load(GOLDEN / "sdar", mesh=cpu_mesh(tensor=2), rms_norm_eps=1.2e-6)
+    with small_engine(params, max_step_tokens=600) as engine:
+        with watch_compilations() as ahead:
+            engine.submit(ids(9), config(max_tokens=8))
+        with watch_compilations() as later:
+            wait_until_quiet()
+    assert ahead.count >= 3
+    assert later.count == 0
 
 
 def test_generates_engine_has_few_shapes_where_compiling_is_slow(sdar, monkeypatch):
@@ -118,7 +130,7 @@ def test_programs_that_were_compiled_ahead_are_not_compiled_again(as_on_a_gpu, w
             compiled.append(fun_name)
 
     with small_engine(params, max_step_tokens=600) as engine:
-        engine.submit(ids(9), config(max_tokens=8))
+        engine.submit(ids(9), config(max_tokens=3))  # Too few steps to earn a finer bucket.
         wait_until_quiet()
         jax.monitoring.register_event_duration_secs_listener(record)
         while engine.has_work:

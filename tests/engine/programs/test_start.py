@@ -110,6 +110,17 @@ def test_the_cache_respects_the_user(home, case):
     assert not (home / "jetjax").is_dir()
 
 
+@pytest.mark.parametrize("fault", ["anyone may write", "a group may write", "another owner"])
+def test_programs_never_come_from_a_folder_that_others_can_fill(home, monkeypatch, caplog, fault):
+    (folder := home / "jetjax").mkdir()
+    folder.chmod({"anyone may write": 0o707, "a group may write": 0o770}.get(fault, 0o700))
+    if fault == "another owner":
+        monkeypatch.setattr(os, "getuid", lambda: folder.stat().st_uid + 1)
+    disk_cache.turn_on()
+    assert jax.config.jax_compilation_cache_dir is None
+    assert "other users can write to it" in caplog.text
+
+
 def test_a_lowered_program_is_reused_only_while_it_is_the_same_and_sound(home, monkeypatch):
     disk_cache.turn_on()
     export, exports = jax.export.export, []

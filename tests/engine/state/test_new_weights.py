@@ -45,7 +45,7 @@ def sharded(params):
 
 
 def pinned(params):
-    place = jax.sharding.SingleDeviceSharding(jax.devices()[0], memory_kind="pinned_host")
+    place = jax.sharding.make_single_device_sharding(jax.devices()[0], memory_kind="pinned_host")
     return jax.device_put(params, place)
 
 

@@ -92,7 +92,7 @@ class LookingAhead(Speculation):
         # So that a number of requests has one shape, whatever else is in the batch.
         guessed = order[: max(config.speculation_tokens // (sharing * group.block_length), 1)]
         arrays = (group.leaves, step.scored, self.parts.runner.state.allowed)
-        static = (sampler.sampling(group), len(order), guessed, config.backend)
+        static = (sampler.sampling(group), len(order), guessed, config.backends.sampling)
         sampler.report(step, look_ahead, group, slots, *arrays, *static, places=places)
 
 

@@ -70,7 +70,9 @@ class SelfVerifying(Speculation):
         )
         state = runner.state
         arguments = (state.draws, state.slots, target, draft, state.allowed)
-        state.draws = runner.run(verify, *arguments, config.slots_per_replica, config.backend)
+        state.draws = runner.run(
+            verify, *arguments, config.slots_per_replica, config.backends.sampling
+        )
 
 
 def _first_run(request: Request) -> range:
