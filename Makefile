@@ -6,6 +6,8 @@ INSTALLED := .venv/installed-$(subst $(comma),-,$(EXTRAS))
 # Python compiles the few modules that it imports. Compiling them all is much of pip's time.
 INSTALL := pip install --quiet --no-compile
 OLD_VENV := .venv/transformers-4
+# The oldest and the newest jax that pyproject.toml allows.
+JAX_VERSIONS ?= 0.11.2 0.12.2
 
 # pyenv's shims refuse a version that is not selected, so its own folders are searched too.
 PYENV := $(or $(PYENV_ROOT),$(shell pyenv root 2>/dev/null),$(HOME)/.pyenv)
@@ -15,7 +17,7 @@ PYTHON ?= $(shell for python in $(CANDIDATES); do \
 	$$python -c 'import sys, ensurepip; sys.exit(sys.version_info < (3, 12))' 2>/dev/null \
 	&& echo $$python && break; done)
 
-.PHONY: demo test test-slow test-transformers-4 soak lint
+.PHONY: demo test test-slow test-transformers-4 test-cards test-cards-slow soak lint
 
 demo: .venv/installed
 	$(BIN)/jetjax generate --watch --temperature 0 --block-length 16 --delay 0.4 \
@@ -33,6 +35,17 @@ test-slow: $(INSTALLED)
 # The tests that use a tokenizer, beside the transformers that SDAR's trainers pin.
 test-transformers-4: $(OLD_VENV)/installed
 	$(OLD_VENV)/bin/python -m pytest tests/text tests/compat tests/cli tests/model
+
+# Compiles whole passes for GPUs that are not present, under each jax.
+COMPILE_FOR_CARDS = set -e; for venv in $(^D); do \
+	JAX_PLATFORMS=cpu JAX_SKIP_CUDA_CONSTRAINTS_CHECK=1 TRITON_INTERPRET=0 \
+	$$venv/bin/python -m pytest -W error::DeprecationWarning $(1); done
+
+test-cards: $(JAX_VERSIONS:%=.venv/jax-%/installed)
+	$(call COMPILE_FOR_CARDS,tests/cards tests/pallas_kernels/test_lowering.py)
+
+test-cards-slow: $(JAX_VERSIONS:%=.venv/jax-%/installed)
+	$(call COMPILE_FOR_CARDS,tests/cards tests/pallas_kernels/test_lowering.py -m slow)
 
 soak: $(INSTALLED)
 	$(BIN)/python -m tests.soak
@@ -58,4 +71,11 @@ $(OLD_VENV)/installed: pyproject.toml | $(BIN)/pip
 	$(BIN)/python -m venv $(OLD_VENV)
 	$(OLD_VENV)/bin/$(INSTALL) --editable . transformers==4.52.4 "jax<0.12" \
 		jsonschema pydantic pytest pytest-xdist
+	touch $@
+
+# XLA's CUDA compiler needs the plugin and the assembler, but none of CUDA's libraries.
+.venv/jax-%/installed: pyproject.toml | $(BIN)/pip
+	$(BIN)/python -m venv $(@D)
+	$(@D)/bin/$(INSTALL) --editable ".[triton]" jax==$* jax-cuda13-plugin==$* \
+		nvidia-cuda-nvcc nvidia-nvvm pytest pytest-xdist
 	touch $@

@@ -1,6 +1,5 @@
 """Compiles an engine's programs for a GPU that is not present, with XLA's real CUDA compiler."""
 
-import dataclasses
 import re
 import subprocess
 from typing import NamedTuple
@@ -97,6 +96,7 @@ def record_triton_kernels(monkeypatch, folder):
         return result
 
     monkeypatch.setattr(triton_lib, "compile_ttir_inplace", spy)
+    monkeypatch.setattr(triton_lib.TritonFunction, "_kernel_cache", {})  # Each test sees its own.
     return kernels
 
 
@@ -109,7 +109,7 @@ def runner_on(monkeypatch, name, model, *, quantize=None, mesh=None, **limits):
     monkeypatch.setattr(sharding, "default_device", lambda: devices[0])
     monkeypatch.setattr(triton_launch, "compute_capability", lambda _: card.capability)
     monkeypatch.setattr(memory, "free_bytes", lambda _: card.memory_gib << 29)
-    monkeypatch.setattr(slots, "put", lambda a, to: shape_on(a, to))
+    monkeypatch.setattr(slots, "put", shape_on)
 
     config = jetjax.ModelConfig.from_dict(model)
     placement = sharding.Placement.on(mesh, config)
@@ -126,7 +126,7 @@ def runner_on(monkeypatch, name, model, *, quantize=None, mesh=None, **limits):
     with monkeypatch.context() as patch:
         patch.setattr("jetjax.engine.state.weights.EngineWeights.on_device", lambda _: None)
         patch.setattr(KVCache, "allocate", lambda _: None)
-        runner = ModelRunner(dataclasses.replace(params), resolved)
+        runner = ModelRunner(params, resolved)
     runner.weights.on_device = lambda: weights
     pages = placement.sharding("cache")
     runner.cache.layers = jax.tree.map(lambda leaf: shape_on(leaf, pages), runner.cache._shapes)

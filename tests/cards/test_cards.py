@@ -3,12 +3,16 @@
 Each kind of layer appears once or twice. More layers would add no kernel and no scratch memory.
 """
 
+import itertools
+
 import jax
 import pytest
 
 from jetjax.bench import workloads
 from jetjax.engine.cache_size import pass_bytes
+from pallas_kernels import triton_launch
 from tests.cards.cards import CARDS, compile_call, record_triton_kernels, runner_on
+from tests.pallas_kernels.cases import attention_call, experts_call, rejection_call, remask_call
 
 LLADA_MOE = {
     "model_type": "llada_moe",
@@ -36,9 +40,33 @@ FLOAT8 = {"quantize": "fp8", "cache_dtype": "fp8"}
 MOST_SPILLED_BYTES = 128  # A few registers.
 
 
+def on_each_card(families, quick):
+    """Every pair of a card and a family. All but the `quick` ones are slow."""
+    pairs = itertools.product(CARDS, families)
+    cases = [pytest.param(*pair, marks=() if pair in quick else pytest.mark.slow) for pair in pairs]
+    return pytest.mark.parametrize(("card", "family"), cases)
+
+
 @pytest.fixture
-def check(monkeypatch, tmp_path):
+def check_kernels(monkeypatch, tmp_path):
+    """A function that checks, against a card's limits, the Triton kernels compiled so far."""
     kernels = record_triton_kernels(monkeypatch, tmp_path)
+
+    def check_kernels(card):
+        assert not [each for each in kernels if each.shared_bytes > CARDS[card].shared_kib << 10]
+        assert not [each for each in kernels if each.spilled_bytes > MOST_SPILLED_BYTES]
+        return kernels
+
+    enabled = jax.config.jax_enable_compilation_cache
+    jax.config.update("jax_enable_compilation_cache", False)  # Or nothing would be compiled.
+    jax.clear_caches()  # A traced layer holds the kernels of the card that it was traced for.
+    yield check_kernels
+    jax.config.update("jax_enable_compilation_cache", enabled)
+
+
+@pytest.fixture
+def check(monkeypatch, check_kernels):
+    """Compiles a draw and two passes. Returns the backends, and the largest as text."""
 
     def check(card, family, layers=2, **options):
         model = MODELS[family] | {"num_hidden_layers": layers}
@@ -47,38 +75,24 @@ def check(monkeypatch, tmp_path):
         for call in (runner._forward_call(32, None), *runner._draw_calls(128)):
             compile_call(runner, call)
         largest = compile_call(runner, runner._forward_call(config.step_capacity, None))
-        planned = largest.memory_analysis().temp_size_in_bytes
-        print(
-            "PLAN",
-            card,
-            family,
-            options,
-            planned >> 20,
-            pass_bytes(params, config) >> 20,
-            sorted(set(kernels)),
-        )
-        assert planned <= pass_bytes(params, config)
-        assert not [each for each in kernels if each.shared_bytes > CARDS[card].shared_kib << 10]
-        assert not [each for each in kernels if each.spilled_bytes > MOST_SPILLED_BYTES]
+        assert largest.memory_analysis().temp_size_in_bytes <= pass_bytes(params, config)
+        kernels = check_kernels(card)
+        assert bool(kernels) == ("triton" in config.backends)
         return config.backends, largest.as_text()
 
-    enabled = jax.config.jax_enable_compilation_cache
-    jax.config.update("jax_enable_compilation_cache", False)  # Or nothing would be compiled.
-    jax.clear_caches()  # A traced layer holds the kernels of the card that it was traced for.
-    yield check
-    jax.config.update("jax_enable_compilation_cache", enabled)
+    return check
 
 
-@pytest.mark.parametrize("card", CARDS)
-@pytest.mark.parametrize("family", MODELS)
+@on_each_card(MODELS, quick=[("RTX 4090", "gemma"), ("B200", "sdar")])
 def test_every_family_gets_kernels(check, card, family):
     backends, program = check(card, family)
     assert backends.attention == backends.experts == ("mosaic" if card == "H100" else "triton")
     assert " while(" not in program
 
 
-@pytest.mark.parametrize("card", CARDS)
-@pytest.mark.parametrize("family", ["dream", "llada2", "gemma"])
+@on_each_card(
+    ["dream", "llada2", "gemma"], quick=[("A100", "dream"), ("H100", "llada2"), ("H100", "dream")]
+)
 def test_float8_weights_are_never_converted_whole(check, card, family):
     backends, program = check(card, family, **FLOAT8)
     assert backends.matmul == {"A100": "triton", "H100": "mosaic"}.get(card, "xla")
@@ -89,22 +103,44 @@ def test_float8_weights_are_never_converted_whole(check, card, family):
     ("card", "family", "mesh", "experts"),
     [
         ("H100", "gemma", {"tensor": 4}, "triton"),
-        ("H100", "sdar_moe", {"tensor": 2, "expert": 2}, "mosaic"),
-        ("A100", "sdar_moe", {"tensor": 8}, "triton"),
-        ("RTX 4090", "sdar", {"tensor": 2, "data": 2}, "triton"),
-        ("B200", "llada2", {"expert": 4}, "triton"),
+        *(
+            pytest.param(*case, marks=pytest.mark.slow)
+            for case in [
+                ("H100", "sdar_moe", {"tensor": 2, "expert": 2}, "mosaic"),
+                ("A100", "sdar_moe", {"tensor": 8}, "triton"),
+                ("RTX 4090", "sdar", {"tensor": 2, "data": 2}, "triton"),
+                ("B200", "llada2", {"expert": 4}, "triton"),
+            ]
+        ),
     ],
 )
 def test_a_mesh(check, card, family, mesh, experts):
     backends, program = check(card, family, mesh=mesh)
-    assert (backends.attention, backends.experts) == (
-        "mosaic" if card == "H100" else "triton",
-        experts,
-    )
+    assert backends.attention == ("mosaic" if card == "H100" else "triton")
+    assert backends.experts == experts
     assert "all-reduce" in program
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("family", "layers"), [("sdar", 12), ("llada2", 6), ("gemma", 2)])
 @pytest.mark.parametrize("backend", ["xla", "triton"])
 def test_scratch_memory_does_not_grow_with_depth(check, backend, family, layers):
     assert check("RTX 4090", family, layers, backend=backend)[0].attention == backend
+
+
+@pytest.mark.parametrize("card", ["RTX 4090", pytest.param("A100", marks=pytest.mark.slow)])
+def test_the_kernels_for_float32_small_pages_top_p_and_speculation(
+    monkeypatch, check_kernels, card
+):
+    monkeypatch.setattr(triton_launch, "compute_capability", lambda _: CARDS[card].capability)
+    for function, arguments in (
+        attention_call("triton", dtype="float32", head_dim=128, page_size=16),
+        attention_call("triton", "biased", dtype="bfloat16", head_dim=128, page_size=16),
+        experts_call("triton", 8, (128, 1, 2048, 768), "float32"),
+        experts_call("triton", 8192, (128, 2, 768, 2048), "float32"),
+        remask_call("triton", "float32", 151_936),
+        rejection_call("triton", "float32", 151_936),
+    ):
+        jax.jit(function).trace(*arguments).lower(lowering_platforms=("cuda",))
+    names = {kernel.name for kernel in check_kernels(card)}
+    assert names >= {"_remask_weigh", "_rejection_normalise", "_rejection_race", "_multiply_tiles"}

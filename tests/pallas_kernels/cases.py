@@ -1,15 +1,18 @@
 """Inputs and plain references that the tests of several kernels share."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pallas_kernels.attention import Biases, Float8Pages, Layout, cut_tiles
+from pallas_kernels import rejection
+from pallas_kernels.attention import Biases, Float8Pages, Layout, cut_tiles, paged_attention
 from pallas_kernels.grouped_matmul import grouped_matmul, sort_into_tiles
 from pallas_kernels.matmul import Activation
 from pallas_kernels.norm import to_float8
 from pallas_kernels.rejection import Drafts, Target
-from pallas_kernels.remask import RowSettings
+from pallas_kernels.remask import RowSettings, draw, find_cut
 from pallas_kernels.remask.chunk import CHUNK
 from tests.conftest import ON_GPU
 
@@ -126,3 +129,27 @@ def products(backend, tokens, weights, groups, *, float8=False, gelu=False):
     options = {"dtype": tokens.dtype, "backend": backend, "activation": Activation(gelu)}
     out = grouped_matmul(*operands, tiling.tiles, scales, **options)
     return out.at[tiling.place].get(mode="fill", fill_value=0)
+
+
+def attention_call(backend, cache=None, **shape):
+    case = make_case(MIXED, **shape)
+    case = in_float8(*case, biased=cache == "biased")[0] if cache else case
+    return functools.partial(paged_attention, backend=backend), case
+
+
+def remask_call(backend, dtype, vocab):
+    def run(*arguments):
+        return draw(*arguments, find_cut(*arguments, backend=backend), backend=backend)
+
+    return run, (jnp.zeros((8, vocab), dtype), jnp.ones((2, vocab), jnp.int8), make_settings(8))
+
+
+def rejection_call(backend, dtype, vocab):
+    *arguments, allowed = mixed_batch([3, 0, 4], vocab, dtype)
+    return functools.partial(rejection.sample, backend=backend), (*arguments, allowed.astype("i1"))
+
+
+def experts_call(backend, tokens, shape, dtype, **options):
+    shapes = [((tokens, shape[-1]), dtype), (shape, dtype), ((tokens, 8), "int32")]
+    run = functools.partial(products, backend, **options)
+    return run, [jax.ShapeDtypeStruct(*each) for each in shapes]

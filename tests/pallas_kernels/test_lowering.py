@@ -1,8 +1,7 @@
-"""The GPU kernels are lowered and compiled for their cards, on any machine."""
+"""The Mosaic kernels are lowered for Hopper, on any machine."""
 
 import functools
 import itertools
-import os
 
 import jax
 import jax.numpy as jnp
@@ -14,39 +13,18 @@ from jetjax.model.attention import PagedAttention, Selection
 from jetjax.model.float8 import float8_shapes
 from jetjax.model.transformer import Transformer
 from jetjax.model.weights import weight_shapes
-from pallas_kernels import rejection, triton_launch
 from pallas_kernels.attention import Float8Pages, Layout, mosaic, page_shapes, paged_attention
 from pallas_kernels.backends import Backends
-from pallas_kernels.remask import draw, find_cut
-from tests.helpers import output_of_python
-from tests.pallas_kernels import cases
-from tests.pallas_kernels.cases import MIXED, block_causal, in_float8, make_case, make_settings
+from tests.pallas_kernels.cases import (
+    attention_call,
+    block_causal,
+    experts_call,
+    make_case,
+    rejection_call,
+    remask_call,
+)
 
 MOSAIC = Backends.all("mosaic")
-
-
-def attention_call(backend, cache=None, **shape):
-    case = make_case(MIXED, **shape)
-    case = in_float8(*case, biased=cache == "biased")[0] if cache else case
-    return functools.partial(paged_attention, backend=backend), case
-
-
-def remask_call(backend, dtype, vocab):
-    def run(*arguments):
-        return draw(*arguments, find_cut(*arguments, backend=backend), backend=backend)
-
-    return run, (jnp.zeros((8, vocab), dtype), jnp.ones((2, vocab), jnp.int8), make_settings(8))
-
-
-def rejection_call(backend, dtype, vocab):
-    *arguments, allowed = cases.mixed_batch([3, 0, 4], vocab, dtype)
-    return functools.partial(rejection.sample, backend=backend), (*arguments, allowed.astype("i1"))
-
-
-def experts_call(backend, tokens, shape, dtype, **options):
-    shapes = [((tokens, shape[-1]), dtype), (shape, dtype), ((tokens, 8), "int32")]
-    products = functools.partial(cases.products, backend, **options)
-    return products, [jax.ShapeDtypeStruct(*each) for each in shapes]
 
 
 def in_bfloat16(shapes):
@@ -158,51 +136,3 @@ def test_a_layer_of_float8_experts_lowers_with_its_routing_and_cache(name, token
     text = lower_for_cuda(run, [weights, ids, *pages])
     for kernel in ("prepare_heads", "choose_experts", "dispatch", "round_rows", "grouped_matmul"):
         assert kernel in text
-
-
-def compile_for_ampere(kernel, *arrays, out, grid, num_stages=1, **constants):
-    import triton
-    from triton.backends.compiler import GPUTarget
-
-    names = {"bfloat16": "bf16", "float32": "fp32", "int32": "i32", "uint32": "u32", "int8": "i8"}
-    names["uint8"] = "u8"
-    pointers = [f"*{names[array.dtype.name]}" for array in (*arrays, out)]
-    signature = dict(zip(kernel.arg_names, pointers + ["constexpr"] * len(constants), strict=True))
-    aligned = {(index,): [["tt.divisibility", 16]] for index in range(len(pointers))}
-    compiled = triton.compile(
-        triton.compiler.ASTSource(kernel, signature, constants, aligned),
-        target=GPUTarget("cuda", 80, 32),
-        options={"num_stages": num_stages, **triton_launch.compiler_options(8)},
-    )
-    assert ".version 8.3" in compiled.asm["ptx"]  # CUDA 12's assembler must take it.
-    print(kernel.__name__, compiled.metadata.shared)
-    return jnp.zeros(out.shape, out.dtype)
-
-
-@pytest.mark.slow
-def test_triton_kernels_compile_for_ampere_within_a_small_cards_shared_memory():
-    pytest.importorskip("triton")
-    # In a process of its own, since this one may have loaded Triton as an interpreter.
-    output = output_of_python("-m", __name__, JAX_PLATFORMS="cpu")
-    kernels = [line.split() for line in output.splitlines()]
-    names = {"_paged_attention", "_remask", "_remask_weigh", "_grouped_matmul"}
-    names |= {"_rejection_normalise", "_rejection_race"}
-    assert {name for name, _ in kernels} == names
-    assert max(int(shared) for _, shared in kernels) <= 99 * 1024
-
-
-if __name__ == "__main__":
-    os.environ.pop("TRITON_INTERPRET", None)
-    triton_launch.launch = compile_for_ampere
-    for function, arguments in (
-        attention_call("triton", dtype="bfloat16", head_dim=128),
-        attention_call("triton", dtype="float32", head_dim=128, page_size=16),
-        attention_call("triton", "fp8", dtype="bfloat16", head_dim=128),
-        attention_call("triton", "biased", dtype="bfloat16", head_dim=128, page_size=16),
-        experts_call("triton", 8192, (128, 2, 768, 2048), "bfloat16", float8=True, gelu=True),
-        remask_call("triton", "float32", 151_936),
-        rejection_call("triton", "float32", 151_936),
-        experts_call("triton", 8192, (128, 2, 768, 2048), "bfloat16"),
-        experts_call("triton", 8, (128, 1, 2048, 768), "float32"),
-    ):
-        jax.eval_shape(function, *arguments)
