@@ -21,12 +21,14 @@ def launch(
     in_place: Sequence[Shaped[Array, "..."] | None] = (),
     num_warps: int = 4,
     num_stages: int = 1,
-    **constants: Any,
+    **scalars: Any,
 ) -> Any:
-    """Runs `kernel(*arrays, *in_place, *out, **constants)` over `grid`.
+    """Runs `kernel(*arrays, *in_place, *out, **scalars)` over `grid`.
 
     `out` is a `jax.ShapeDtypeStruct` or a sequence of them, and the result has the same form. With
     `in_place`, the result is a pair whose second item holds those arrays as the kernel left them.
+
+    Each value of a `tl.constexpr` compiles the kernel again, so the size of a pass is never one.
     """
     from jax_triton import triton_lib
 
@@ -44,7 +46,7 @@ def launch(
         num_stages=num_stages,
         compute_capability=capability,
         backend_options=compiler_options(capability),
-        **constants,
+        **scalars,
     )
     return (result, jax.tree.map(jax.freeze, refs)) if in_place else result
 

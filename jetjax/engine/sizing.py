@@ -150,7 +150,7 @@ def resolve(params: Params, config: EngineConfig, demand: Demand | None) -> Reso
             draw_price=int(flops / (2 * model.vocab_size * model.hidden_size)),
             pass_overhead=_FREE_TOKENS * count_weights(model) // active,
             # Padding a single sequence to a coarse bucket costs cuBLAS a tenth of its speed.
-            starts_with_smallest_bucket=not on_cpu and backends.matmul != "mosaic",
+            bucket_for_one_sequence=not on_cpu and backends.matmul != "mosaic",
         )
 
     steps = [with_step(*step) for step in _step_sizes(config, on_cpu=on_cpu)]

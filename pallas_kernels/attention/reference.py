@@ -16,7 +16,7 @@ from pallas_kernels.attention.layout import HIDDEN_SCORE, KEYS_PER_STEP, Layout,
 from pallas_kernels.attention.pages import Biases, Float8Pages, Pages
 from pallas_kernels.backends import TILE_ROWS
 
-_MOST_GATHERED = 2**26  # Values of the cache in one turn.
+_MOST_TILES, _MOST_GATHERED = 128, 2**26  # In one turn. The second counts values of the cache.
 _FEW_SEQUENCES, _MOSTLY_DECODING = 128, 1024  # The largest such passes, in tokens.
 
 type _Heads = Float[Array, "tiles kv_heads tile_tokens group head_dim"]
@@ -101,10 +101,9 @@ def choose_steps(shape: tuple[int, ...]) -> Steps:
         return Steps(TILE_ROWS, 2, KEYS_PER_STEP)
     tokens, kv_heads, group_size, head_dim = shape
     rows = TILE_ROWS // 2 if tokens <= _MOSTLY_DECODING and group_size <= 8 else TILE_ROWS
-    full_tiles = -(-tokens * group_size // rows)
-    tiles, keys = (
-        (4, 512) if tokens <= _FEW_SEQUENCES else (1 << (full_tiles - 1).bit_length(), 128)
-    )
+    tiles, keys = min(1 << (tokens * group_size // rows - 1).bit_length(), _MOST_TILES), 192
+    if tokens <= _FEW_SEQUENCES:
+        tiles, keys = 4, 512
     return Steps(rows, min(tiles, max(_MOST_GATHERED // (2 * keys * kv_heads * head_dim), 1)), keys)
 
 

@@ -94,9 +94,9 @@ def paged_attention(
         KEYS=tiling.keys,
         FEW_ROWS=tiling.few_rows,
         SPLITS=splits,
-        TILES=len(layout.tiles),
-        STRIDE=stride,
-        TOKENS=tokens,
+        num_tiles=len(layout.tiles),
+        stride=stride,
+        tokens=tokens,
         KV_HEADS=kv_heads,
         GROUP=group,
         HEAD_DIM=head_dim,
@@ -115,7 +115,7 @@ def paged_attention(
         grid=(triton.cdiv(rows, at_once),),
         AT_ONCE=at_once,
         SPLITS=splits,
-        ROWS=rows,
+        num_rows=rows,
         HEAD_DIM=head_dim,
     )
 
@@ -155,10 +155,10 @@ def _paged_attention(
     COLUMNS: tl.constexpr,
     KEYS: tl.constexpr,
     SPLITS: tl.constexpr,
-    TILES: tl.constexpr,
+    num_tiles: tl.tensor,
     FEW_ROWS: tl.constexpr,
-    STRIDE: tl.constexpr,
-    TOKENS: tl.constexpr,
+    stride: tl.tensor,
+    tokens: tl.tensor,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     HEAD_DIM: tl.constexpr,
@@ -200,15 +200,15 @@ def _paged_attention(
                     COLUMNS,
                     KEYS,
                     SPLITS,
-                    TOKENS,
+                    tokens,
                     KV_HEADS,
                     GROUP,
                     HEAD_DIM,
                     PAGE_SIZE,
                     SCALE,
                 )
-        tile += STRIDE
-        count = tl.load(tiles_ptr + 4 * tile + 2, mask=tile < TILES, other=0)
+        tile += stride
+        count = tl.load(tiles_ptr + 4 * tile + 2, mask=tile < num_tiles, other=0)
 
 
 @triton.jit
@@ -234,7 +234,7 @@ def _attend_tile(
     COLUMNS: tl.constexpr,
     KEYS: tl.constexpr,
     SPLITS: tl.constexpr,
-    TOKENS: tl.constexpr,
+    tokens: tl.tensor,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     HEAD_DIM: tl.constexpr,
@@ -293,7 +293,7 @@ def _attend_tile(
     out *= 1 / total
     if biases_ptr is not None:  # The weights add up to 1, so the values' bias is added only once.
         out += tl.load(biases_ptr + (head * 4 + 3) * HEAD_DIM + column) * (key_end > 0)
-    query += split * (TOKENS * KV_HEADS * GROUP)
+    query += split * (tokens * KV_HEADS * GROUP)
     if SPLITS > 1:
         tl.store(log_sums_ptr + query, peak[:, None] + tl.log2(total), mask=own)
         own = row < tl.where(key_end > 0, count * GROUP, 0)  # The merge reads no result of padding.
@@ -320,19 +320,20 @@ def _merge_splits(
     out_ptr: tl.tensor,
     AT_ONCE: tl.constexpr,
     SPLITS: tl.constexpr,
-    ROWS: tl.constexpr,
+    num_rows: tl.tensor,
     HEAD_DIM: tl.constexpr,
 ) -> None:
     """Averages the splits' results by the sums of their softmax weights, whose log2 is given."""
     row = (tl.program_id(0) * AT_ONCE + tl.arange(0, AT_ONCE))[:, None]
-    element, inside = row * HEAD_DIM + tl.arange(0, HEAD_DIM)[None, :], row < ROWS
+    element, inside = row * HEAD_DIM + tl.arange(0, HEAD_DIM)[None, :], row < num_rows
+    log_sums_ptr += tl.minimum(row, num_rows - 1)
     peak = tl.full([AT_ONCE, 1], _HIDDEN, tl.float32)
     for split in tl.static_range(SPLITS):
-        peak = tl.maximum(peak, tl.load(log_sums_ptr + split * ROWS + row, mask=inside, other=0.0))
+        peak = tl.maximum(peak, tl.load(log_sums_ptr + split * num_rows))
     total, out = tl.zeros([AT_ONCE, 1], tl.float32), tl.zeros([AT_ONCE, HEAD_DIM], tl.float32)
     for split in tl.static_range(SPLITS):
-        share = tl.exp2(tl.load(log_sums_ptr + split * ROWS + row, mask=inside, other=0.0) - peak)
-        result_ptr = results_ptr + split * ROWS * HEAD_DIM + element
+        share = tl.exp2(tl.load(log_sums_ptr + split * num_rows) - peak)
+        result_ptr = results_ptr + split * num_rows * HEAD_DIM + element
         out += share * tl.load(result_ptr, mask=inside & (peak > _HIDDEN), other=0.0)
         total += share
     tl.store(out_ptr + element, (out / total).to(out_ptr.dtype.element_ty), mask=inside)

@@ -45,7 +45,7 @@ def prepare_heads(
         out=jax.ShapeDtypeStruct((tokens, kv_heads, group, head_dim), heads.dtype),
         grid=(triton.cdiv(tokens * kv_heads, at_once),),
         AT_ONCE=at_once,
-        TOKENS=tokens,
+        tokens=tokens,
         KV_HEADS=kv_heads,
         GROUP=group,
         PADDED_GROUP=padded_group,
@@ -72,7 +72,7 @@ def _prepare_heads(
     page_positions_ptr: tl.tensor,
     queries_ptr: tl.tensor,
     AT_ONCE: tl.constexpr,
-    TOKENS: tl.constexpr,
+    tokens: tl.tensor,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     PADDED_GROUP: tl.constexpr,
@@ -83,18 +83,18 @@ def _prepare_heads(
     EPSILON: tl.constexpr,
 ) -> None:
     # KV heads are numbered through all tokens. Spare rows repeat the last real one.
-    first, last = tl.program_id(0) * AT_ONCE, TOKENS * KV_HEADS - 1
+    first, last = tl.program_id(0) * AT_ONCE, tokens * KV_HEADS - 1
     feature, row = tl.arange(0, HEAD_DIM)[None, :], tl.arange(0, AT_ONCE * PADDED_GROUP)[:, None]
     owner = tl.minimum(first + row // PADDED_GROUP, last)
     member = tl.minimum(row % PADDED_GROUP, GROUP - 1)
     query_ptr = heads_ptr + (owner * (GROUP + 2) + member) * HEAD_DIM
     cos_ptr = rotation_ptr + owner // KV_HEADS * PAIRS
-    queries = _rotated(query_ptr, query_norm_ptr, cos_ptr, TOKENS, HEAD_DIM, PAIRS, EPSILON)
+    queries = _rotated(query_ptr, query_norm_ptr, cos_ptr, tokens, HEAD_DIM, PAIRS, EPSILON)
 
     head = tl.minimum(first + tl.arange(0, AT_ONCE)[:, None], last)
     token, key_ptr = head // KV_HEADS, heads_ptr + (head * (GROUP + 2) + GROUP) * HEAD_DIM
     cos_ptr = rotation_ptr + token * PAIRS
-    keys = _rotated(key_ptr, key_norm_ptr, cos_ptr, TOKENS, HEAD_DIM, PAIRS, EPSILON)
+    keys = _rotated(key_ptr, key_norm_ptr, cos_ptr, tokens, HEAD_DIM, PAIRS, EPSILON)
     values = tl.load(key_ptr + HEAD_DIM + feature).to(tl.float32)
     if value_norm_ptr is not None:
         values *= rms_factor(values, HEAD_DIM, EPSILON) * tl.load(value_norm_ptr + feature)
@@ -121,7 +121,7 @@ def _rotated(
     head_ptr: tl.tensor,
     norm_ptr: tl.tensor,
     cos_ptr: tl.tensor,
-    TOKENS: tl.constexpr,
+    tokens: tl.tensor,
     HEAD_DIM: tl.constexpr,
     PAIRS: tl.constexpr,
     EPSILON: tl.constexpr,
@@ -133,7 +133,7 @@ def _rotated(
     own = tl.load(head_ptr + feature).to(tl.float32)
     other = tl.load(head_ptr + partner).to(tl.float32)
     cos = tl.load(cos_ptr + pair)
-    sin = tl.load(cos_ptr + TOKENS * PAIRS + pair)
+    sin = tl.load(cos_ptr + tokens * PAIRS + pair)
     if norm_ptr is not None:
         factor = rms_factor(own, HEAD_DIM, EPSILON)
         # A load for each row arrives in the rows' layout, and so needs no shared memory.

@@ -73,7 +73,7 @@ def multiply_tiles(
         HEIGHT=height,
         WIDTH=width,
         SPLITS=splits,
-        ROWS=len(rows),
+        num_rows=len(rows),
         PARTS=parts,
         COLUMNS=columns,
         FEATURES=features,
@@ -94,7 +94,7 @@ def _multiply_tiles(
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
     SPLITS: tl.constexpr,
-    ROWS: tl.constexpr,
+    num_rows: tl.tensor,
     PARTS: tl.constexpr,
     COLUMNS: tl.constexpr,
     FEATURES: tl.constexpr,
@@ -104,7 +104,7 @@ def _multiply_tiles(
     across, steps = (COLUMNS + WIDTH - 1) // WIDTH, (FEATURES + DEPTH - 1) // DEPTH
     tile, split = tl.program_id(0) // across, tl.program_id(1)
     if tiles_ptr is None:
-        group, first_row, count = 0, tile.to(tl.int64) * HEIGHT, ROWS - tile * HEIGHT
+        group, first_row, count = 0, tile.to(tl.int64) * HEIGHT, num_rows - tile * HEIGHT
     else:
         group = tl.load(tiles_ptr + 3 * tile).to(tl.int64)
         first_row = tl.load(tiles_ptr + 3 * tile + 1).to(tl.int64)
@@ -136,7 +136,7 @@ def _multiply_tiles(
             second *= per_row * tl.load(column_ptr + COLUMNS)
     if PARTS == 2:
         first = first / (1 + tl.exp(-first * (LINEAR + CUBIC * first * first))) * second
-    out_ptr += (split * ROWS + first_row) * COLUMNS + row * COLUMNS + column
+    out_ptr += (split * num_rows + first_row) * COLUMNS + row * COLUMNS + column
     tl.store(out_ptr, first.to(out_ptr.dtype.element_ty), mask=(row < count) & (column < COLUMNS))
 
 

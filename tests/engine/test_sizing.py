@@ -67,6 +67,9 @@ def test_a_step_keeps_its_size_where_the_cache_has_room(resolve):
 
 def test_without_mosaic_one_sequence_has_a_bucket_from_the_start(resolve):
     sizes = PassSizes(resolve(SDAR_4B, H200))
+    sizes.make_room(1024, 0)
+    assert sizes.fit(8) == 128
+    sizes.make_room(8, 0)
     assert [sizes.fit(count) for count in (8, 17, 640)] == [16, 128, 768]
 
 

@@ -10,13 +10,13 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import NamedTuple, Self
 
-from jetjax.engine.programs.buckets import Buckets
+from jetjax.engine.programs.buckets import DRAW_ROWS, Buckets
 from jetjax.engine.resolved_config import ResolvedConfig
 
 _SMALLEST_COARSE = 128
-# A batch of a power of two of sequences decodes a little over a power of two of tokens a pass.
-_BETWEEN_DOUBLINGS = (768, 1536)
-_COARSE_DRAWS = (_SMALLEST_COARSE, 384)
+# The next coarse bucket, which doubles from there. Batches come in powers of two, and a pass of
+# theirs has a little over a power of two of tokens.
+_SECOND_COARSE = 384
 _EFFICIENT_PASS = 16  # Times its overhead. A pass of that many tokens gains little from more.
 
 
@@ -61,20 +61,19 @@ class PassSizes(Sizes):
 
     def __init__(self, config: ResolvedConfig) -> None:
         self._most, self._overhead = config.max_step_tokens, config.pass_overhead
-        doubling = (4 * _SMALLEST_COARSE << n for n in range(config.step_capacity.bit_length()))
-        ladder = [_SMALLEST_COARSE, *_BETWEEN_DOUBLINGS, *doubling]
-        if config.starts_with_smallest_bucket:
-            ladder.append(config.buckets.size(1))
-        coarse = [size for size in ladder if size <= config.step_capacity]
+        doubling = (_SECOND_COARSE << n for n in range(config.step_capacity.bit_length()))
+        coarse = [size for size in (_SMALLEST_COARSE, *doubling) if size <= config.step_capacity]
         super().__init__(
             config.buckets, [*coarse, config.buckets.size(self._most)], config.pass_price
         )
         self.limit = min(_SMALLEST_COARSE, self._most) if self._price else self._most
         self.trims_last_layer = not self._price  # That is a second program for a large bucket.
-        self._prompt_tokens = 0
+        self._prompt_tokens, self._serves_one_apart = 0, config.bucket_for_one_sequence
 
     def make_room(self, step_tokens: int, prompt_tokens: int) -> None:
         """Raises `limit` for new prompts, and for sequences that take `step_tokens` a pass."""
+        if self._serves_one_apart and step_tokens <= self._buckets.smallest:
+            self.add([self._buckets.smallest])
         self._prompt_tokens += prompt_tokens
         needed = min(2 * step_tokens, _EFFICIENT_PASS * self._overhead)  # Half is left for prompts.
         while self.limit < self._most:
@@ -96,7 +95,9 @@ class EngineSizes(NamedTuple):
 
     @classmethod
     def of(cls, config: ResolvedConfig) -> Self:
-        coarse = [rows for rows in _COARSE_DRAWS if rows < config.draw_rows] + [config.draw_rows]
+        coarse = [
+            min(rows, config.draw_rows) for rows in (_SMALLEST_COARSE, _SECOND_COARSE, DRAW_ROWS)
+        ]
         draws = Sizes(config.buckets, coarse, config.draw_price)
         filtered_draws = Sizes(config.buckets, [config.draw_rows], config.draw_price)
         return cls(PassSizes(config), draws, filtered_draws)
