@@ -16,6 +16,8 @@ from jetjax.model.config import MAX_BLOCK_LENGTH
 from jetjax.model.gemma_config import longest_canvas
 from jetjax.model.params import Params
 from pallas_kernels.attention import page_shapes
+from pallas_kernels.grouped_matmul.reference import MOST_GATHERED
+from pallas_kernels.grouped_matmul.tiling import room_for
 from pallas_kernels.norm import FLOAT8
 
 _CPU_CACHE_BYTES = 2 << 30  # The default, since a CPU's memory is shared with everything else.
@@ -101,11 +103,16 @@ def pass_bytes(params: Params, resolved: ResolvedConfig) -> int:
     model, itemsize = params.config, params.dtype.itemsize
     # XLA's float8 matmul gives its sums in float32.
     gate_and_up = 4 if params.quantize and resolved.backends.matmul == "xla" else itemsize
-    mlp = (2 * gate_and_up + itemsize) * model.intermediate_size
+    tokens, on_accelerator = resolved.step_capacity, resolved.placement.device.platform != "cpu"
+    mlp = tokens * (2 * gate_and_up + itemsize) * model.intermediate_size
     if experts := model.experts:
-        per_choice = (experts.moe_intermediate_size + 2 * model.hidden_size) * itemsize
-        mlp = max(mlp, (experts.num_experts_per_tok + experts.num_shared_experts) * per_choice)
-    return resolved.step_capacity * (mlp + 5 * model.hidden_size * itemsize)
+        backend = resolved.backends.experts
+        rows = room_for(tokens, experts.num_experts_per_tok, experts.num_experts, backend).rows
+        rows += tokens * experts.num_shared_experts
+        values = rows * (experts.moe_intermediate_size + 2 * model.hidden_size)
+        gathered = 2 * MOST_GATHERED if backend == "xla" and on_accelerator else 0
+        mlp = max(mlp, (values + gathered) * itemsize)
+    return mlp + tokens * 5 * model.hidden_size * itemsize
 
 
 def _cache_bytes_for(params: Params, resolved: ResolvedConfig) -> Callable[[int], int]:

@@ -12,7 +12,7 @@ from jaxtyping import Array, Float
 from pallas_kernels.grouped_matmul.tiling import Tiles
 from pallas_kernels.matmul.activation import Activation
 
-_MOST_GATHERED = 2**26  # Weights in one turn.
+MOST_GATHERED = 2**26  # Weights in one turn.
 
 type Scales = tuple[Float[Array, "rows"], Float[Array, "groups parts columns"]] | tuple[()]
 
@@ -44,6 +44,6 @@ def grouped_matmul(
     at_once = (
         None
         if jax.default_backend() == "cpu"
-        else _MOST_GATHERED // math.prod(weights.shape[1:]) or None
+        else MOST_GATHERED // math.prod(weights.shape[1:]) or None
     )
     return lax.collapse(lax.map(one_tile, (tiles.table[:, 0], *by_tile), batch_size=at_once), 0, 2)

@@ -17,7 +17,7 @@ def grouped_matmul(
     dtype: DTypeLike,
     activation: Activation,
 ) -> Float[Array, "rows columns"]:
-    width = 128 // weights.shape[1]
+    width = (64 if rows.dtype.itemsize == 4 else 128) // weights.shape[1]  # What registers hold.
     return multiply_tiles(
         rows, weights, scales, tiles.table, dtype, activation, height=tiles.size, width=width
     )[0]

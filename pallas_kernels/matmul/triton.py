@@ -67,7 +67,7 @@ def multiply_tiles(
         table,
         out=jax.ShapeDtypeStruct((splits, len(rows), columns), dtype),
         grid=(tiles * triton.cdiv(columns, width), splits),
-        num_warps=8 if height * width * parts > 64 * 128 else 4,
+        num_warps=8 if height > 64 else 4,
         num_stages=3,  # With this depth, they fit the 99 KiB that consumer cards give a program.
         DEPTH=128 // operands[0].dtype.itemsize,
         HEIGHT=height,

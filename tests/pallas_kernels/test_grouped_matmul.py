@@ -80,7 +80,7 @@ def test_float8_experts_without_float8_arithmetic(backend, tokens):
 
 def test_xla_takes_many_tiles_at_once_on_an_accelerator(monkeypatch):
     monkeypatch.setattr(jax, "default_backend", lambda: "tpu")
-    monkeypatch.setattr("pallas_kernels.grouped_matmul.reference._MOST_GATHERED", 4 * 2 * 96 * 320)
+    monkeypatch.setattr("pallas_kernels.grouped_matmul.reference.MOST_GATHERED", 4 * 2 * 96 * 320)
     check("xla", *make_case(70, (5, 2, 96, 320), "float32"), float8=True)
 
 
