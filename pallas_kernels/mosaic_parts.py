@@ -42,13 +42,14 @@ def load(ref: Ref, layout: Any = MATRIX) -> Any:
     return plgpu.load(ref, layout=layout, optimized=False)
 
 
-def store(ref: Ref, values: Shaped[Array, "..."]) -> None:
-    """`ref[...] = values`, for a store that is narrow or that has bank conflicts.
+def store(ref: Ref, values: Shaped[Array, "..."], *, optimized: bool = False) -> None:
+    """`ref[...] = values`, for a store that may be narrow or have bank conflicts.
 
-    From 0.12 on, jax refuses those unless it is told to accept them.
+    From 0.12 on, jax refuses those unless it is told to accept them. Pass `optimized` where the
+    store is known to be neither, so that it gets the fastest instructions.
     """
     if hasattr(plgpu, "store"):
-        plgpu.store(ref, values, optimized=False)
+        plgpu.store(ref, values, optimized=optimized)
     else:
         ref[...] = values
 

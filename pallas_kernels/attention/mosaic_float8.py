@@ -18,7 +18,7 @@ from pallas_kernels import mosaic_registers
 from pallas_kernels.attention.layout import KEYS_PER_STEP
 from pallas_kernels.attention.mosaic_keys import Keys
 from pallas_kernels.attention.mosaic_tile import Fetched
-from pallas_kernels.mosaic_parts import MATRIX, Index, Ref, across, down, load
+from pallas_kernels.mosaic_parts import MATRIX, Index, Ref, across, down, load, store
 
 WIDE = jnp.float16
 # Neighbouring threads take neighbouring rows, so neither loads nor stores conflict over banks.
@@ -61,10 +61,11 @@ def in_registers(source: Keys, stage: Index) -> Fetched:
     return keys, values
 
 
-def store_result(ref: Ref, out: Float[Array, "columns rows"]) -> None:
+def store_result(ref: Ref, out: Float[Array, "columns rows"], *, optimized: bool) -> None:
     """Stores a product with the values of `in_registers`, whose columns were out of order."""
     layout = _runs(len(out))
-    ref[...] = mosaic_registers.reorder(out.astype(ref.dtype), _unshuffle, MATRIX, layout)
+    ordered = mosaic_registers.reorder(out.astype(ref.dtype), _unshuffle, MATRIX, layout)
+    store(ref, ordered, optimized=optimized)
 
 
 def _runs(columns: int) -> Any:

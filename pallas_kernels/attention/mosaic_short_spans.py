@@ -47,6 +47,7 @@ from pallas_kernels.mosaic_parts import (
     limit_registers,
     operand,
     rem,
+    store,
 )
 
 _STAGES = 2  # Fetches in flight. With two, two programs fit in one multiprocessor's shared memory.
@@ -158,16 +159,19 @@ def _kernel(
                 yield stages.keys.at[stage], lambda: stages.values.at[stage].transpose((1, 0))
 
     work = TileWork(inputs, tile, bounds, head, group, (first, end), queries)
+    # Results leave in runs of `group` rows. For other runs, Mosaic does not always find a swizzle.
+    swizzled = group % 4 == 0 or splits > 1
 
     def attend_all_rows() -> None:
         out, log_sum = work.attend(fetched)
-        results[0][...] = out.astype(results[0].dtype)
+        store(results[0], out.astype(results[0].dtype), optimized=swizzled)
         if splits > 1:
             results[1][...] = plgpu.layout_cast(across(log_sum, results[1]), MATRIX)
 
     def attend_first(rows: int) -> None:
-        store = mosaic_float8.store_result if float8 else store_transposed
-        store(results[0].at[:rows], work.attend_transposed(transposed, rows, weights))
+        write = mosaic_float8.store_result if float8 else store_transposed
+        out = work.attend_transposed(transposed, rows, weights)
+        write(results[0].at[:rows], out, optimized=swizzled)
 
     @pl.when(tile.num_tokens > 0)
     def serve_tile() -> None:

@@ -26,6 +26,7 @@ from pallas_kernels.mosaic_parts import (
     down,
     finished,
     load,
+    store,
 )
 
 _TINY = 1e-30  # In place of the sum of no weights.
@@ -124,7 +125,7 @@ class TileWork:
                 outgrown = mosaic_registers.any_above(excess, _MOST_EXCESS)
                 peak, totals, out = lax.cond(outgrown, raise_peak, lambda _, r: r, scores, running)
                 weights = jnp.exp2(scores * self._scale - down(peak, scores))
-                store_transposed(weights_ref, weights)
+                store_transposed(weights_ref, weights, optimized=True)
                 plgpu.commit_smem()
                 out = add_product(out, values(), weights_ref.transpose((1, 0)))
             return peak, totals + weights, out
@@ -215,6 +216,7 @@ def _filled(value: float, layout: Any, *shape: int) -> Float[Array, "..."]:
     return plgpu.layout_cast(jnp.full(shape, value, jnp.float32), layout)
 
 
-def store_transposed(ref: Ref, values: Float[Array, "columns rows"]) -> None:
+def store_transposed(ref: Ref, values: Float[Array, "columns rows"], *, optimized: bool) -> None:
     layout = plgpu.Layout.WGMMA_TRANSPOSED
-    ref.transpose((1, 0))[...] = plgpu.layout_cast(values.astype(ref.dtype), layout)
+    values = plgpu.layout_cast(values.astype(ref.dtype), layout)
+    store(ref.transpose((1, 0)), values, optimized=optimized)

@@ -165,12 +165,11 @@ def _kernel(
 
     def write(block: Block, sums: list[Float[Array, "height width"]]) -> None:
         product = activation.in_kernel(sums).astype(result.dtype)
+        # Rows of a multiple of 32 values share banks, and only equal pieces can be swizzled.
+        conflict_free = piece % 32 > 0 or width % piece == 0
         for start in (*range(0, width - piece, piece), width - piece):
             plgpu.wait_smem_to_gmem(0, wait_read_only=True)
-            if piece % 32 or width % piece == 0:
-                result[group] = product[:, start : start + piece]
-            else:  # Such a piece cannot be swizzled, so its rows share banks.
-                store(result.at[group], product[:, start : start + piece])
+            store(result.at[group], product[:, start : start + piece], optimized=conflict_free)
             plgpu.commit_smem()
             send(block, pl.ds(block.column + start, piece))
 

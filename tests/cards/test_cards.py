@@ -66,13 +66,15 @@ def check_kernels(monkeypatch, tmp_path):
 
 @pytest.fixture
 def check(monkeypatch, check_kernels):
-    """Compiles a draw and two passes. Returns the backends, and the largest as text."""
+    """Compiles a draw and some passes. Returns the backends, and the largest as text."""
 
     def check(card, family, layers=2, **options):
         model = MODELS[family] | {"num_hidden_layers": layers}
         runner, params = runner_on(monkeypatch, card, model, **options)
         config = runner.config
-        for call in (runner._forward_call(32, None), *runner._draw_calls(128)):
+        # Mosaic has another attention kernel for a batch that decodes.
+        sizes = (32, 768) if card == "H100" else (32,)
+        for call in (*(runner._forward_call(n, None) for n in sizes), *runner._draw_calls(128)):
             compile_call(runner, call)
         largest = compile_call(runner, runner._forward_call(config.step_capacity, None))
         assert largest.memory_analysis().temp_size_in_bytes <= pass_bytes(params, config)

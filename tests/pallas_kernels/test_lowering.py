@@ -75,6 +75,19 @@ def test_mosaic_attention_lowers_in_float8_and_for_large_heads(monkeypatch, long
     assert ("attend_long_spans" if long else "attend_short_spans") in text
 
 
+@pytest.mark.parametrize(
+    "group", [2, *(pytest.param(n, marks=pytest.mark.slow) for n in (1, 3, 4, 5, 6, 7, 8, 16))]
+)
+def test_mosaic_attention_lowers_for_every_group_size(monkeypatch, group):
+    # How Mosaic lays out the results in shared memory depends on all of these.
+    kernels = [(head_dim, 1) for head_dim in (64, 128, 256, 512)] + [(128, 8), (128, None)]
+    for (head_dim, splits), cache in itertools.product(kernels, (None, "fp8")):
+        monkeypatch.setattr(mosaic, "count_splits", lambda *_, splits=splits: splits)
+        monkeypatch.setattr(mosaic, "has_long_spans", lambda *_, splits=splits: splits is None)
+        call = attention_call("mosaic", cache, dtype="bfloat16", head_dim=head_dim, group=group)
+        assert ("attend_short_spans" if splits else "attend_long_spans") in lower_for_cuda(*call)
+
+
 def test_mosaic_attention_takes_one_sequences_queries_without_padding_them():
     case = make_case([block_causal(0, 8, 4)], dtype="bfloat16", head_dim=128, padding=0)
     text = lower_for_cuda(functools.partial(paged_attention, backend="mosaic"), case)

@@ -72,6 +72,15 @@ def test_threads_get_their_own_answers_beside_a_slow_grammar():
     assert "too long" in str(slow.exception())
 
 
+@pytest.fixture
+def interruptible():
+    """A shell starts a background job with SIGINT ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+@pytest.mark.usefixtures("interruptible")
 def test_a_worker_that_was_killed_or_interrupted_is_replaced(monkeypatch):
     Grammar.regex("killed")
     for worker in grammar_workers():

@@ -255,7 +255,7 @@ def test_each_distinct_kernel_is_compiled_as_a_program_of_its_own(monkeypatch):
 
     shapes = (jax.ShapeDtypeStruct((4, width), "bfloat16") for width in (512, 256))
     export = jax.export.export(
-        jax.jit(three_calls), platforms=["cuda"], disabled_checks=disk_cache._MOSAIC
+        jax.jit(three_calls), platforms=["cuda"], disabled_checks=disk_cache._KERNEL_CALLS
     )
     exported, started = export(*shapes), []
     monkeypatch.setattr(background, "start_compiling", started.append)

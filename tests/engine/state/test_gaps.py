@@ -21,7 +21,7 @@ def test_the_gaps_and_their_spacers_take_what_the_docs_say_on_each_device():
 @pytest.mark.gpu
 def test_transfers_move_the_next_large_array_until_there_is_an_engine():
     # In a process of its own, whose memory is one range.
-    settings = {"XLA_PYTHON_CLIENT_PREALLOCATE": "true", "XLA_PYTHON_CLIENT_MEM_FRACTION": "0.05"}
+    settings = {"XLA_PYTHON_CLIENT_PREALLOCATE": "true", "XLA_CLIENT_MEM_FRACTION": "0.05"}
     assert json.loads(output_of_python("-m", __name__, **settings)) == [True, False]
 
 
