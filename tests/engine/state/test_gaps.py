@@ -48,9 +48,12 @@ def transfers_move_it():
 
 if __name__ == "__main__":
     params = jax.block_until_ready(jetjax.init(GPU_MODEL, dtype="bfloat16"))
-    plugs, start = [], next_large_address()
-    while next_large_address() == start:  # Fills the gaps that are there by chance.
+    # Fills the gaps that are there by chance, until a plug lands where the large array would.
+    plugs, lands_there = [], False
+    while not lands_there:
+        start = next_large_address()
         plugs.append(send(2 << 20))
+        lands_there = 0 <= plugs[-1].unsafe_buffer_pointer() - start < 128 << 20
     before = transfers_move_it()
     with jetjax.Engine(params, jetjax.EngineConfig(num_pages=8, max_step_tokens=128)):
         print(json.dumps([before, transfers_move_it()]))
