@@ -79,7 +79,7 @@ def choose_backend(requested: Backend | Literal["auto"], device: Any, problem: P
 def converts_weights(device: Any, problem: Problem) -> bool:
     """Whether XLA would convert float8 weights to 16 bits in every pass.
 
-    Only then is Triton's dense matmul faster than cuBLAS.
+    Only then does Triton take the dense matmuls, since its kernel reads each weight once.
     """
     lacks_float8 = 0 < triton_launch.compute_capability(device) < triton_launch.FIRST_WITH_FLOAT8
     return problem.float8_weights and lacks_float8
