@@ -46,7 +46,7 @@ def fit_to_memory(
     """Shares the free memory between a step and the cache.
 
     `steps` differ in the size of a step, from the largest down. This takes the first that leaves
-    room for the cache. That gets the pages that `config` asks for, or all that are useful and fit.
+    room for the cache. The cache gets `config.num_pages`, or else all useful pages that fit.
     """
     device, fraction = steps[0].placement.device, config.memory_fraction or _DEFAULT_MEMORY_FRACTION
     free = memory.free_bytes(device)
@@ -77,11 +77,8 @@ def fit_to_memory(
         room = room // 2 if wanted_pages else min(room // 2, _CPU_CACHE_BYTES)
     num_pages = max(bisect.bisect_right(range(1, useful + 1), room, key=cache_bytes), 1)
     resolved = dataclasses.replace(resolved, num_pages=num_pages)
-    if (
-        num_pages < useful
-        and resolved.cache_positions < _SMALL_CACHE
-        and not config.memory_fraction
-    ):
+    short_of_memory = num_pages < useful and not config.memory_fraction
+    if short_of_memory and resolved.cache_positions < _SMALL_CACHE:
         tokens = f"{resolved.cache_positions:,}"
         logger.warning("the free memory holds a cache of only %s tokens. %s", tokens, advice)
     return resolved

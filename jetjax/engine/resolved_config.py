@@ -39,7 +39,7 @@ class ResolvedConfig:
     pass_price: int = 0
     draw_price: int = 0
     pass_overhead: int = 0  # What reading the weights costs a pass, as tokens.
-    bucket_for_one_sequence: bool = False  # Whether that gets the smallest bucket at no price.
+    bucket_for_one_sequence: bool = False  # Whether one sequence gets the smallest bucket at once.
 
     @property
     def replicas(self) -> int:

@@ -16,7 +16,7 @@ from jetjax.model.weights import count_weights, idle_weights
 from pallas_kernels.backends import Backend, Choice, Problem, choose_backend, converts_weights
 
 GPU_STEP_TOKENS, _CPU_STEP_TOKENS = 8192, 512
-# The tokens of a pass and the rows of logits, for ever less free memory.
+# The tokens of a pass and the rows of logits, from the most free memory to the least.
 _GPU_STEPS = ((GPU_STEP_TOKENS, DRAW_ROWS), (4096, 512), (2048, 256), (1024, 256), (512, 128))
 _FREE_TOKENS = 128  # Up to here, a GPU spends a pass on reading the weights.
 _USUAL_CONTEXT = 32_768

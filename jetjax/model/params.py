@@ -161,15 +161,12 @@ def plan_weights(
         kept = jax.tree.leaves(as_float8_shapes(shapes, placement) if float8 else shapes)
         return sum(bytes_on_a_device(w.shape, w.dtype, w.sharding) for w in kept)
 
-    advice = "Use a mesh of more devices"
+    advice, in_float8 = "Use a mesh of more devices", bytes_needed(float8=True)
     if dtype.name == "float32":
         advice = 'Use dtype="bfloat16"'
-    elif not float8 and (smaller := bytes_needed(float8=True)) < memory.free_bytes(
-        placement.device
-    ):
-        advice = (
-            f'Pass quantize="fp8" (--quantize fp8), with which they take {smaller / 1e9:,.1f} GB'
-        )
+    elif not float8 and in_float8 < memory.free_bytes(placement.device):
+        size = f"{in_float8 / 1e9:,.1f} GB"
+        advice = f'Pass quantize="fp8" (--quantize fp8), with which they take {size}'
     advice += ", or free the cache that generate keeps with jetjax.release()"
     what = f"the model's {count_weights(config):,} {'float8' if float8 else dtype.name} weights"
     memory.require_room(what, bytes_needed(float8=float8), placement.device, advice)

@@ -18,6 +18,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import jetjax
 from jetjax import samplers
+from pallas_kernels.backends import Backends
 from tests.helpers import (
     GOLDEN,
     assert_idle,
@@ -217,9 +218,10 @@ def test_the_sharded_step_with_the_pallas_kernels_lowers_for_cuda(monkeypatch):
     params = jetjax.init(WIDE, dtype="bfloat16", mesh=cpu_mesh(data=2, expert=2, tensor=2))
     calls = calls_of_a_step(params, monkeypatch)
     checks = [jax.export.DisabledSafetyCheck.custom_call("mosaic_gpu_v2")]
+    on_mosaic = {str: "mosaic", Backends: Backends.all("mosaic")}
     for name in ("forward", "search_threshold", "draw"):
         program, arguments = calls[name]
-        arguments = ["mosaic" if isinstance(given, str) else given for given in arguments]
+        arguments = [on_mosaic.get(type(given), given) for given in arguments]
         exported = jax.export.export(program, platforms=["cuda"], disabled_checks=checks)(
             *arguments
         )
@@ -231,7 +233,8 @@ def test_the_sharded_step_with_the_pallas_kernels_lowers_for_cuda(monkeypatch):
     program, (*arguments, _backend, size, _last_rows) = calls["forward"]
     export = jax.export.export(program, platforms=["cuda"], disabled_checks=checks)
     for last_rows in (None, 16):
-        assert "attend_long_spans" in export(*arguments, "mosaic", size, last_rows).mlir_module()
+        exported = export(*arguments, on_mosaic[Backends], size, last_rows)
+        assert "attend_long_spans" in exported.mlir_module()
     jax.clear_caches()
 
 

@@ -14,8 +14,8 @@ from jetjax.engine.programs.buckets import DRAW_ROWS, Buckets
 from jetjax.engine.resolved_config import ResolvedConfig
 
 _SMALLEST_COARSE = 128
-# The next coarse bucket, which doubles from there. Batches come in powers of two, and a pass of
-# theirs has a little over a power of two of tokens.
+# The coarse buckets double from this one. A batch of 2**n sequences decodes a little more than a
+# power of two of tokens in a pass, so a power of two would be almost half padding.
 _SECOND_COARSE = 384
 _EFFICIENT_PASS = 16  # Times its overhead. A pass of that many tokens gains little from more.
 
@@ -68,11 +68,12 @@ class PassSizes(Sizes):
         )
         self.limit = min(_SMALLEST_COARSE, self._most) if self._price else self._most
         self.trims_last_layer = not self._price  # That is a second program for a large bucket.
-        self._prompt_tokens, self._serves_one_apart = 0, config.bucket_for_one_sequence
+        self._bucket_for_one_sequence = config.bucket_for_one_sequence
+        self._prompt_tokens = 0
 
     def make_room(self, step_tokens: int, prompt_tokens: int) -> None:
         """Raises `limit` for new prompts, and for sequences that take `step_tokens` a pass."""
-        if self._serves_one_apart and step_tokens <= self._buckets.smallest:
+        if self._bucket_for_one_sequence and step_tokens <= self._buckets.smallest:
             self.add([self._buckets.smallest])
         self._prompt_tokens += prompt_tokens
         needed = min(2 * step_tokens, _EFFICIENT_PASS * self._overhead)  # Half is left for prompts.
