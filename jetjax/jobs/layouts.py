@@ -129,8 +129,9 @@ class Layout:
         if not found:
             raise ValueError(f'it needs a "prompt" or "messages". {self._advice(fields)}')
         parts = list(filter(_OTHER_PART.fullmatch, filled))
-        is_instruction = found[0].lower() == "instruction"
-        inputs = [key for key in parts if is_instruction and key.lower() in ("input", "context")]
+        # An instruction's input is text, so the cell "[]" is not empty there.
+        names = ("input", "context") * (found[0].lower() == "instruction")
+        inputs = [k for k, v in fields.items() if k.lower() in names and v not in (None, "", [])]
         if others := [key for key in (*found[1:], *parts) if key not in inputs]:
             raise ValueError(
                 f"it is not clear which field is the prompt, since {others[0]!r} is beside "
@@ -222,7 +223,7 @@ class Layout:
     def _from_data_set(self, key: str, inputs: list[str], fields: Fields) -> Reading:
         """Reads `key`, followed by any `inputs` that an instruction applies to, as in Alpaca."""
         if inputs:
-            parts = (fields[name] for name in (key, *inputs) if _is_filled(fields[name]))
+            parts = (fields[name] for name in (key, *inputs) if fields[name] not in ("", []))
             reading = Reading("\n\n".join(map(_as_text, parts)), used=inputs)
         else:
             reading = self._from_field(key, fields)
@@ -231,7 +232,7 @@ class Layout:
     def _as_chat(self, reading: Reading, fields: Fields, names: Sequence[str]) -> Reading:
         """Adds the system message, earlier turns and tools from those fields among `names`."""
         keys = {key.lower(): key for key in fields if key.lower() in names}
-        given = {name: fields[key] for name, key in keys.items() if _is_filled(fields[key])}
+        given = {name: fields[key] for name, key in keys.items() if _is_filled(parsed(fields[key]))}
         reading = reading._replace(used=[*reading.used, *keys.values()])
         if not given:
             return reading

@@ -143,3 +143,10 @@ def test_a_string_in_json_is_text_unless_its_field_holds_a_conversation():
     text = json.dumps(SHAREGPT)
     entries = from_json({"prompt": text}, {"conversations": text})
     assert [entry.prompt for entry in entries] == [text, chat(("user", QUESTION))]
+
+
+def test_an_empty_list_written_as_text_is_an_input_but_no_history_or_tools():
+    [entry] = read(b"instruction,input\nSort,[]\n", "a.csv")
+    assert entry.prompt == "Sort\n\n[]"
+    [entry] = from_json({"instruction": "Sort", "history": "[]", "tools": "[]"}, raw=True)
+    assert entry.prompt == "Sort"
