@@ -111,7 +111,7 @@ class JetjaxLM(LM):
         return answers.answer(self.params, requests, configs, self._limits, self.work)
 
     def loglikelihood(self, requests: Sequence[Any]) -> list[tuple[float, bool]]:
-        method = self._require_method()
+        method = self.require_method()
         encoded = [self._encode(*request.args) for request in requests]
         room = self.max_length + self.params.config.causal
         pairs, cut = {}, 0
@@ -131,7 +131,7 @@ class JetjaxLM(LM):
 
     def loglikelihood_rolling(self, requests: Sequence[Any]) -> list[float]:
         """Scores each token once, in windows that are as long as the context."""
-        method = self._require_method()._replace(check_greedy=False)
+        method = self.require_method()._replace(check_greedy=False)
         length, owners, pairs = self.max_length - (not self.params.config.causal), [], []
         for index, request in enumerate(requests):
             ids = self._after_prefix(request.args[0])
@@ -200,7 +200,8 @@ class JetjaxLM(LM):
         scoring = self._method and self._method._asdict()
         return {"jetjax": about | {"scoring": scoring} | self.work.to_dict()}
 
-    def _require_method(self) -> Method:
+    def require_method(self) -> Method:
+        """Returns the method of scoring, or raises if the model has none."""
         if self._method is None:
             raise ValueError(
                 f"model_type {self.params.config.model_type!r} cannot score text, so it runs only "

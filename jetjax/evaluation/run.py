@@ -1,6 +1,7 @@
 """`evaluate`: the harness's tasks on a model, with the cost beside the accuracy."""
 
 import contextlib
+import copy
 import difflib
 import inspect
 import os
@@ -35,6 +36,8 @@ def evaluate(
     model = JetjaxLM(params, **options)
     if "task_manager" not in passed:
         tasks, passed["task_manager"] = find_tasks(tasks, include_path)
+    if params.config.gemma:
+        _require_only_generation(model, tasks, passed["task_manager"] or TaskManager())
     with _as_first_process():
         results = lm_eval.simple_evaluate(model=model, tasks=tasks, **passed)
     for name, work in model.work.by_task.items():
@@ -78,6 +81,19 @@ def find_tasks(tasks: Any, include_path: str | os.PathLike[str] | None) -> tuple
             raise ValueError(f"there is no task or file {task!r}. {advice}")
         found += matches
     return found, manager
+
+
+def _require_only_generation(model: JetjaxLM, tasks: Any, manager: TaskManager) -> None:
+    """Refuses a task that scores, which the harness may reach only after hours of generating."""
+    listed = tasks if isinstance(tasks, list) else [tasks]
+    # The harness changes a dict as it loads it.
+    loaded = manager.load([copy.deepcopy(t) if isinstance(t, dict) else t for t in listed])
+    for name, task in loaded["tasks"].items():
+        if task.OUTPUT_TYPE != "generate_until":
+            try:
+                model.require_method()
+            except ValueError as error:
+                raise ValueError(f"{name}: {error}") from None
 
 
 def _is_group_file(task: str) -> bool:

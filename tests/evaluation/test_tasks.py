@@ -10,7 +10,7 @@ import pytest
 
 import jetjax
 from jetjax.cli import main
-from tests.helpers import output_of_python, smollm2
+from tests.helpers import golden_model, output_of_python, smollm2
 
 ROOT = Path(__file__).parents[2]
 # What the harness's own transformers model gave. Never regenerate it with jetjax.
@@ -59,6 +59,17 @@ def test_the_command_reports_the_cost_beside_the_accuracy(tmp_path, capsys, monk
     assert re.search(r"exact_match.*tokens_per_second.*\|acc ", printed, re.DOTALL)
     assert f"Scoring: {results['config']['jetjax']['scoring_passes']} forward passes" in printed
     assert os.environ["LOCAL_RANK"] == "1"
+
+
+def test_diffusion_gemma_refuses_a_task_that_scores_before_it_generates(monkeypatch):
+    from jetjax.evaluation import answers, evaluate
+
+    runs, gemma = [], golden_model("diffusion_gemma")
+    monkeypatch.setattr(answers, "answer", lambda _, requests, *rest: runs.append(1) or ["a"])
+    with pytest.raises(ValueError, match=r"quiz_choice: .* cannot score text"):
+        evaluate(gemma, ["quiz_answer", "quiz_choice"], include_path=".", limit=1)
+    assert not runs
+    assert "quiz_answer" in evaluate(gemma, "quiz_answer.yaml", limit=1)["results"]
 
 
 def test_a_mistake_is_named_before_the_model_loads(capsys):
