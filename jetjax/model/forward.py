@@ -15,7 +15,7 @@ from jetjax.jax_settings import own_settings
 from jetjax.model.cache_free import DenseAttention
 from jetjax.model.config import ModelConfig
 from jetjax.model.gemma import Canvas, Gemma, soft_embeddings, visible_range
-from jetjax.model.inputs import as_array, padded_rows
+from jetjax.model.inputs import as_array, is_bad_mask, padded_rows
 from jetjax.model.params import Params, check_weights
 from jetjax.model.transformer import Transformer, head, head_weight
 from jetjax.model.weights import Weights
@@ -85,7 +85,9 @@ def forward(
         raise ValueError("mask and block_length both say who sees what: give only one")
     else:
         config.require_no_canvas("mask", "its layers see different keys")
-        mask = as_array("mask", mask, bool, *_with_rows(rows, length, length))
+        given, mask = mask, as_array("mask", mask, bool, *_with_rows(rows, length, length))
+        if isinstance(mask, jax.core.Tracer):  # The embedding of this id is NaN.
+            tokens = jnp.where(is_bad_mask(given), config.vocab_size, tokens)
     if conditioning is not None:
         if not config.gemma or np.shape(conditioning) != (rows, length, config.vocab_size):
             raise ValueError("conditioning is for DiffusionGemma, and has the shape of the logits")

@@ -44,6 +44,12 @@ def as_array(name: str, value: Any, kind: type, *shapes: tuple[int | str, ...]) 
     return array
 
 
+def is_bad_mask(mask: Any) -> Bool[Any, ""]:
+    """Whether a mask has values other than 0 and 1, which `as_array` cannot refuse under jit."""
+    values = jnp.asarray(mask)
+    return ((values != 0) & (values != 1)).any()
+
+
 def padded_rows(
     config: ModelConfig, token_ids: Any, lengths: Any
 ) -> tuple[Int[Any, "batch length"], Bool[Any, "batch length"] | None]:

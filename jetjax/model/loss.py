@@ -15,7 +15,7 @@ from jetjax.model import transformer
 from jetjax.model.cache_free import DenseAttention
 from jetjax.model.chunks import map_in_chunks
 from jetjax.model.config import ModelConfig
-from jetjax.model.inputs import as_array, padded_rows
+from jetjax.model.inputs import as_array, is_bad_mask, padded_rows
 from jetjax.model.params import Params, check_weights
 from jetjax.model.weights import Weights
 
@@ -67,9 +67,8 @@ def diffusion_loss(
     with memory.advising("Pass fewer or shorter rows of token_ids at a time"):
         loss = _loss(config, weighting, params.weights, tokens, real, answer, block_lengths, key)
     # Labels, with -100 for the prompt, are the usual mistake for either array.
-    flags = jnp.asarray(answer_mask)
-    bad = ((flags != 0) & (flags != 1)) | (real & (tokens == config.vocab_size))
-    return loss * jnp.where(bad.any() | jnp.any(block_lengths < 1), jnp.nan, 1)
+    bad = is_bad_mask(answer_mask) | (real & (tokens == config.vocab_size)).any()
+    return loss * jnp.where(bad | jnp.any(block_lengths < 1), jnp.nan, 1)
 
 
 @releasable

@@ -139,3 +139,11 @@ def test_logits_refuses_ragged_rows_and_gives_nan_for_a_negative_id_under_jit(sd
         jetjax.logits(sdar, [ids(3), ids(4)])
     got = jax.jit(jetjax.logits)(sdar, np.array([[5, -100], [5, 6]]))
     assert (np.isnan(got[0]).all(), np.isnan(got[1]).any()) == (True, False)
+
+
+def test_under_jit_forward_gives_nan_for_a_mask_that_is_not_zeros_and_ones(sdar):
+    run = jax.jit(lambda params, mask: jetjax.forward(params, [ids(4)], mask=mask).logits)
+    causal = np.tri(4, dtype=int)
+    expected = jetjax.logits(sdar, [ids(4)], block_length=1)
+    np.testing.assert_allclose(run(sdar, causal), expected, atol=1e-4)
+    assert np.isnan(run(sdar, (causal - 1) * 10_000)).all()
