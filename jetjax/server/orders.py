@@ -29,7 +29,6 @@ class Order:
     ids_as_tokens: bool
     logprobs: bool = False
     echoes: list[str] | None = None  # Each prompt's text.
-    parallel_calls: bool = True
     tasks: list[Task] = dataclasses.field(default_factory=list)
 
     @property
@@ -73,14 +72,14 @@ def read_chat(fields: Fields, params: Params, make_tasks: MakeTasks) -> Order:
     )
     if settings["top_logprobs"] and not order.logprobs:
         raise refuse("top_logprobs", "needs logprobs to be true")
-    choice = _read_tool_choice(fields, order, variables.get("tools"), settings)
+    choice = _read_tool_choice(fields, variables.get("tools"), settings)
     settings["chat_template_kwargs"] = variables
     settings.setdefault("max_tokens", default_reply_length(params.config, settings.get("cache")))
     fields.origins |= {name: name for name in ("top_logprobs", "chat_template_kwargs", "tools")}
     if choice.needs_grammar:
         settings.pop("grammar", None)
     [task] = _tasks(fields, params, make_tasks, [messages], settings, "messages")
-    reply = task.reply._replace(tool_names=tuple(choice.functions))
+    reply = task.reply._replace(tool_names=tuple(choice.functions), several_calls=choice.several)
     if choice.needs_grammar:
         # The grammar depends on whether the prompt has opened the reasoning. A required call, or an
         # answer under a grammar, leaves no room for reasoning.
@@ -154,13 +153,11 @@ def _is_text_or_ids(prompt: Any) -> bool:
     return isinstance(prompt, str) or (isinstance(prompt, list) and {*map(type, prompt)} == {int})
 
 
-def _read_tool_choice(
-    fields: Fields, order: Order, given: Any, settings: dict[str, Any]
-) -> tools.ToolChoice:
+def _read_tool_choice(fields: Fields, given: Any, settings: dict[str, Any]) -> tools.ToolChoice:
     with blaming("tools"):
         functions = tools.functions_of([] if given is None else given)
     choice = fields.take("tool_choice", "auto")
-    order.parallel_calls, named = fields.flag("parallel_tool_calls", True), isinstance(choice, dict)
+    parallel, named = fields.flag("parallel_tool_calls", True), isinstance(choice, dict)
     with blaming("tool_choice"):
         if named:
             name: Any = isinstance(choice.get("function"), dict) and choice["function"].get("name")
@@ -170,5 +167,5 @@ def _read_tool_choice(
     required = named or choice == "required"
     if required and not functions:
         raise refuse("tool_choice", "needs tools")
-    several = order.parallel_calls and not named
+    several = parallel and not named
     return tools.ToolChoice(functions, required, several, settings.get("grammar"))

@@ -91,7 +91,6 @@ class _Choice:
     def _message(self, update: Update) -> Json:
         order, reason = self._order, update.completion.finish_reason if update.completion else None
         reasoning, content, calls = self._parser.feed(update.text, reason)
-        calls = calls if order.parallel_calls else calls[: 1 - self._num_calls]
         message: Json = {} if order.stream else {"role": "assistant", "content": ""}
         if content:
             message["content"] = content

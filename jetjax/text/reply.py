@@ -24,6 +24,7 @@ class ReplyContext(NamedTuple):
     start: Place = "answer"  # A prompt can open the reasoning, or close it.
     tool_names: tuple[str, ...] = ()  # A call of any other function stays text.
     stops_skip_reasoning: bool = False  # Whether stop strings apply to the answer alone.
+    several_calls: bool = True  # If not, any call after the first stays text.
 
 
 class Parts(NamedTuple):
@@ -46,7 +47,7 @@ class ReplyParser:
         self._context, self._identity = context, identity
         self._splitter = ReasoningSplitter(context.format, context.start)
         self._calls, self._num_calls = _CallSplitter(context), 0
-        self._held_reasoning = ""
+        self._held_reasoning, self._has_reasoning = "", False
 
     def feed(self, text: str, finish_reason: str | None = None) -> Parts:
         """Returns the parts that are now certain. The last piece comes with a `finish_reason`."""
@@ -58,7 +59,9 @@ class ReplyParser:
                 reasoning, self._held_reasoning = reasoning + self._held_reasoning, ""
                 answer += piece
         content, calls = self._calls.feed(answer, finish_reason)
+        self._has_reasoning |= bool(reasoning)
         released, late_calls = self._release_reasoning(finish_reason)
+        self._has_reasoning |= bool(released)
         return Parts(reasoning + released, content, [*map(self._numbered, calls + late_calls)])
 
     def _release_reasoning(self, finish_reason: str | None) -> tuple[str, list[dict[str, str]]]:
@@ -69,7 +72,8 @@ class ReplyParser:
         """
         text, self._held_reasoning = self._held_reasoning, ""
         if finish_reason == "stop":
-            return _CallSplitter(self._context).feed(text, finish_reason)
+            splitter = _CallSplitter(self._context, self._calls.has_called, self._has_reasoning)
+            return splitter.feed(text, finish_reason)
         if self._context.tool_names and not finish_reason:
             text, self._held_reasoning = _split_before(text, self._context.format.call_start)
         return text, []
@@ -146,9 +150,12 @@ class ReasoningSplitter:
 class _CallSplitter:
     """Splits text into content and calls. A call comes out whole, and an invalid one is content."""
 
-    def __init__(self, context: ReplyContext) -> None:
+    def __init__(
+        self, context: ReplyContext, has_called: bool = False, has_content: bool = False
+    ) -> None:
         self._format, self._names = context.format, context.tool_names
-        self._held, self._after_call = "", False
+        self._several, self.has_called = context.several_calls, has_called
+        self._held, self._after_call, self._has_content = "", False, has_content
 
     def feed(self, text: str, finish_reason: str | None) -> tuple[str, list[dict[str, str]]]:
         if not self._names:
@@ -157,23 +164,32 @@ class _CallSplitter:
         start = self._format.call_start
         while True:
             if self._after_call:
-                self._after_call = not (text := text.lstrip())
+                text = text.lstrip()
             before, text = _split_before(text, start)
-            content += before
+            content += self._as_content(before)
             space, opened, rest = text.partition(start)
             marker = self._next_marker(rest)
             if not marker and not finish_reason:
                 self._held = text
                 return content, calls
             if not opened:
-                return content + text, calls
+                return content + self._as_content(text), calls
             # A model may end its turn in place of the closing marker.
             closed = marker[0] == self._format.call_end if marker else finish_reason == "stop"
             if closed and (call := self._read(rest[: marker.start()] if marker else rest)):
                 calls.append(call)
-                text, self._after_call = rest[marker.end() :] if marker else "", True
+                text = rest[marker.end() :] if marker else ""
+                self._after_call = self.has_called = True
             else:
-                content, text = content + space + start, rest
+                content, text = content + self._as_content(space + start), rest
+
+    def _as_content(self, text: str) -> str:
+        """Puts a line break in the place of calls that have content on both sides."""
+        if not text:
+            return ""
+        separator = "\n" * (self._after_call and self._has_content)
+        self._after_call, self._has_content = False, True
+        return separator + text
 
     def _next_marker(self, text: str) -> re.Match[str] | None:
         """The first marker of a call's start or end that is not within a string."""
@@ -182,6 +198,8 @@ class _CallSplitter:
         return next((match for match in matches if match[0] in markers), None)
 
     def _read(self, body: str) -> dict[str, str] | None:
+        if self.has_called and not self._several:
+            return None
         with contextlib.suppress(ValueError, RecursionError):
             name, arguments = self._format.read_call(body)
             if name in self._names and isinstance(arguments, dict):

@@ -57,6 +57,7 @@ OOPS = call(arguments="{oops")
         ("opened", f"a</think>\nb\n{call()}\n{call('g', '{}')}\n", "a", "b", [A1, {}]),
         ("answer", f"{call(arguments=json.dumps(TRICKY))} c", "", "c", [TRICKY]),
         ("answer", f"a {call('unknown')} {call()}", "", f"a {call('unknown')}", [A1]),
+        ("answer", f"a\n{call()}\n{call()} b{call()}<t", "", "a\nb\n<t", [A1] * 3),
         ("answer", f"a\n{OOPS}", "", f"a\n{OOPS}", []),
         ("answer", call().removesuffix("</tool_call>"), "", "", [A1]),
         ("answer", "a <tool_call>\n{", "", "a <tool_call>\n{", []),
@@ -100,6 +101,16 @@ def test_a_reply_that_is_cut_short_makes_no_call_that_it_had_not_finished():
     unclosed = call().removesuffix("</tool_call>")
     assert_parses(QWEN, "answer", f"{call()}\n{unclosed}", "", unclosed, [A1], "length")
     assert_parses(QWEN, "opened", call(), call(), "", [], "length")
+
+
+def test_where_only_one_call_is_allowed_a_later_one_stays_text():
+    context, text = ReplyContext(QWEN, "answer", ("f", "g"), several_calls=False), call("g")
+    for pieces in ([f"{call()}\n{text}"], list(f"{call()}\n{text}")):
+        _, content, [made] = parse(context, pieces)
+        assert (content, made["function"]["name"]) == (text, "f")
+    late = f"{gemma_call()}<|channel>thought\n{gemma_call()}"
+    reasoning, _, [_] = parse(context._replace(format=GEMMA), [late])
+    assert reasoning == gemma_call()
 
 
 @pytest.mark.parametrize("form", [QWEN, GEMMA])
