@@ -35,6 +35,8 @@ if TYPE_CHECKING:
 
 type Configs = GenerationConfig | Sequence[GenerationConfig] | None
 
+_QUICK_TEXT = 4096  # Characters that take about a millisecond to tokenise.
+
 
 @own_settings()
 def make_tasks(
@@ -62,8 +64,8 @@ def make_tasks(
         )
     resolve, tasks = _Resolver(params), []
     has_chat = any(map(is_chat, listed))
-    for place, (prompt, config) in enumerate(zip(listed, given, strict=True)):
-        name = f"prompt {first_index + place}"
+    for place in _checking_order(listed):
+        prompt, config, name = listed[place], given[place], f"prompt {first_index + place}"
         if (variables := getattr(config, "chat_template_kwargs", None)) and not has_chat:
             raise ValueError(f"{name} is no chat, so chat_template_kwargs would have no effect")
         if isinstance(prompt, Template):
@@ -79,6 +81,7 @@ def make_tasks(
         seeded = dataclasses.replace(task.config, seed=seed)
         reply = expected_reply(params.tokenizer, prompt, task.prompt, seeded)
         tasks.append(task._replace(prompt_index=first_index + place, config=seeded, reply=reply))
+    tasks.sort(key=lambda task: task.prompt_index)
     if warn:
         warn_past_trained_context(params, tasks)
         any(warn_of_masks(task) for task in tasks)
@@ -113,6 +116,17 @@ def require_fit(tasks: Sequence[Task], config: ResolvedConfig) -> None:
                 f"{task.canvas_end} positions twice: lower max_tokens, or raise the engine's "
                 "max_length and max_step_tokens"
             )
+
+
+def _checking_order(prompts: Sequence[Any]) -> list[int]:
+    """The prompts' indices, in an order that finds a bad one before most text is tokenised.
+
+    Long texts come last. The longest of them leads, and the others follow from the shortest up.
+    """
+    sizes = [len(prompt) if isinstance(prompt, str) else 0 for prompt in prompts]
+    quick = [index for index, size in enumerate(sizes) if size <= _QUICK_TEXT]
+    slow = sorted((size, index) for index, size in enumerate(sizes) if size > _QUICK_TEXT)
+    return quick + [index for _, index in slow[-1:] + slow[:-1]]
 
 
 class _Resolver:

@@ -54,9 +54,20 @@ def require_small_chat(*parts: Any) -> None:
 def require_affordable(order: Order, max_sequences: int) -> None:
     """Checks the most steps, device memory and output that the tokenised request could take."""
     for task in order.tasks:
-        _require_few_steps(task, order.samples)
-    each = max(task.sampler.code.state_bytes for task in order.tasks)
-    total = state_bytes(order, max_sequences)
+        require_affordable_task(task, order.samples, max_sequences)
+    echoed = sum(len(task.prompt) * task.config.n for task in order.tasks)
+    if order.echoes and order.logprobs and echoed > _MOST_ECHOED_LOGPROBS:
+        problem = (
+            f"with logprobs lists {echoed:,} tokens, and the limit is {_MOST_ECHOED_LOGPROBS:,}"
+        )
+        raise refuse("echo", problem)
+
+
+def require_affordable_task(task: Task, samples: int, max_sequences: int) -> None:
+    """Checks the steps and the sampler's state of one task, in a request with `samples` in all."""
+    _require_few_steps(task, samples)
+    each = task.sampler.code.state_bytes
+    total = each * min(samples, max_sequences)
     if each > _MOST_SAMPLE_STATE or total > _MOST_REQUEST_STATE:
         raise refuse(
             "sampler",
@@ -64,12 +75,6 @@ def require_affordable(order: Order, max_sequences: int) -> None:
             f"and the limits are {_MOST_SAMPLE_STATE >> 20} and {_MOST_REQUEST_STATE >> 20:,}: "
             "lower block_length or n",
         )
-    echoed = sum(len(task.prompt) * task.config.n for task in order.tasks)
-    if order.echoes and order.logprobs and echoed > _MOST_ECHOED_LOGPROBS:
-        problem = (
-            f"with logprobs lists {echoed:,} tokens, and the limit is {_MOST_ECHOED_LOGPROBS:,}"
-        )
-        raise refuse("echo", problem)
 
 
 def with_bounded_jumps(order: Order) -> list[Task]:

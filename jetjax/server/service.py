@@ -29,6 +29,7 @@ type Reader = Callable[[Fields, Params, MakeTasks], Order]
 CLIENT_SECONDS = 30  # How long a client may neither send its request nor read its reply.
 _CHAT_FIELDS = ("messages", "tools", "chat_template_kwargs")
 _STUCK_READING_SECONDS = 30
+_MUCH_TEXT = 1 << 18  # Characters that take about 0.1 s to tokenise.
 _MOST_UNSENT_POSITIONS = 1 << 21  # Of the `every_step` blocks that wait for one client.
 
 
@@ -128,11 +129,14 @@ class Service:
     def _order(self, read: Reader, fields: Fields) -> Order:
         def make_tasks(prompts: list[Any], config: GenerationConfig) -> list[Task]:
             limits.require_small_input(prompts, config, self.params.config.vocab_size)
+            if (samples := len(prompts) * config.n) > (places := self._capacity):
+                raise refuse("n", f"times the prompts exceeds the {places} places in the queue")
+            if sum(map(len, prompts[1:])) > _MUCH_TEXT:  # One prompt shows if the settings are bad.
+                [first] = self.engine.make_tasks(prompts[:1], config)
+                limits.require_affordable_task(first, samples, self.engine.max_sequences)
             return self.engine.make_tasks(prompts, config)
 
         order = read(fields, self.params, make_tasks)
-        if order.samples > self._capacity:
-            raise refuse("n", f"times the prompts exceeds the {self._capacity} places in the queue")
         limits.require_affordable(order, self.engine.max_sequences)
         return dataclasses.replace(order, tasks=limits.with_bounded_jumps(order))
 

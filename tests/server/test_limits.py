@@ -88,6 +88,24 @@ def test_a_long_prompt_is_refused_without_being_tokenised_whole(own, encoded, pa
     assert sum(encoded) < (1_000_000 if path == "/tokenize" else 40_000)
 
 
+@pytest.mark.parametrize("bad", [TEXT[:40_000], "", [-1], "\U0001f600" * 9000], ids=range(4))
+def test_a_bad_prompt_is_found_before_the_long_ones_ahead_of_it_are_tokenised(sdar, encoded, bad):
+    good = [TEXT[: 10_000 + extra] for extra in (2, 3, 1)]
+    tasks = intake.make_tasks(sdar, [*good, "a"], None, 11_000, warn=False)
+    assert [task.prompt for task in tasks] == [*map(sdar.tokenizer.prompt_ids, [*good, "a"])]
+    encoded.clear()
+    with pytest.raises(ValueError, match="prompt 30"):
+        intake.make_tasks(sdar, [*good * 10, bad], None, 11_000, warn=False)
+    assert sum(encoded) < 50_000
+
+
+@pytest.mark.parametrize("setting", [{"denoising_steps": 5000}, {"n": 16}], ids=["steps", "n"])
+def test_a_costly_setting_is_refused_before_much_text_is_tokenised(own, encoded, setting):
+    status, reply = ask(own.port, COMPLETIONS, {"prompt": ["a", *[TEXT[:99_000]] * 3]} | setting)
+    assert (status, reply["error"]["param"]) == (400, *setting)
+    assert sum(encoded) < 100
+
+
 @pytest.mark.parametrize("path", [COMPLETIONS, "/tokenize"])
 def test_a_refused_body_is_freed_without_the_garbage_collector(own, path):
     body = json.dumps({"prompt": TEXT}).encode()
