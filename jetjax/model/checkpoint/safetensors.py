@@ -9,13 +9,14 @@ from pathlib import Path
 
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import DTypeLike
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
 from jetjax.model.checkpoint.tensors import Tensor, Values
 
 # The library gives NumPy no float8, so values are read at the offsets in the header.
-_DTYPES = {
+_DTYPES: dict[str, DTypeLike] = {
     "F32": np.float32,
     "F16": np.float16,
     "BF16": jnp.bfloat16,
