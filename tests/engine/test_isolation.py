@@ -1,6 +1,7 @@
 """A mistake stays with its request. The user's process and the engine leave each other alone."""
 
 import gc
+import inspect
 import weakref
 
 import jax
@@ -177,9 +178,10 @@ def test_nothing_runs_on_a_device_that_is_not_the_models(sdar, monkeypatch):
 
     own, compile_, used = jax.devices("cpu")[1], compiler.compile_or_get_cached, set()
 
-    def spy(backend, module, devices, *arguments, **settings):
-        used.update(np.ravel(devices))
-        return compile_(backend, module, devices, *arguments, **settings)
+    def spy(*arguments, **settings):
+        given = inspect.signature(compile_).bind(*arguments, **settings).arguments
+        used.update(given["executable_devices"])
+        return compile_(*arguments, **settings)
 
     params = jax.device_put(sdar, own)
     monkeypatch.setattr(compiler, "compile_or_get_cached", spy)

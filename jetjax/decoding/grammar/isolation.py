@@ -117,7 +117,7 @@ def _time_limit() -> float:
 
 
 _pool = _Pool()
-_small_call, _large_call = shared_cache(_pool.call, 512), shared_cache(_pool.call, 16)
+_small_call, _large_call = shared_cache(_pool.call, 256), shared_cache(_pool.call, 16)
 atexit.register(_pool.close)
 if sys.platform != "win32":  # A forked process must not talk to its parent's worker.
     os.register_at_fork(after_in_child=_pool.reset)

@@ -2,6 +2,7 @@
 
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int32
 
 from jetjax.decoding import logprobs
@@ -83,7 +84,7 @@ def _counts(
     rows: Rows,
     first: Array | int,
     width: int,
-    dtype: type,
+    dtype: DTypeLike,
     revising: bool,
 ) -> Array:
     """How often each row has seen each id: in its slot from `first` on, and in side tokens.
