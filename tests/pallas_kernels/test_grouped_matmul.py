@@ -101,7 +101,10 @@ def test_every_row_gets_a_place_of_its_own_however_the_groups_are_filled(backend
         np.testing.assert_array_equal(sizes, np.bincount(groups.ravel(), minlength=8))
 
 
-def test_the_gradient_of_the_reference():
+@pytest.mark.parametrize("platform", ["cpu", "tpu"])
+def test_the_gradient_of_the_reference(monkeypatch, platform):
+    monkeypatch.setattr(jax, "default_backend", lambda: platform)
+    monkeypatch.setattr("pallas_kernels.grouped_matmul.reference.MOST_GATHERED", 4 * 2 * 8 * 16)
     tokens, weights, groups = make_case(20, (4, 2, 8, 16), "float32")
 
     def gradient(function):
