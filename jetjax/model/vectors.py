@@ -1,7 +1,7 @@
 """The layers' small weights as one array, since every argument of a program costs host time.
 
-Only the Mosaic backend joins them. On the others XLA runs the norms, and it builds a slice's offset
-into the kernel. So each layer's norms would be kernels of their own, and slow to compile.
+They are joined only where Mosaic runs the norms. XLA builds a slice's offset into its own kernels,
+so each layer would get kernels of its own, which are slow to compile.
 """
 
 import math

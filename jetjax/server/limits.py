@@ -67,7 +67,7 @@ def require_affordable_task(task: Task, samples: int, max_sequences: int) -> Non
     """Checks the steps and the sampler's state of one task, in a request with `samples` in all."""
     _require_few_steps(task, samples)
     each = task.sampler.code.state_bytes
-    total = each * min(samples, max_sequences)
+    total = state_bytes(task, samples, max_sequences)
     if each > _MOST_SAMPLE_STATE or total > _MOST_REQUEST_STATE:
         raise refuse(
             "sampler",
@@ -84,10 +84,9 @@ def with_bounded_jumps(order: Order) -> list[Task]:
     ]
 
 
-def state_bytes(order: Order, max_sequences: int) -> int:
-    """The most device memory that the request's sampler states take at one time."""
-    each = max(task.sampler.code.state_bytes for task in order.tasks)
-    return each * min(order.samples, max_sequences)
+def state_bytes(task: Task, samples: int, max_sequences: int) -> int:
+    """The most device memory that the sampler states of `samples` such tasks take at one time."""
+    return task.sampler.code.state_bytes * min(samples, max_sequences)
 
 
 def _require_few_steps(task: Task, samples: int) -> None:

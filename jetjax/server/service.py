@@ -163,7 +163,10 @@ class Service:
 
     async def _generate(self, order: Order) -> AsyncGenerator[Update | None]:
         """Yields None once the order has its places in the queue, and then its updates."""
-        state_bytes = limits.state_bytes(order, self.engine.max_sequences)
+        state_bytes = max(
+            limits.state_bytes(task, order.samples, self.engine.max_sequences)
+            for task in order.tasks
+        )
         with self._taking(order.samples) as give_back:
             yield None
             run = self.engine.run(order.tasks, streaming=order.stream, every_step=order.every_step)
