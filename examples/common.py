@@ -83,7 +83,7 @@ def make_optimiser(args: argparse.Namespace) -> optax.GradientTransformation:
 
 def open_run(args: argparse.Namespace, records: list[dict[str, Any]]) -> None:
     """Makes the run's folder, or checks that the run in it had the same options and data."""
-    free_to_change = ("out", "every", "mesh_data")
+    free_to_change = ("out", "every", "mesh_data", "at_once")
     settings = {name: value for name, value in vars(args).items() if name not in free_to_change}
     settings["data"] = hashlib.sha256(json.dumps(records, sort_keys=True).encode()).hexdigest()
     path = args.out / "settings.jsonl"

@@ -2,14 +2,14 @@
 
 import argparse
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import common
 import jax
 import jax.numpy as jnp
 import optax
 import orbax.checkpoint as ocp
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Float, Int, PRNGKeyArray
 from tqdm import tqdm
 
 import jetjax
@@ -18,12 +18,24 @@ from jetjax import lora
 type State = tuple[lora.Adapter, optax.OptState]
 
 
+def family_loss(
+    tuned: jetjax.Params,
+    base: jetjax.Params,
+    batch: jetjax.ChatBatch,
+    block_length: Int[Array, "batch"],
+    key: PRNGKeyArray,
+) -> Float[Array, ""]:
+    """The loss that the model's family was trained with. Another may also use the `base` model."""
+    return jetjax.diffusion_loss(tuned, key=key, block_length=block_length, **batch._asdict())
+
+
 def train(
     params: jetjax.Params,
     chats: list[common.Chat],
     held_out_chats: list[common.Chat],
     args: argparse.Namespace,
     block_lengths: Sequence[int],
+    objective: Callable[..., Float[Array, ""]] = family_loss,
 ) -> lora.Adapter:
     """Trains an adapter. Each row of each step takes one of `block_lengths` at random."""
     layout = {"length": args.length, "pack": True, "block_length": math.lcm(*block_lengths)}
@@ -43,8 +55,7 @@ def train(
         sizes = jax.random.choice(block_key, jnp.array(block_lengths), batch.lengths.shape)
 
         def loss_of(adapter: lora.Adapter) -> Float[Array, ""]:
-            tuned = lora.merge(params, adapter)
-            return jetjax.diffusion_loss(tuned, key=mask_key, block_length=sizes, **batch._asdict())
+            return objective(lora.merge(params, adapter), params, batch, sizes, mask_key)
 
         adapter, optimiser_state = state
         loss, gradient = jax.value_and_grad(loss_of)(adapter)
@@ -53,7 +64,7 @@ def train(
 
     def report(step: int, adapter: lora.Adapter) -> None:
         tuned = lora.merge(params, adapter)
-        for size in block_lengths:
+        for size in sorted(set(block_lengths)):
             loss = common.mean_loss(tuned, held_out, args.batch, size)
             tqdm.write(f"step {step}: held-out loss {loss:.4f} in blocks of {size}")
 

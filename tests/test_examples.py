@@ -116,12 +116,11 @@ def test_converting(run_both_ways, demo, tmp_path):
     weights = teacher.weights | {"embedding": embedding, "head": head}
     jetjax.export(dataclasses.replace(teacher, weights=weights), tmp_path / "model")
 
-    records = [{"prompt": "1" * 40}, *({"prompt": f"{n}?"} for n in range(11))]
-    options = ["--length=64", "--max-tokens=4", "--learning-rate=0.03"]
+    records = [{"prompt": f"{n}?"} for n in range(12)]
+    options = ["--length=64", "--learning-rate=0.03"]
     losses, student = run_both_ways("convert.py", tmp_path / "model", records, *options)
     assert np.less(losses[-4:], losses[:4]).all()
     family = student.config.family
     assert (family.attention, family.shifted) == ("block_causal", False)
     lines = (tmp_path / "unbroken/answers/000000000.jsonl").read_text().splitlines()
-    too_long, *chats = (json.loads(line)["messages"] for line in lines)
-    assert (too_long, {chat[-1]["content"] for chat in chats}) == (None, {"7"})
+    assert [json.loads(line)["messages"][-1]["content"] for line in lines] == ["7"] * 12

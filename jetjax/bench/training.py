@@ -1,4 +1,4 @@
-"""What the gradient of `replay` costs, for all weights and for a LoRA."""
+"""What the gradients of `replay` and `diffusion_loss` cost, for all weights and for a LoRA."""
 
 import statistics
 import time
@@ -9,13 +9,18 @@ import jax
 import numpy as np
 
 from jetjax import lora
+from jetjax.bench.roofline import Ceilings
+from jetjax.bench.scoring import matmul_flops
 from jetjax.model.params import Params
 from jetjax.training.batch import ReplayBatch
+from jetjax.training.loss import diffusion_loss
 from jetjax.training.replay import replay
 
-HEADER = "gradient          seconds  compile  temporaries  gradient"
+HEADER = "gradient          seconds  compile  temporaries  gradient  matmul rate"
 
 _ROWS, _PROMPT_TOKENS, _NEW_TOKENS, _RANK = 8, 256, 512, 16
+_LOSS_LENGTHS = (512, 1024)
+_LOSS_TOKENS = 8192
 
 
 class Result(NamedTuple):
@@ -24,11 +29,13 @@ class Result(NamedTuple):
     compile_seconds: float
     temporary_bytes: int  # As the compiler plans them.
     gradient_bytes: int
+    matmul_share: float | None = None  # Without attention, and without recomputed layers.
 
     def row(self) -> str:
+        share = "" if self.matmul_share is None else f"{self.matmul_share:>13.0%}"
         return (
             f"{self.workload:<16}{self.seconds:>9.2f}{self.compile_seconds:>7.1f} s"
-            f"{self.temporary_bytes / 1e9:>10.1f} GB{self.gradient_bytes / 1e9:>7.2f} GB"
+            f"{self.temporary_bytes / 1e9:>10.1f} GB{self.gradient_bytes / 1e9:>7.2f} GB{share}"
         )
 
 
@@ -47,6 +54,23 @@ def measure_gradients(params: Params, runs: int, shrink: int) -> Iterator[Result
 
     yield _measure("replay", whole, runs, params, batch)
     yield _measure("replay-lora", adapted, runs, lora.init(params, _RANK), params, batch)
+
+
+def measure_losses(params: Params, runs: int, shrink: int, ceilings: Ceilings) -> Iterator[Result]:
+    """Times the gradient of `diffusion_loss` for all weights, on random rows with no prompt."""
+    config = params.config
+
+    def loss(params: Params, tokens: jax.Array) -> jax.Array:
+        return diffusion_loss(params, tokens, np.ones(tokens.shape, bool), jax.random.key(0))
+
+    for length in _LOSS_LENGTHS:
+        shape = (max(size // shrink, 1) for size in (_LOSS_TOKENS // length, length))
+        tokens = np.random.default_rng(0).integers(config.vocab_size, size=tuple(shape))
+        result = _measure(f"loss-{length}", loss, runs, params, tokens)
+        scored = tokens.size * (2 if config.family.loss == "complementary" else 1)
+        copies = 1 if config.full_attention else 2  # The clean text runs beside the masked text.
+        flops = 3 * matmul_flops(config, copies * scored, scored) / result.seconds
+        yield result._replace(matmul_share=flops / ceilings.flops)
 
 
 def _measure(name: str, loss: Callable[..., jax.Array], runs: int, *arguments: Any) -> Result:

@@ -61,6 +61,7 @@ def diffusion_loss(
     segment_ids: Int[ArrayLike, "batch length"] | None = None,
     masked: Bool[ArrayLike, "batch length"] | Int[ArrayLike, "batch length"] | None = None,
     reduce: bool = True,
+    targets: Float[ArrayLike, "batch length vocab"] | None = None,
 ) -> Float[Array, ""] | Float[Array, "batch length"]:
     """Masks some of the answers' tokens, and returns the family's loss on them in nats per token.
 
@@ -84,6 +85,8 @@ def diffusion_loss(
             place of the random choice. `"complementary"` then runs no second copy.
         reduce: If false, the result is `[batch, length]`, with the unweighted cross-entropy of each
             masked token and 0 elsewhere.
+        targets: Probabilities, as `[batch, length, vocab]`, such as a teacher's. Each masked
+            position's cross-entropy is then taken against its row of these, and not its token.
     """
     check_weights(params)
     config = params.config
@@ -122,10 +125,24 @@ def diffusion_loss(
     elif key is None or not hasattr(key, "dtype") or key.shape not in ((), (2,)):
         raise ValueError(f"key must come from jax.random.key, not be {key!r:.80}")
 
+    soft = None if targets is None else _checked_targets(targets, *tokens.shape, config.vocab_size)
+
     with memory.advising("Pass fewer or shorter rows of token_ids at a time"):
         rows = _rows(config, tokens, real, answer, segments, block_lengths)
-        loss = _loss(config, weighting, reduce, params.weights, rows, chosen, key)
+        loss = _loss(config, weighting, reduce, params.weights, rows, chosen, key, soft)
     return loss * jnp.where(bad, jnp.nan, 1)
+
+
+def _checked_targets(targets: Any, *shape: int) -> Float[Array, "batch length vocab"]:
+    array = jnp.asarray(targets)
+    if array.shape != shape or not jnp.issubdtype(array.dtype, jnp.floating):
+        raise ValueError(
+            f"targets must be probabilities of shape {list(shape)}, "
+            f"not {array.dtype} of shape {list(array.shape)}"
+        )
+    if not isinstance(array, jax.core.Tracer) and (array < 0).any():
+        raise ValueError("targets has negative values. If they are logits, apply a softmax first")
+    return array
 
 
 @releasable
@@ -161,6 +178,7 @@ def _loss(
     rows: _Rows,
     masked: Flags | None,
     key: PRNGKeyArray | None,
+    targets: Float[Array, "batch length vocab"] | None,
 ) -> Float[Array, ""] | Float[Array, "batch length"]:
     two_copies = weighting == "complementary" and masked is None
     if masked is None:
@@ -168,17 +186,20 @@ def _loss(
         masked = _sample_masks(key, rows, fewest=0 if two_copies else 1)
     if two_copies:  # A second copy of each row masks the other tokens.
         masked = jnp.concatenate([masked, rows.answer & ~masked])
-        rows = jax.tree.map(lambda array: jnp.tile(array, (2, 1)), rows)
-    rows, masked = split_rows((rows, masked), weights)
+        rows, targets = jax.tree.map(lambda array: jnp.concatenate([array] * 2), (rows, targets))
+    rows, masked, targets = split_rows((rows, masked, targets), weights)
     hidden = split_rows(_denoise(config, weights, rows, masked), weights)
     if config.family.shifted:  # A segment's first token has none before it, and keeps its own.
         hidden = jnp.where(rows.positions[..., None] == 0, hidden, jnp.roll(hidden, 1, axis=1))
 
     def cross_entropy(column: tuple[Array, Array]) -> Float[Array, "batch"]:
-        logits = transformer.head(transformer.head_weight(weights), column[0])
-        return -jnp.take_along_axis(jax.nn.log_softmax(logits), column[1][:, None], axis=1)[:, 0]
+        states, wanted = column
+        logprobs = jax.nn.log_softmax(transformer.head(transformer.head_weight(weights), states))
+        if targets is None:
+            return -jnp.take_along_axis(logprobs, wanted[:, None], axis=1)[:, 0]
+        return -(jnp.where(wanted < 0, jnp.nan, wanted) * logprobs).sum(axis=1)
 
-    columns = (hidden.swapaxes(0, 1), rows.tokens.T)
+    columns = (hidden.swapaxes(0, 1), (rows.tokens if targets is None else targets).swapaxes(0, 1))
     losses = map_in_chunks(cross_entropy, columns, len(hidden) * config.vocab_size).T
     if reduce:
         return jnp.where(masked, losses * _token_weights(weighting, rows, masked), 0).sum()

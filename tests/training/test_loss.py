@@ -86,6 +86,24 @@ def test_given_masks_give_each_tokens_cross_entropy(sdar):
     assert loss == pytest.approx(2 * wanted.sum() / 7, abs=1e-4)
 
 
+def test_targets_replace_the_tokens_in_the_cross_entropy(sdar):
+    masked = np.zeros_like(ANSWER)
+    masked[0, [4, 6]] = masked[1, 5] = True
+    table = jax.nn.log_softmax(jetjax.logits(sdar, np.where(masked, MASK, TOKENS), lengths=LENGTHS))
+    targets = np.random.default_rng(0).dirichlet(np.full(table.shape[2], 0.1), TOKENS.shape)
+
+    def loss(targets):
+        given = {"lengths": LENGTHS, "masked": masked, "reduce": False, "targets": targets}
+        return jetjax.diffusion_loss(sdar, TOKENS, ANSWER, None, **given)
+
+    np.testing.assert_allclose(loss(targets), -(targets * table).sum(axis=2) * masked, atol=1e-4)
+    with pytest.raises(ValueError, match="apply a softmax first"):
+        loss(table)
+    assert np.isnan(jax.jit(loss)(table)[masked]).all()
+    with pytest.raises(ValueError, match=r"probabilities of shape \[2, 8, 520\], not int"):
+        loss(TOKENS)
+
+
 def test_unreduced_complementary_copies_score_every_token_of_the_answers():
     params, key = golden_model("fast_dllm_v2"), jax.random.key(1)
     losses = jetjax.diffusion_loss(params, TOKENS, ANSWER, key, reduce=False)
