@@ -27,6 +27,8 @@ _MOST_SPLITS = 3
 _MOST_STAGES = 6
 _FETCH_BYTES = 128  # Of each row, in one stage.
 _SHARED_BYTES = 96 * 1024  # Consumer cards give a program 99 KiB.
+_WIDE_TILE = 256  # Columns. Its three stages take 144 KiB, which only the cards below have.
+_LARGE_SHARED_MEMORY = (80, 90, 100, 103)  # By compute capability.
 _BAND = tl.constexpr(8)  # Row tiles that run side by side, and so share the weights that they read.
 
 
@@ -38,11 +40,20 @@ def matmul(
     split: bool,
     activation: Activation,
 ) -> Float[Array, "splits rows columns"]:
-    """Takes narrower tiles where wide ones would not fill the card."""
+    """Takes the widest tiles that still fill the card evenly."""
     (parts, columns, features), cores = weights.shape, count_cores()
     splits = count_splits(columns, features) if split else 1
     height = min(max(triton.next_power_of_2(len(rows)), 16), 128)
     high, width = triton.cdiv(len(rows), height), 128 // parts
+    fills_card_often = high * triton.cdiv(parts * columns, _WIDE_TILE) * splits >= 4 * cores
+    has_room = triton_launch.target_capability() in _LARGE_SHARED_MEMORY
+    if (
+        height == 128
+        and fills_card_often
+        and has_room
+        and not (scales or isinstance(weights, Packed))
+    ):
+        width = _WIDE_TILE // parts
     while parts * width > 64 and high * triton.cdiv(columns, width) * splits < cores:
         width //= 2
     return multiply_tiles(
@@ -77,7 +88,7 @@ def multiply_tiles(
 ) -> Float[Array, "splits rows columns"]:
     """`table` is that of `Tiles`. Without one, the tiles lie end to end and use group 0."""
     _, parts, columns, features = weights.shape
-    packed = isinstance(weights, Packed)
+    packed, wide = isinstance(weights, Packed), parts * width >= _WIDE_TILE
     operands: Any = (rows, weights, None, None)
     if isinstance(weights, Packed):
         operands = (rows, *weights)
@@ -92,9 +103,8 @@ def multiply_tiles(
         depth, stages = (unit, 3) if height <= _FEW_ROWS else (unit // 4, 4)
     else:
         height = max(height, _LOWEST_TILE)
-        stages = (
-            3 if table is not None else _SHARED_BYTES // ((height + parts * width) * _FETCH_BYTES)
-        )
+        fitting = _SHARED_BYTES // ((height + parts * width) * _FETCH_BYTES)
+        stages = 3 if table is not None or wide else fitting
     return triton_launch.launch(
         _multiply_tiles,
         *operands,
@@ -103,7 +113,7 @@ def multiply_tiles(
         out=jax.ShapeDtypeStruct((splits, len(rows), columns), dtype),
         grid=(tiles * triton.cdiv(columns, width), splits),
         # Converting weights takes so many registers that a tall tile needs more warps.
-        num_warps=8 if height > 64 and (scales or packed or table is not None) else 4,
+        num_warps=8 if height > 64 and (scales or packed or wide or table is not None) else 4,
         num_stages=min(stages, _MOST_STAGES),
         DEPTH=depth,
         SPLIT_UNIT=unit,
@@ -168,18 +178,21 @@ def _multiply_tiles(
     end_step = (split + 1) * units // SPLITS * (SPLIT_UNIT // DEPTH)
 
     if group_scales_ptr is None:
-        weights_ptr += group * (PARTS * COLUMNS * FEATURES) + column % COLUMNS * FEATURES
-        weights_ptr += feature[:, None]
-        first, second = tl.zeros([HEIGHT, WIDTH], tl.float32), tl.zeros([HEIGHT, WIDTH], tl.float32)
+        # The parts' columns alternate, so that one wide product serves both.
+        joined = tl.arange(0, PARTS * WIDTH)[None, :]
+        own = joined % PARTS * COLUMNS + (column_tile * WIDTH + joined // PARTS) % COLUMNS
+        weights_ptr += group * (PARTS * COLUMNS * FEATURES) + own * FEATURES + feature[:, None]
+        sums = tl.zeros([HEIGHT, PARTS * WIDTH], tl.float32)
         for step in range(first_step, end_step):
             start = step * DEPTH
-            inside = start + feature < FEATURES
+            inside = (start + feature < FEATURES) | (FEATURES % DEPTH == 0)
             left = _load(rows_ptr + start, (row < count) & inside[None, :])
             right = _load(weights_ptr + start, inside[:, None])
-            first = tl.dot(left, right, first, input_precision="ieee")
-            if PARTS == 2:
-                right = _load(weights_ptr + start + COLUMNS * FEATURES, inside[:, None])
-                second = tl.dot(left, right, second, input_precision="ieee")
+            sums = tl.dot(left, right, sums, input_precision="ieee")
+        if PARTS == 2:
+            first, second = tl.split(tl.reshape(sums, [HEIGHT, WIDTH, 2]))
+        else:
+            first = sums
     else:
         # The tensor cores take only their left operand from registers, so the tile is transposed.
         own = (column_tile * WIDTH + tl.arange(0, WIDTH))[:, None] % COLUMNS
