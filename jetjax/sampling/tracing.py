@@ -6,6 +6,7 @@ under way, and samplers that trace alike share their programs.
 
 import dataclasses
 import functools
+import itertools
 import traceback
 from collections.abc import Collection
 from typing import Any, NamedTuple
@@ -59,6 +60,7 @@ class TracedSampler:
     revises: bool
     reads_logits: bool
     reads_current_probability: bool
+    invents_tokens: bool  # Whether it may choose a token other than the sampled or the top one.
     context_length: int = 0
     conditions: bool = False  # Whether the model reads each step's probabilities in the next.
 
@@ -75,8 +77,8 @@ class TracedSampler:
 
     @property
     def needs_logits(self) -> bool:
-        """A sampler that chooses tokens needs logits too, for those tokens' log-probabilities."""
-        return self.reads_logits or self.chooses_tokens
+        """A sampler that invents tokens needs logits too, for those tokens' log-probabilities."""
+        return self.reads_logits or self.invents_tokens
 
     @property
     def has_callback(self) -> bool:
@@ -278,10 +280,25 @@ def _trace(
     read = {id(atom) for equation in jaxpr.eqns for atom in equation.invars}
     read |= set(map(id, jaxpr.outvars))
     reads = (id(variables.logits) in read, id(variables.current_probability) in read)
+    chosen = jax.tree.unflatten(jax.tree.structure(decision), jaxpr.outvars).tokens
+    known = _selections(jaxpr, {id(variables.tokens), id(variables.top_token)})
+    traits = (revises, *reads, chosen is not None and id(chosen) not in known, context_length)
     key = (jaxpr_key(traced), jax.tree.structure(decision))
-    return TracedSampler(
-        key, structure, jaxpr, constants, decision, block_length, revises, *reads, context_length
-    )
+    return TracedSampler(key, structure, jaxpr, constants, decision, block_length, *traits)
+
+
+def _selections(jaxpr: Any, known: set[int]) -> set[int]:
+    """Adds to the ids of `known` variables all that `where` makes of those, entry by entry."""
+    for equation in jaxpr.eqns:
+        name, inputs = equation.primitive.name, [id(atom) in known for atom in equation.invars]
+        if name == "select_n" and all(inputs[1:]):
+            known.add(id(equation.outvars[0]))
+        elif name == "jit" and any(inputs):
+            inner = equation.params["jaxpr"]
+            own = _selections(inner, set(map(id, itertools.compress(inner.invars, inputs))))
+            results = (id(atom) in own for atom in inner.outvars)
+            known.update(map(id, itertools.compress(equation.outvars, results)))
+    return known
 
 
 _trace_once = functools.lru_cache(maxsize=256)(_trace)

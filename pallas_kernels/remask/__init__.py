@@ -110,4 +110,5 @@ def _merge(
         untempered_probability=(jnp.exp(sampled - peak) / untempered_total)[:, 0],
         filtered_entropy=kept_entropy[:, 0],
         filtered_margin=((1 - kept_second) / kept_total)[:, 0],
+        top_logprob=logprob(top)[:, 0],
     )

@@ -53,3 +53,4 @@ class Samples(NamedTuple):
     untempered_probability: Float[Array, "rows"]  # The sampled token's, from the raw logits.
     filtered_entropy: Float[Array, "rows"]  # Of the kept tokens.
     filtered_margin: Float[Array, "rows"]  # Between the top two probabilities, among those kept.
+    top_logprob: Float[Array, "rows"]  # It stays exact where `top_probability` underflows.

@@ -30,9 +30,20 @@ def entropy_from_the_draw(block):
 
 
 def test_only_samplers_that_need_logits_pay_for_them():
-    needing = [entropy_from_logits, "dynamic_pmax", samplers.SequentialFirst(entropy_from_logits)]
+    def choosing(tokens_of):
+        return lambda block: (block.masked, tokens_of(block))
+
+    needing = [
+        entropy_from_logits,
+        samplers.SequentialFirst(entropy_from_logits),
+        samplers.EntropyRenoise(noise=[[[1, 2, 3, 4]]]),
+        choosing(lambda block: jnp.where(block.masked, block.top_token, 7)),
+        choosing(lambda block: jnp.roll(block.top_token, 1)),
+        choosing(lambda block: jnp.where(block.masked, block.tokens, block.current)),
+    ]
     assert all(split_sampler(sampler, 4, VOCAB).needs_logits for sampler in needing)
     others = [entropy_from_the_draw, "causal_waterfall", samplers.EpsilonRandom("random")]
+    others += ["dynamic_pmax", "entropy_renoise", samplers.EndLast("dynamic_pmax")]
     assert not any(split_sampler(sampler, 4, VOCAB).needs_logits for sampler in others)
 
 
@@ -79,6 +90,7 @@ def test_dynamic_pmax_is_greedy_above_its_threshold(sdar):
     configs = [config(sampler=samplers.DynamicPmax(t), max_tokens=24) for t in (0.5, 0.7)]
     sure, unsure = jetjax.generate(params, [ids(4)] * 2, configs)
     assert (set(sure.token_ids), sure.forward_passes) == ({0}, 6)
+    np.testing.assert_allclose(sure.logprobs, np.log(0.6), atol=1e-4)
     assert (set(unsure.token_ids), unsure.forward_passes) == ({0, 1}, 24)
 
 

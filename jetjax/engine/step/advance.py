@@ -18,7 +18,7 @@ from jetjax.engine.step.decide import (
     run_sampler,
     run_sampler_on_logits,
 )
-from jetjax.engine.step.sample import ENTROPY, TOP_PROBABILITY, TOP_TOKEN
+from jetjax.engine.step.sample import ENTROPY, TOP_LOGPROB, TOP_TOKEN
 from jetjax.engine.step.state import DeviceSlots, RowTable, SampleTable, SlotRows
 from jetjax.model.shards import Shards
 from jetjax.runtime.program import program
@@ -64,7 +64,7 @@ def advance_with_logits(
     rows: RowTable,
     spec: SamplerSpec,
 ) -> StepResult:
-    """As `advance`, for a sampler that reads logits or chooses tokens."""
+    """As `advance`, for a sampler that needs logits."""
     state, parameters = _read_members(
         slots, slot_rows, shards.own(table, "data"), parameters, states, spec
     )
@@ -209,7 +209,7 @@ def _apply_choices(
     greedy = first_step[:, None] & (jnp.arange(length) == 0)[None]
     choices = choices._replace(
         tokens=jnp.where(greedy, samples[TOP_TOKEN, state.row].astype(jnp.int32), choices.tokens),
-        logprobs=jnp.where(greedy, jnp.log(samples[TOP_PROBABILITY, state.row]), choices.logprobs),
+        logprobs=jnp.where(greedy, samples[TOP_LOGPROB, state.row], choices.logprobs),
     )
 
     def store(old: Array, new: Array) -> Array:

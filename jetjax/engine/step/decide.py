@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int32, Shaped
 
 from jetjax.engine.fields import as_float
-from jetjax.engine.step.sample import LOGPROB, TOKEN, set_rows
+from jetjax.engine.step.sample import LOGPROB, TOKEN, TOP_LOGPROB, TOP_TOKEN, set_rows
 from jetjax.engine.step.state import DeviceSlots, LogitRows, RowTable, SampleTable, SlotRows
 from jetjax.model.shards import Shards
 from jetjax.runtime.program import program
@@ -130,12 +130,15 @@ def _context(
 def run_sampler(
     samples: SampleTable, state: BlockState, parameters: SamplerParameters, spec: SamplerSpec
 ) -> Choices:
-    """Runs a sampler that needs no logits."""
+    """Runs a sampler that needs no logits. Any token that it chooses is the sampled or top one."""
     unread = jnp.zeros((*state.row.shape, spec.vocab_size))  # XLA never allocates these.
     decision = reveal_blocks(spec.traced.bind, parameters, state, samples, unread)
-    return Choices(
-        decision, samples[TOKEN, state.row].astype(jnp.int32), samples[LOGPROB, state.row]
-    )
+    tokens, logprobs = samples[TOKEN, state.row].astype(jnp.int32), samples[LOGPROB, state.row]
+    if (chosen := decision.tokens) is not None:
+        takes_top = (chosen == samples[TOP_TOKEN, state.row]) & ~jnp.isnan(logprobs)
+        tokens = jnp.where(takes_top, chosen, tokens)
+        logprobs = jnp.where(takes_top, samples[TOP_LOGPROB, state.row], logprobs)
+    return Choices(decision, tokens, logprobs)
 
 
 def run_sampler_on_logits(
@@ -202,7 +205,7 @@ def decide_with_logits(
     rows: RowTable,
     spec: SamplerSpec,
 ) -> SampleTable:
-    """As `decide`, for a sampler that reads logits or chooses tokens."""
+    """As `decide`, for a sampler that needs logits."""
     table = shards.own(table, "data")
     state, parameters, row = _read_members(slots, slot_rows, table, parameters, spec)
     choices = run_sampler_on_logits(

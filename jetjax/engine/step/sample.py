@@ -24,7 +24,7 @@ from pallas_kernels.remask.merge import look_up
 type Threshold = Float[Array, "rows"]  # The lowest logit that top-k and top-p keep.
 
 TOKEN, LOGPROB, ENTROPY = map(Samples._fields.index, ("token", "logprob", "entropy"))
-TOP_TOKEN, TOP_PROBABILITY = map(Samples._fields.index, ("top_token", "top_probability"))
+TOP_TOKEN, TOP_LOGPROB = map(Samples._fields.index, ("top_token", "top_logprob"))
 CURRENT = len(Samples._fields)
 
 
