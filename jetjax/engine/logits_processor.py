@@ -21,7 +21,7 @@ from jetjax.engine.step.sample import Threshold
 from jetjax.engine.step.state import DeviceSlots, LogitRows, RowTable, no_stop_mask, own_mask
 from jetjax.model.sharding import put
 from jetjax.model.shards import Shards
-from jetjax.runtime.program import program
+from jetjax.runtime.program import LOOPS_IN_GRAPH, program
 from jetjax.sampling import logprobs
 from jetjax.sampling.outcome import MASKED
 from pallas_kernels import remask
@@ -124,7 +124,7 @@ def choose_threshold(
     return jnp.where(remask.needs_shortlist(settings.top_k, settings.top_p), shortlisted, searched)
 
 
-@program("logits", "allowed", "rows", gives="rows", options={})
+@program("logits", "allowed", "rows", gives="rows", options=LOOPS_IN_GRAPH)
 def search_threshold(
     shards: Shards,
     logits: Logits,
@@ -133,7 +133,7 @@ def search_threshold(
     backend: Backend,
     top_p_first: bool,
 ) -> Threshold:
-    """Finds the threshold for any top-k and top-p. The host runs its loop, and so waits for it."""
+    """Finds the threshold for any top-k and top-p. Its loop runs on the device, in a CUDA graph."""
     settings, axes = LogitRows.settings(table), shards.axes("tensor")
     return remask.find_threshold(
         logits, allowed, settings, backend=backend, axes=axes, top_p_first=top_p_first
@@ -144,7 +144,7 @@ def search_threshold(
 def shortlist_threshold(
     shards: Shards, logits: Logits, allowed: Allowed, table: RowTable, top_p_first: bool
 ) -> Threshold:
-    """Finds the threshold for a small top-k, without waiting for the host."""
+    """Finds the threshold for a small top-k, in fewer passes over the vocabulary."""
     settings, axes = LogitRows.settings(table), shards.axes("tensor")
     return remask.shortlist_threshold(logits, allowed, settings, axes=axes, top_p_first=top_p_first)
 
