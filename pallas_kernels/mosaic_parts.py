@@ -43,6 +43,25 @@ def limit_registers(programs: int) -> None:
     plgpu.set_max_registers(512 // programs // 8 * 8, action="increase")
 
 
+def release_next_kernel() -> None:
+    """Lets the next kernel start while this one runs (programmatic dependent launch).
+
+    A kernel that calls this must call `wait_for_earlier_kernels` in every program.
+    """
+    plgpu.griddepcontrol_launch_dependents()
+
+
+def wait_for_earlier_kernels() -> None:
+    """Waits for their results. Until then, a thread may read only stored weights, and not write."""
+    plgpu.griddepcontrol_wait()
+
+
+def overlap_launch() -> None:
+    """Both of the above, for a kernel that has nothing to do until its inputs are there."""
+    release_next_kernel()
+    wait_for_earlier_kernels()
+
+
 def load(ref: Ref, layout: Any = MATRIX) -> Any:
     return plgpu.load(ref, layout=layout, optimized=False)
 

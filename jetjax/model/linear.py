@@ -76,6 +76,7 @@ class Linear(NamedTuple):
             backend=backends.matmul,
             split=split,
             activation=activation,
+            stored=True,
         )
 
     def grouped(

@@ -9,6 +9,7 @@ from jaxtyping import Array, Float, Int
 
 from pallas_kernels.attention.layout import KEYS_PER_STEP, Layout, tokens_per_tile
 from pallas_kernels.attention.pages import Biases, Float8Pages, Pages
+from pallas_kernels.attention.shared_prefixes import JoinedTiles, Turns
 from pallas_kernels.backends import TILE_ROWS
 from pallas_kernels.mosaic_parts import Index, Ref, div
 
@@ -24,6 +25,8 @@ class Tile(NamedTuple):
     key_start: Index  # The keys before this are seen by none, as they lie outside a window.
     own_start: Index  # The keys from here on are stored `displacement` positions further on.
     displacement: Index
+    members: Index  # These two are as in `Turns`.
+    shared_steps: Index
 
 
 class Inputs(NamedTuple):
@@ -39,6 +42,7 @@ class Inputs(NamedTuple):
     tiles: Ref  # [bundles, tiles of a bundle, fields of `Tile`].
     # For each of those, the `prefix_end`, `own_start` and `own_end` of its rows. In one list for
     # all tiles, a tile could start at an odd row, and a load of pairs would then be misaligned.
+    # If tiles are joined, a fourth entry says which member each row belongs to.
     bounds: Ref
     scales: Ref = None  # These three are for a float8 cache. Each piece has a row of the first two.
     positions: Ref = None
@@ -54,6 +58,10 @@ class Inputs(NamedTuple):
         most = max(head_dim // 2 if self.scales is None else 0, LARGEST_WHOLE_HEAD)
         return min(head_dim, most)
 
+    def turns(self, tile: Tile) -> Turns | None:
+        """None if no tile can be joined."""
+        return Turns(tile.members, tile.shared_steps) if self.bounds.shape[2] == 4 else None
+
     def tile(self, bundle: Index, member: Index | int) -> Tile:
         return Tile(*(self.tiles[bundle, member, field] for field in range(len(Tile._fields))))
 
@@ -65,14 +73,19 @@ def make_inputs(
     biases: Biases | None,
     tiles: Int[Array, "bundles members fields"],
     height: int = TILE_ROWS,
+    joined: JoinedTiles | None = None,
 ) -> Inputs:
     _, kv_heads, group, head_dim = queries.shape
     rows = queries.swapaxes(0, 1).reshape(kv_heads, -1, head_dim)
     if rows.shape[1] < height:  # They are read eight at a time, as every bucket has them.
         rows = jnp.pad(rows, ((0, 0), (0, -rows.shape[1] % 8), (0, 0)))
-    start = first_row(Tile(*jnp.moveaxis(tiles, -1, 0)), group, rows, height)
+    fields = Tile(*jnp.moveaxis(tiles, -1, 0))
+    start = first_row(fields, group, rows, height)
     token = (start[..., None] + jnp.arange(height)[None, None]) // group
-    bounds = (layout.prefix_end, layout.own_start, layout.own_end)
+    of_tokens = (layout.prefix_end, layout.own_start, layout.own_end)
+    bounds = [bound.at[token].get(mode="clip") for bound in of_tokens]
+    if joined:
+        bounds.append(joined.sequence.at[token].get(mode="clip") - fields.sequence[..., None])
     piece, extras = math.gcd(pages.shape[3], KEYS_PER_STEP), {}
     if isinstance(pages, Float8Pages):
         per_key = {"scales": pages.scales, "positions": pages.positions if biases else None}
@@ -84,22 +97,26 @@ def make_inputs(
         pieces=pages.reshape(-1, piece, head_dim),
         page_table=jnp.clip(layout.page_table, 0, len(pages) - 1),
         tiles=tiles,
-        bounds=jnp.stack([bound.at[token].get(mode="clip") for bound in bounds], axis=2),
+        bounds=jnp.stack(bounds, axis=2),
         **extras,
     )
 
 
-def tile_fields(layout: Layout, group: int) -> Int[Array, "tiles fields"]:
+def tile_fields(
+    layout: Layout, group: int, turns: Turns | None = None
+) -> Int[Array, "tiles fields"]:
     """The fields of `Tile` for each of the layout's tiles."""
     offsets = jnp.minimum(jnp.arange(tokens_per_tile(group))[None], layout.tiles[:, 2:3] - 1)
     displacement = layout.displacement
     if displacement is None:
         displacement = jnp.zeros_like(layout.own_start)
-    lowest = (
+    common, *lowest = (
         bound.at[layout.tiles[:, 1:2] + offsets].get(mode="clip").min(axis=1)
         for bound in (layout.prefix_end, layout.key_start, layout.own_start, displacement)
     )
-    return jnp.column_stack([layout.tiles, *lowest])
+    turns = turns or Turns(jnp.ones_like(common), jnp.zeros_like(common))
+    shared_keys = jnp.where(turns.members > 1, turns.shared_steps * KEYS_PER_STEP, common)
+    return jnp.column_stack([layout.tiles, jnp.minimum(common, shared_keys), *lowest, *turns])
 
 
 def longest_first(
@@ -107,7 +124,8 @@ def longest_first(
 ) -> Int[Array, "bundles members fields"]:
     """Puts the bundles with most keys first, so that the card does not end on a few long ones."""
     fields = Tile(*jnp.moveaxis(bundles, -1, 0))
-    return bundles[jnp.argsort(jnp.where(fields.num_tokens > 0, -fields.key_end, 1).min(axis=1))]
+    work = Turns(fields.members, fields.shared_steps * KEYS_PER_STEP).first_of(fields.key_end)
+    return bundles[jnp.argsort(jnp.where(fields.num_tokens > 0, -work, 1).min(axis=1))]
 
 
 def first_row(tile: Tile, group: int, rows: Ref, height: int) -> Index:

@@ -12,6 +12,7 @@ from jax.typing import DTypeLike
 
 from pallas_kernels.attention.layout import KEYS_PER_STEP
 from pallas_kernels.attention.mosaic_inputs import Inputs, Tile
+from pallas_kernels.attention.shared_prefixes import Turns
 from pallas_kernels.mosaic_parts import EIGHT_ROWS, Index, Ref, div, down, load, operand, rem, store
 
 _MOVED_AT_ONCE = 4  # Keys of a branch whose loads overlap.
@@ -64,16 +65,18 @@ class Keys:
     sequence: Index
     head: Index
     first_column: Index | int = 0  # Of the values.
+    turns: Turns | None = None  # For a joined tile. Its turns then take the place of steps.
 
     def find(self, step: Index) -> Found:
         per_step = KEYS_PER_STEP // self.inputs.pieces.shape[1]
-        return [self._find_piece(step * per_step + part) for part in range(per_step)]
+        step, member = self.turns.locate(step) if self.turns else (step, 0)
+        return [self._find_piece(step * per_step + part, member) for part in range(per_step)]
 
-    def _find_piece(self, index: Index) -> tuple[Index, Index]:
+    def _find_piece(self, index: Index, member: Index | int = 0) -> tuple[Index, Index]:
         """Where the cache holds the keys and the values of a sequence's piece."""
         table, kv_heads = self.inputs.page_table, self.inputs.rows.shape[0]
         per_page = self.page_size // self.inputs.pieces.shape[1]
-        page = table[self.sequence, jnp.minimum(div(index, per_page), table.shape[1] - 1)]
+        page = table[self.sequence + member, jnp.minimum(div(index, per_page), table.shape[1] - 1)]
         keys = (page * kv_heads + self.head) * (2 * per_page) + rem(index, per_page)
         return keys, keys + per_page
 

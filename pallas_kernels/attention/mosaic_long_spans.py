@@ -37,7 +37,7 @@ from pallas_kernels.attention.mosaic_tile import (
 )
 from pallas_kernels.attention.pages import Biases, Float8Pages, Pages
 from pallas_kernels.backends import TILE_ROWS
-from pallas_kernels.mosaic_parts import Index, Ref, div, operand, rem
+from pallas_kernels.mosaic_parts import Index, Ref, div, operand, overlap_launch, rem
 
 READERS = 3
 # As many as shared memory holds: of the cache as it is, or in float8 and dequantized.
@@ -117,6 +117,7 @@ def _kernel(
     page_size: int,
     programs: int,
 ) -> None:
+    overlap_launch()
     member, count = lax.axis_index("warpgroup"), stages.keys.shape[0]
     registers = _REGISTERS if narrow is None else _FLOAT8_REGISTERS
 

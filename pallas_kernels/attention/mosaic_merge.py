@@ -24,6 +24,7 @@ from pallas_kernels.mosaic_parts import (
     div,
     filled,
     load,
+    overlap_launch,
     store,
     warp_rows,
 )
@@ -72,6 +73,7 @@ def merge_segments(
     def kernel(
         results_ref: Ref, log_sums_ref: Ref, visible_ref: Ref, longest_ref: Ref, out_ref: Ref
     ) -> None:
+        overlap_launch()
         own = pl.ds(lax.axis_index("program") * WARPS, WARPS)
         first, end = (load(visible_ref.at[n, own], layout.reduce(1)) for n in (0, 1))
 

@@ -15,7 +15,18 @@ from jaxtyping import Array, Float, Int
 
 from pallas_kernels.attention.layout import HEADS_AT_ONCE
 from pallas_kernels.attention.pages import Float8Pages, Pages
-from pallas_kernels.mosaic_parts import LANES, Ref, across, div, down, load, rem, store, warp_rows
+from pallas_kernels.mosaic_parts import (
+    LANES,
+    Ref,
+    across,
+    div,
+    down,
+    load,
+    overlap_launch,
+    rem,
+    store,
+    warp_rows,
+)
 from pallas_kernels.norm.reference import scale_for
 
 type _Head = list[Float[Array, "warps pairs"]]  # In parts, of which the first two turn.
@@ -43,6 +54,7 @@ def prepare_heads(
     def kernel(
         heads_ref: Ref, rope_ref: Ref, slots_ref: Ref, positions_ref: Ref, *refs: Ref
     ) -> None:
+        overlap_launch()
         *norm_refs, queries_ref = refs
         program = lax.axis_index("program")
         token = div(program, kv_heads // HEADS_AT_ONCE)

@@ -47,7 +47,8 @@ from pallas_kernels.attention.mosaic_tile import (
     store_transposed,
 )
 from pallas_kernels.attention.pages import Biases, Float8Pages, Pages
-from pallas_kernels.backends import TILE_ROWS
+from pallas_kernels.attention.shared_prefixes import join_tiles
+from pallas_kernels.backends import TILE_ROWS, count_cores
 from pallas_kernels.mosaic_parts import (
     MATRIX,
     WARPS,
@@ -58,6 +59,7 @@ from pallas_kernels.mosaic_parts import (
     div,
     limit_registers,
     operand,
+    overlap_launch,
     rem,
     store,
 )
@@ -82,9 +84,13 @@ def attend(
     if float8 and splits == 1 and head_dim <= LARGEST_WHOLE_HEAD and group <= _HALF_TILE:
         height = _HALF_TILE
         layout = cut_smaller(layout, group, height)
-    tiles = tile_fields(layout, group)[:, None]
+    joined = None
+    if not float8 and splits == 1 and head_dim <= LARGEST_WHOLE_HEAD:
+        joined = join_tiles(layout, group, pages.shape[3], 2 * count_cores() / kv_heads)
+        layout = joined.layout
+    tiles = tile_fields(layout, group, joined.turns if joined else None)[:, None]
     ordered = longest_first(tiles) if splits == 1 else tiles
-    inputs = make_inputs(queries, pages, layout, biases, ordered, height)
+    inputs = make_inputs(queries, pages, layout, biases, ordered, height, joined)
     wide = mosaic_float8.DEQUANTIZED if float8 else dtype
     dequantizes_in_shared = float8 and height == TILE_ROWS
     stages = 1 if head_dim >= _ONE_STAGE else _STAGES
@@ -155,6 +161,7 @@ def _kernel(
     queries, results = shared
     if halved := queries.shape[0] == _HALF_TILE:
         limit_registers(programs=3)
+    overlap_launch()
     program = lax.axis_index("program")
     column: Index | int = 0
     if (sharing := head_dim // inputs.columns) > 1:
@@ -163,12 +170,14 @@ def _kernel(
     tile, bounds = inputs.tile(bundle, 0), inputs.bounds.at[bundle, 0]
     head, split = rem(div(program, splits), kv_heads), rem(program, splits)
     first, end = _own_steps(tile, split, splits)
-    keys = Keys(inputs, stages, page_size, tile.sequence, head, column)
+    turns = inputs.turns(tile)
+    keys = Keys(inputs, stages, page_size, tile.sequence, head, column, turns)
+    first_turn, end_turn = map(turns.first_of, (first, end)) if turns else (first, end)
     float8 = inputs.scales is not None
 
     @contextlib.contextmanager
     def stage_of(step: Index) -> Iterator[Index]:
-        with keys.stage_of(step, end) as stage:
+        with keys.stage_of(step, end_turn) as stage:
             if has_branches:
                 keys.move_branch(tile, step, stage)
             yield stage
@@ -229,7 +238,7 @@ def _kernel(
     # Without splits, a tile of padding has no steps but must still write its zeros.
     @pl.when((tile.num_tokens > 0) & (first < end if splits > 1 else True))
     def serve_tile() -> None:
-        keys.start(first, end)
+        keys.start(first_turn, end_turn)
         if not halved:
             fill_ones(ones)
         work.load_queries()

@@ -241,19 +241,27 @@ class TileWork:
         # A program with a smaller tile has no registers to keep them in.
         kept = read_bounds() if self.queries.shape[0] == TILE_ROWS else None
 
-        def hide(step: Index, scores: Scores) -> Scores:
+        turns = self.inputs.turns(self.tile)
+
+        def hide(step: Index, member: Index | None, scores: Scores) -> Scores:
             key = plgpu.broadcasted_iota(jnp.int32, scores.shape, key_axis, layout=MATRIX)
             prefix_end, own_start, own_end = (
                 spread(bound - step * KEYS_PER_STEP, scores) for bound in kept or read_bounds()
             )
             visible = (key < prefix_end) | ((key >= own_start) & (key < own_end))
+            if turns:
+                apart = load(self.bounds.at[3, :rows], layout) - member
+                visible &= spread(apart * (step >= turns.shared_steps).astype(jnp.int32), key) == 0
             return jnp.where(visible, scores, HIDDEN_SCORE)
 
-        def turn(step: Index, running: _Running) -> _Running:
+        def take_turn(turn: Index, running: _Running) -> _Running:
+            step, member = turns.locate(turn) if turns else (turn, None)
             common = (step + 1) * KEYS_PER_STEP <= self.tile.common
-            return take(step, running, lambda s: lax.cond(common, lambda: s, lambda: hide(step, s)))
+            masked = functools.partial(hide, step, member)
+            return take(turn, running, lambda s: lax.cond(common, lambda: s, lambda: masked(s)))
 
-        return lax.fori_loop(*steps, turn, running)
+        first, end = map(turns.first_of, steps) if turns else steps
+        return lax.fori_loop(first, end, take_turn, running)
 
 
 def each_segment[T](steps: Steps, visit: Callable[[Index, Steps, T], T], start: T) -> T:

@@ -26,6 +26,7 @@ def matmul(
     backend: Backend,
     split: bool = False,
     activation: Activation = SILU,
+    stored: bool = False,
 ) -> Float[Array, "splits rows columns"]:
     """Multiplies `rows` by each part of `weights`. `activation` joins two parts into one.
 
@@ -33,6 +34,9 @@ def matmul(
     partial sums, which lets a narrow matmul fill the card. Their number depends only on the
     weights' shape, so on both kernel backends a row's bits do not depend on the other rows.
     Float32 operands are left to XLA, which makes no such promise.
+
+    `stored` promises that `weights` is an input of the program, and not something that it computes.
+    Mosaic then starts to read them before the kernels ahead of it have finished.
     """
     (parts, columns, features), itemsize = weights.shape, rows.dtype.itemsize
     split = split and parts == 1
@@ -41,7 +45,7 @@ def matmul(
         module = implementation(__name__, backend)
         return module.matmul(rows, weights, scales, dtype, split, activation)
     if isinstance(weights, Packed):
-        weights = weights.dequantize(rows.dtype)
+        weights, stored = weights.dequantize(rows.dtype), False
     if backend == "xla" or not narrow:
         return reference.matmul(rows, weights, scales, dtype, activation)[None]
     if not can_tile(columns, features, itemsize):
@@ -67,5 +71,5 @@ def matmul(
         cores,
         jnp.dtype(dtype).itemsize,
     )
-    out = implementation(__name__, backend).matmul(rows, weights, scales, dtype, tiling, activation)
-    return out[:, :count]
+    module = implementation(__name__, backend)
+    return module.matmul(rows, weights, scales, dtype, tiling, activation, stored)[:, :count]

@@ -18,7 +18,7 @@ from pallas_kernels.matmul.tiling import PIECE, Tiling
 from pallas_kernels.mosaic_parts import Index, div, rem
 
 
-@functools.partial(jax.jit, static_argnums=(3, 4, 5))  # So that each shape is lowered once.
+@functools.partial(jax.jit, static_argnums=(3, 4, 5, 6))  # So that each shape is lowered once.
 def matmul(
     rows: Float[Array, "rows features"],
     weights: Float[Array, "parts columns features"],
@@ -26,6 +26,7 @@ def matmul(
     dtype: DTypeLike,
     tiling: Tiling,
     activation: Activation = SILU,
+    stored: bool = False,
 ) -> Float[Array, "splits rows columns"]:
     parts, columns, _ = weights.shape
     programs = min(tiling.blocks(len(rows), columns), count_cores())
@@ -38,6 +39,7 @@ def matmul(
         tiling=tiling,
         programs=programs,
         activation=activation,
+        stored=stored,
     )
 
 

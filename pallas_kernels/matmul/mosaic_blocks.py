@@ -3,7 +3,8 @@
 Each program stays on its multiprocessor and takes one block of the result after another. Its last
 warpgroup fetches, and the others multiply. Fetching runs ahead into the next block.
 
-On an H200, multicast, programmatic dependent launch and prefetching to L2 gain nothing.
+A program can start while earlier kernels still run, and fetch its first weights meanwhile. On an
+H200, multicast and prefetching to L2 gain nothing.
 """
 
 import functools
@@ -31,8 +32,10 @@ from pallas_kernels.mosaic_parts import (
     finished,
     load,
     operand,
+    release_next_kernel,
     rem,
     store,
+    wait_for_earlier_kernels,
 )
 
 _MOST_SUMS_BESIDE_SCALES = 64 * 256  # In a warpgroup's registers.
@@ -72,12 +75,16 @@ def multiply_blocks(
     tiling: Tiling,
     programs: int,
     activation: Activation,
+    stored: bool = False,
 ) -> Float[Array, "splits rows columns"]:
+    """`stored` is as for `matmul`. `each_block` may then read nothing from memory."""
     groups, height = tiling.warpgroups, max(tiling.rows, 64)  # One instruction takes 64 rows.
     stages, rows = tiling.stages, operands.rows
     buffers = functools.partial(operand, rows.dtype, features=rows.shape[1])
     return plgpu.kernel(
-        functools.partial(_kernel, each_block=each_block, tiling=tiling, activation=activation),
+        functools.partial(
+            _kernel, each_block=each_block, tiling=tiling, activation=activation, stored=stored
+        ),
         out_type=out,
         scratch_types={
             "left": buffers(stages, height, tiling.depth),
@@ -110,19 +117,34 @@ def _kernel(
     each_block: EachBlock,
     tiling: Tiling,
     activation: Activation,
+    stored: bool,
 ) -> None:
     stages, width, depth = tiling.stages, tiling.columns, tiling.depth
     parts, (groups, height, piece) = right.shape[0] // stages, result.shape
     program, group = lax.axis_index("program"), lax.axis_index("warpgroup")
 
+    release_next_kernel()
+
     def fetch(block: Block, done: Index) -> None:
-        @pl.loop(jnp.int32(0), block.steps)
-        def _(step: Index) -> None:
-            stage, along = rem(done + step, stages), pl.ds((block.first_step + step) * depth, depth)
-            pl.when(done + step >= stages)(lambda: plgpu.barrier_wait(freed.at[stage]))
+        def place(step: Index) -> tuple[Index, Any]:
+            return rem(done + step, stages), pl.ds((block.first_step + step) * depth, depth)
+
+        def fetch_weights(step: Index) -> None:
+            stage, along = place(step)
             for part in range(parts):
                 source = operands.weights.at[block.matrix + part, pl.ds(block.column, width), along]
                 plgpu.copy_gmem_to_smem(source, right.at[stage * parts + part], filled.at[stage])
+
+        ahead = jnp.where(stored & (done == 0), jnp.minimum(block.steps, stages), 0)
+        if stored:
+            pl.loop(jnp.int32(0), ahead)(fetch_weights)
+            wait_for_earlier_kernels()
+
+        @pl.loop(jnp.int32(0), block.steps)
+        def _(step: Index) -> None:
+            stage, along = place(step)
+            pl.when(done + step >= stages)(lambda: plgpu.barrier_wait(freed.at[stage]))
+            pl.when(step >= ahead)(lambda: fetch_weights(step))
             source = operands.rows.at[pl.ds(block.row, tiling.rows), along]
             plgpu.copy_gmem_to_smem(source, left.at[stage, : tiling.rows], filled.at[stage])
 
@@ -189,6 +211,8 @@ def _kernel(
     def fetcher() -> None:
         if groups > 1:
             plgpu.set_max_registers(40, action="decrease")
+        if not stored:
+            wait_for_earlier_kernels()
         done = each_block(operands, program, fetch)
 
         @pl.loop(jnp.maximum(done - stages, 0), done)
@@ -199,6 +223,7 @@ def _kernel(
     def multiplier() -> None:
         if groups > 1:
             plgpu.set_max_registers(232, action="increase")
+        wait_for_earlier_kernels()
         each_block(operands, program, multiply)
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 

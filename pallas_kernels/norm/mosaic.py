@@ -20,6 +20,7 @@ from pallas_kernels.mosaic_parts import (
     across,
     load,
     load_row,
+    overlap_launch,
     store,
     warp_rows,
 )
@@ -99,8 +100,12 @@ def _for_each_row(
     *inputs: Float[Array, "..."],
     at_once: int = 1,
 ) -> Any:
+    def run(*refs: Ref) -> None:
+        overlap_launch()
+        kernel(lax.axis_index("row"), *refs)
+
     return plgpu.kernel(
-        lambda *refs: kernel(lax.axis_index("row"), *refs),
+        run,
         out_type=results,
         grid=(len(inputs[0]) // at_once,),
         grid_names=("row",),

@@ -18,6 +18,7 @@ from pallas_kernels.mosaic_parts import (
     column_numbers,
     down,
     load,
+    overlap_launch,
     warp_rows,
 )
 from pallas_kernels.routing.reference import Rule
@@ -46,6 +47,7 @@ def choose_experts(
 
 
 def _kernel(scores_ref: Ref, bias_ref: Ref, chosen_ref: Ref, shares_ref: Ref, rule: Rule) -> None:
+    overlap_launch()
     tokens = pl.ds(lax.axis_index("program") * WARPS, WARPS)
     scores = load(scores_ref.at[tokens], _LAYOUT)
     expert, lane = _columns(scores.shape[1]), _columns(LANES)

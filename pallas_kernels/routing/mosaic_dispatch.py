@@ -26,6 +26,7 @@ from pallas_kernels.mosaic_parts import (
     down,
     load,
     load_row,
+    overlap_launch,
     rem,
     warp_rows,
 )
@@ -84,6 +85,7 @@ def _kernel(
     counted: Ref,
     room: Room,
 ) -> None:
+    overlap_launch()
     token, width, choices = lax.axis_index("token"), counted.shape[1], place_ref.shape[1]
     per_block = blocks_ref.shape[1] // width
     block, offset = div(token, per_block), rem(token, per_block) * width

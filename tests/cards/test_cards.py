@@ -4,6 +4,7 @@ Each kind of layer appears once or twice. More layers would add no kernel and no
 """
 
 import itertools
+import re
 
 import jax
 import pytest
@@ -47,6 +48,15 @@ def on_each_card(families, quick):
     return pytest.mark.parametrize(("card", "family"), cases)
 
 
+def assert_weights_are_stored(program):
+    """A matmul reads its weights before earlier kernels end, so none of those may write them."""
+    sources = dict(re.findall(r"(%\S+) = \S+ bitcast\((%[^)]+)\)", program))
+    inputs = set(re.findall(r"(%\S+) = \S+ parameter\(", program.partition("\nENTRY")[2]))
+    calls = re.findall(r"custom-call\(%\S+, (%[^,)]+).*jit\(matmul\)", program)
+    assert calls
+    assert {sources.get(weights, weights) for weights in calls} <= inputs
+
+
 @pytest.fixture
 def check_kernels(monkeypatch, tmp_path):
     """A function that checks, against a card's limits, the Triton kernels compiled so far."""
@@ -80,6 +90,8 @@ def check(monkeypatch, check_kernels):
         assert largest.memory_analysis().temp_size_in_bytes <= pass_bytes(params, config)
         kernels = check_kernels(card)
         assert bool(kernels) == ("triton" in config.backends)
+        if config.backends.matmul == "mosaic":
+            assert_weights_are_stored(largest.as_text())
         return config.backends, largest.as_text()
 
     return check

@@ -90,6 +90,8 @@ def backend(request, monkeypatch):
         monkeypatch.setattr(mosaic_tile, "product", functools.partial(add_product, 0))
         monkeypatch.setattr(mosaic_registers, "any_above", lambda array, most: (array > most).any())
         monkeypatch.setattr(mosaic_registers, "reorder", lambda array, order, *_: order(array))
+        for name_of_signal in ("griddepcontrol_launch_dependents", "griddepcontrol_wait"):
+            monkeypatch.setattr(plgpu, name_of_signal, lambda: None)  # Kernels run one at a time.
         with plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams()):
             yield name
     else:

@@ -13,23 +13,29 @@ from pallas_kernels.attention import (
     Layout,
     cut_tiles,
     mosaic,
+    mosaic_short_spans,
     page_shapes,
     paged_attention,
     prepare_heads,
     segments,
 )
+from pallas_kernels.attention.layout import KEYS_PER_STEP
+from pallas_kernels.attention.shared_prefixes import join_tiles
 from pallas_kernels.matmul import Activation, matmul, tiling
 from pallas_kernels.norm import add_and_norm, quantize_rows, to_float8
 from pallas_kernels.routing import Rule, choose_experts
 from tests.conftest import ON_GPU
 from tests.pallas_kernels.cases import (
     VOCAB,
+    block_causal,
     half_precision,
     in_float8,
+    make_case,
     make_settings,
     mixed_batch,
     normal,
     on_kernels,
+    on_mosaic,
     on_triton,
     packed_weights,
     products,
@@ -202,6 +208,20 @@ def test_a_grouped_matmul(backend, float8):
     check_rows(run, rows, normal(shape, dtype, 0.05), counts=counts)
 
 
+@on_triton
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", [(16, 2, 96, 512), (16, 1, 512, 96), (16, 1, 2816, 704)])
+def test_a_grouped_matmul_of_four_bits(backend, shape):
+    counts = (32, 128, 256, 1536)  # Each has tiles of another height.
+    groups = np.random.default_rng(0).random((max(counts), shape[0])).argsort()[:, :4]
+    rows = (normal((max(counts), shape[-1]), "bfloat16"), np.int32(groups))
+
+    def run(rows, weights):
+        return products(backend, rows[0], weights, rows[1])
+
+    check_rows(run, rows, packed_weights(shape, "bfloat16", 32), counts=counts)
+
+
 @on_kernels
 @pytest.mark.parametrize("features", [576, 2560])  # Mosaic leaves the first to XLA.
 def test_the_norm_and_quantization(backend, features):
@@ -365,3 +385,37 @@ def test_attention(backend, monkeypatch, cache, group, head_dim, page_size, wind
         passes.append({"splits": 8, "displacement": 0 if window else 4})
     for options in passes:
         assert_same_bits(attend(**options), alone, options)
+
+
+@on_mosaic
+@pytest.mark.parametrize(
+    ("group", "head_dim", "page_size"),
+    [
+        (4, 64, 64),
+        *(
+            pytest.param(*c, marks=pytest.mark.gpu)
+            for c in [(4, 128, 64), (7, 128, 16), (1, 64, 128)]
+        ),
+    ],
+)
+def test_a_shared_prefix_is_read_once_and_changes_no_bit(
+    backend, monkeypatch, group, head_dim, page_size
+):
+    shared = 1920 if ON_GPU else 192  # The sequences' own keys cross the end of a segment.
+    ends = shared + np.array([8, 132, 68, 72, 4])
+    spans = [block_causal(end - n, end, 4) for end, n in zip(ends, (4, 8, 8, 4, 4), strict=True)]
+    sizes = {"group": group, "head_dim": head_dim, "page_size": page_size}
+    queries, pages, layout = make_case(spans, dtype="bfloat16", padding=4, **sizes)
+    table, count = layout.page_table, shared // page_size
+    layout = layout._replace(page_table=table.at[1:4, :count].set(table[0, :count][None]))
+
+    def attend(cores):
+        """With few cores, joining tiles saves time. With many, it would leave them idle."""
+        monkeypatch.setattr(mosaic_short_spans, "count_cores", lambda: cores)
+        run = jax.jit(lambda *case: mosaic_short_spans.attend.__wrapped__(*case, None, 1))
+        turns = join_tiles(layout, group, page_size, 2 * cores).turns
+        return run(queries, pages, layout), turns.members.max(), turns.shared_steps.max()
+
+    (joined, members, steps), (apart, one, _) = attend(cores=0.01), attend(cores=1000)
+    assert (members > 1, steps * KEYS_PER_STEP, one) == (True, shared, 1)
+    assert_same_bits(joined, apart, "joined")
