@@ -118,7 +118,7 @@ def main() -> None:
     parser.add_argument("--length", type=common.positive, default=320, help="tokens in a row")
     parser.add_argument("--at-once", type=common.positive, help="answers generated side by side")
     parser.add_argument("--base", help="the model's hub id, for the adapter to name as its base")
-    parser.set_defaults(steps=2000, batch=40, learning_rate=2e-3, rank=40, held_out=200, every=500)
+    parser.set_defaults(steps=900, batch=40, learning_rate=2e-3, rank=40, held_out=200, every=500)
     args = parser.parse_args()
     if args.length % max(BLOCK_LENGTHS):
         parser.error(f"--length must be a multiple of {max(BLOCK_LENGTHS)}")
@@ -134,14 +134,12 @@ def main() -> None:
     del teacher
     chats, held_out = common.hold_out(answered, args.held_out)
 
-    student = jetjax.load(
-        args.model,
-        attention="block_causal",
-        shifted=False,
-        block_length=DEFAULT_BLOCK_LENGTH,
-        add_mask_token=True,
-        vocab_size=vocab_size // 64 * 64 + 64,  # The kernels are faster at a multiple of 64.
-    )
+    changes = {"attention": "block_causal", "shifted": False, "block_length": DEFAULT_BLOCK_LENGTH}
+    changes["default_sampler"] = "causal_waterfall"  # The adapter learns to write from the left.
+    student = jetjax.load(args.model, add_mask_token=True, **changes)
+    if student.config.vocab_size > vocab_size:  # The mask took a new row, and odd sizes are slow.
+        padded = vocab_size // 64 * 64 + 64
+        student = jetjax.load(args.model, add_mask_token=True, vocab_size=padded, **changes)
     adapter = finetune.train(student, chats, held_out, args, BLOCK_LENGTHS, distillation_loss)
     # In float16, SmolLM2-135M's adapter of rank 40 stays under 25 MB.
     common.export(jax.tree.map(lambda factor: factor.astype(np.float16), adapter), args, args.base)

@@ -23,7 +23,6 @@ from jetjax import checks
 from jetjax.errors import RequestError
 from jetjax.grammar.grammar import Grammar, check_grammar
 from jetjax.model.config import MAX_BLOCK_LENGTH, ModelConfig
-from jetjax.model.families import Family
 from jetjax.model.params import Params
 from jetjax.sampling import samplers, speculation
 from jetjax.sampling.block import Sampler
@@ -421,7 +420,7 @@ class GenerationConfig:
             block_length=block_length,
             denoising_steps=self.denoising_steps or family.denoising_steps or block_length,
             sub_block_length=self.sub_block_length or family.sub_block_length,
-            sampler=_default_sampler(family) if self.sampler is None else self.sampler,
+            sampler=_default_sampler(model) if self.sampler is None else self.sampler,
             confidence=self.confidence or family.confidence,
             cache=cache,
         )
@@ -599,9 +598,10 @@ def _instantiate(
         raise ValueError(f"the {setting} {name}: {error}") from None
 
 
-def _default_sampler(family: Family) -> str | Sampler:
-    if family.threshold is None:
-        return family.sampler
+def _default_sampler(model: ModelConfig) -> str | Sampler:
+    family = model.family
+    if model.default_sampler or family.threshold is None:
+        return model.default_sampler or family.sampler
     sampler: Any = samplers.BY_NAME[family.sampler]
     return sampler.replace(threshold=family.threshold)
 

@@ -122,5 +122,6 @@ def test_converting(run_both_ways, demo, tmp_path):
     assert np.less(losses[-4:], losses[:4]).all()
     family = student.config.family
     assert (family.attention, family.shifted) == ("block_causal", False)
+    assert jetjax.GenerationConfig().for_model(student.config).sampler == "causal_waterfall"
     lines = (tmp_path / "unbroken/answers/000000000.jsonl").read_text().splitlines()
     assert [json.loads(line)["messages"][-1]["content"] for line in lines] == ["7"] * 12

@@ -13,12 +13,14 @@ from jetjax import checks
 from jetjax.model.families import ATTENTIONS, FAMILIES, Family, family_for
 from jetjax.model.gemma_config import GEMMA_KEYS, SLIDING, GemmaSettings, flattened, longest_canvas
 from jetjax.model.rope import Rope, with_rope_overrides
+from jetjax.sampling import samplers
 
 MAX_BLOCK_LENGTH = 1024
 
 _SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers")
 _EXPERT_SIZES = ("num_experts", "num_experts_per_tok", "moe_intermediate_size")
 _PATTERN_KEYS = ("attention", "shifted")
+_DECODING_KEYS = (*_PATTERN_KEYS, "default_sampler")  # Where unset, the family decides.
 _NO_EXPERTS = {"num_experts": (0,), "num_local_experts": (0,)}
 _ALIASES = {"block_size": "block_length", "num_local_experts": "num_experts"}
 _ROPE_SECTIONS = ("rope_parameters", "rope_scaling")
@@ -31,7 +33,7 @@ COMMON_KEYS = {
     *("model_type", "num_attention_heads", "num_key_value_heads", "head_dim", "rms_norm_eps"),
     *("max_position_embeddings", "rope_theta", "rope_scaling", "rope_parameters", "layer_types"),
     *("tie_word_embeddings", "initializer_range", "block_length", "block_size"),
-    *("mask_token_id", "eos_token_id", "attention", "shifted"),
+    *("mask_token_id", "eos_token_id", *_DECODING_KEYS),
 }
 
 
@@ -138,6 +140,7 @@ class ModelConfig:
     generation_config: str = dataclasses.field(default="{}", repr=False)  # That file, as JSON.
     gemma: GemmaSettings | None = None
     draft_rank: int = 0  # The rank of the LoRA that adapts `SelfDraft`'s drafts, or 0 for none.
+    default_sampler: str | None = None  # The name of a built-in sampler, in place of the family's.
 
     def __post_init__(self) -> None:
         _family_of(vars(self))
@@ -148,6 +151,8 @@ class ModelConfig:
         checks.real_number("rms_norm_eps", self.rms_norm_eps, 0)
         checks.real_number("initializer_range", self.initializer_range, 0)
         checks.flag("tie_word_embeddings", self.tie_word_embeddings)
+        if self.default_sampler is not None:
+            checks.one_of("default_sampler", self.default_sampler, samplers.BY_NAME)
         if self.num_attention_heads % self.num_key_value_heads:
             raise ValueError(
                 f"num_attention_heads ({self.num_attention_heads}) must be a multiple of "
@@ -206,7 +211,7 @@ class ModelConfig:
         if rope.rope_type == "yarn":  # Qwen's advice is to add YaRN and leave the old limit as is.
             positions = max(positions, int(rope.factor * rope.original_max_position_embeddings))
         masked = family.attention not in ("causal", "canvas")
-        optional = ("rms_norm_eps", "tie_word_embeddings", "initializer_range", *_PATTERN_KEYS)
+        optional = ("rms_norm_eps", "tie_word_embeddings", "initializer_range", *_DECODING_KEYS)
         return cls(
             model_type=config["model_type"],
             num_key_value_heads=config.get("num_key_value_heads", heads),
@@ -227,7 +232,7 @@ class ModelConfig:
         """The keys of a `config.json` that `from_dict` turns back into this config."""
         keys = COMMON_KEYS - ({"block_length", "mask_token_id"} if self.causal else set())
         values = {key: value for key, value in vars(self).items() if key in keys}
-        values = {k: v for k, v in values.items() if v is not None or k not in _PATTERN_KEYS}
+        values = {k: v for k, v in values.items() if v is not None or k not in _DECODING_KEYS}
         values |= self.experts.to_dict() if self.experts else {}
         values |= vars(self.gemma) if self.gemma else {}
         values |= {"draft_rank": self.draft_rank} if self.draft_rank else {}
