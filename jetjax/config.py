@@ -532,6 +532,16 @@ class EngineConfig:
             raise ValueError("num_pages and memory_fraction both size the cache: give only one")
 
 
+def with_seed(config: GenerationConfig, seed: int | None) -> GenerationConfig:
+    """A copy of `config` with a seed that is known to be valid.
+
+    Every prompt gets such a copy, and `dataclasses.replace` would check all fields again.
+    """
+    seeded = object.__new__(type(config))
+    vars(seeded).update(vars(config), seed=seed)
+    return seeded
+
+
 def _unknown_setting(name: str, names: Sequence[str]) -> RequestError:
     close = difflib.get_close_matches(name, names, n=1)
     advice = f"did you mean {close[0]}?" if close else f"choose from {', '.join(names)}"

@@ -17,7 +17,7 @@ import numpy as np
 from jaxtyping import Int32
 
 from jetjax import checks
-from jetjax.config import GenerationConfig
+from jetjax.config import GenerationConfig, with_seed
 from jetjax.engine.outputs import Failure
 from jetjax.engine.request import ProcessedRequest
 from jetjax.engine.resolved_config import ResolvedConfig
@@ -73,6 +73,8 @@ class Intake:
         across_hosts: bool = False,
         warn: bool = True,
     ) -> None:
+        if params.tokenizer is not None:
+            params = dataclasses.replace(params, tokenizer=params.tokenizer.pinned())
         self._params = params
         self._max_length = max_length or params.config.max_position_embeddings
         self._engine = engine
@@ -170,7 +172,7 @@ class Intake:
             seed = seed_for_prompt(self._fresh_seed, index)
         else:
             seed = seed_for_prompt(request.config.seed, seed_index)
-        seeded = dataclasses.replace(request.config, seed=seed)
+        seeded = with_seed(request.config, seed)
         reply = expected_reply(self._params.tokenizer, prompt, request.prompt, seeded)
         request = request._replace(prompt_index=index, config=seeded, reply=reply)
         if self._engine is None:
@@ -195,7 +197,7 @@ class Intake:
                 )
             request = shorter._replace(
                 prompt_index=request.prompt_index,
-                config=dataclasses.replace(shorter.config, seed=request.config.seed),
+                config=with_seed(shorter.config, request.config.seed),
                 reply=request.reply,
             )
         _require_room(request, engine)
@@ -475,8 +477,8 @@ def _require_an_allowed_token(
 ) -> None:
     if not config.allowed_token_ids:
         return
-    allowed = set(config.allowed_token_ids).difference(stop_ids if config.min_tokens else ())
-    if not model.drawable_ids()[list(allowed)].any():
+    drawable, banned = model.drawable_ids(), stop_ids if config.min_tokens else ()
+    if not any(drawable[token] and token not in banned for token in config.allowed_token_ids):
         raise RequestError(
             "allowed_token_ids has no token that can be drawn: the mask never is, nor an id that "
             "no token has, nor a stop id before min_tokens",

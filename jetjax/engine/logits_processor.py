@@ -3,6 +3,7 @@
 Each has a program of its own, which is compiled and run only once a step needs it.
 """
 
+import functools
 import itertools
 from collections import abc
 
@@ -10,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float, Int32
+from jaxtyping import Array, Float, Int32, UInt32
 
 from jetjax.config import MOST_BIASES
 from jetjax.engine.fields import as_float
@@ -38,23 +39,18 @@ class LogitsProcessor:
     def admit(self, sequences: abc.Iterable[Sequence]) -> None:
         """Takes the biases and the allowed ids of sequences that have just got a slot."""
         self._biases = ()
-        # Each is a row of the table of masks, with its allowed ids and its banned ids.
-        masks: list[tuple[int, abc.Sequence[int] | None, list[int]]] = []
+        words = -(-self._runner.model.vocab_size // 32)
+        masks: dict[int, UInt32[np.ndarray, "words"]] = {}  # By their row in the table of masks.
         for sequence in sequences:
             slot, config = self._table.slot_of(sequence), sequence.request.config
-            if config.allowed_token_ids:
-                masks.append((own_mask(slot), config.allowed_token_ids, []))
+            if allowed := config.allowed_token_ids:
+                masks[own_mask(slot)] = _packed_mask(allowed, frozenset(), words)
             if config.min_tokens:
-                stops = list(sequence.request.stop_ids)
-                masks.append((no_stop_mask(slot), config.allowed_token_ids, stops))
-        words = -(-self._runner.model.vocab_size // 32)
-        for some in itertools.batched(masks, MIN_MASK_ROWS):
-            flags = np.zeros((MIN_MASK_ROWS, 32 * words), bool)
-            for row, (_, allowed, banned) in zip(flags, some, strict=False):
-                row[list(allowed) if allowed else slice(None)] = True
-                row[banned] = False
-            bits = np.packbits(flags, axis=1, bitorder="little").view(np.uint32)
-            self._runner.write_allowed([row for row, *_ in some], bits)
+                masks[no_stop_mask(slot)] = _packed_mask(allowed, sequence.request.stop_ids, words)
+        for rows in itertools.batched(masks, MIN_MASK_ROWS):
+            bits = np.zeros((MIN_MASK_ROWS, words), np.uint32)
+            bits[: len(rows)] = [masks[row] for row in rows]
+            self._runner.write_allowed(rows, bits)
 
     def adjust(self, sampling: SlotMask, logits: Logits, rows: RowTable) -> Logits:
         runner, fields, slots = self._runner, self._table.fields, self._runner.state.slots
@@ -260,3 +256,14 @@ def _counts(
     elsewhere = (others & (slots.tokens[rows.slot] == held)).sum(axis=1, keepdims=True)
     is_held = jnp.arange(width)[None] + shards.index("tensor") * width == held
     return jnp.where(is_held & (own.samples_filled != 0), elsewhere.astype(dtype), counts)
+
+
+@functools.lru_cache(maxsize=8)  # The requests of a call mostly share one mask.
+def _packed_mask(
+    allowed: tuple[int, ...] | None, banned: frozenset[int], words: int
+) -> UInt32[np.ndarray, "words"]:
+    """A bit for each token id that is allowed and not banned. None allows all."""
+    flags = np.zeros(32 * words, bool)
+    flags[np.fromiter(allowed, np.int64) if allowed else slice(None)] = True
+    flags[list(banned)] = False
+    return np.packbits(flags, bitorder="little").view(np.uint32)

@@ -58,6 +58,10 @@ class Tokenizer:
             self._copied = copied = (state, Codec(backend.to_str(), named))
         return copied[1]
 
+    def pinned(self) -> "Tokenizer":
+        """This tokenizer with its current `codec`. Looking for edits takes longer than encoding."""
+        return _Pinned(self)
+
     @property
     def special_ids(self) -> dict[str, int]:
         return self.codec.special_ids
@@ -187,6 +191,15 @@ class Tokenizer:
     def find_stop_ids(self) -> list[int]:
         found = (self.wrapped.eos_token_id, *map(self.special_ids.get, _END_TOKENS))
         return [token for token in found if token is not None]
+
+
+class _Pinned(Tokenizer):
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        vars(self).update(wrapped=tokenizer.wrapped, _codec=tokenizer.codec)
+
+    @property
+    def codec(self) -> Codec:
+        return self._codec
 
 
 def _continuation_ids(codec: Codec, encode: Callable[[str], list[int]], text: str) -> list[int]:

@@ -133,6 +133,8 @@ class Codec:
 
     def token_texts(self, ids: Sequence[int]) -> list[str]:
         """The text of each token. A character that is split over tokens goes to its last."""
+        with contextlib.suppress(UnicodeDecodeError):  # Most outputs split no character.
+            return [self.piece(token).decode() for token in ids]
         decoder = utf8_decoder()
         texts = []
         held = ""

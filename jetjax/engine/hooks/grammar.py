@@ -99,16 +99,23 @@ class GrammarHook(Hook):
         return self._corrected_share >= WORTH_WAITING["cpu" if on_cpu else "gpu"]
 
     def read(self, report: Report) -> Iterator[Correction]:
-        """Corrects every sequence with a grammar, so that no invalid token is ever final."""
-        own = report.select(self.slots[report.slots])
-        sequences, on_device = self.table.sequences[own.slots], own.progress.tolist()
-        for sequence, block, reported in zip(
-            sequences, own.token_fields.tolist(), on_device, strict=True
-        ):
-            write = self._follow_steps(sequence, block, Progress._make(reported))
-            if not write.device_agrees:
-                self._corrected_share += 0.1 / self._num_sampling
-            yield Correction(sequence, write, _ending_of(self.state(sequence)))
+        """Has each grammar read its sequence's step, so that no invalid token is ever final."""
+        own, fields = report.select(self.slots[report.slots]), self.table.fields
+        written = own.tokens[..., STEP] != 0
+        offsets = written.argmax(axis=1)
+        frontiers = (fields.block_length - fields.num_masks)[own.slots]
+        only_frontier = (written.sum(axis=1) == 1) & (offsets == frontiers)
+        first_tokens = own.token_fields[np.arange(len(offsets)), offsets].tolist()
+        for member, sequence in enumerate(self.table.sequences[own.slots].tolist()):
+            if only_frontier[member] and not sequence.request.config.speculation:
+                write = self._follow_frontier(sequence, Token(*first_tokens[member][:STEP]))
+            else:
+                reported = Progress._make(own.progress[member].tolist())
+                write = self._follow_steps(sequence, own.token_fields[member].tolist(), reported)
+            if write:
+                if not write.device_agrees:
+                    self._corrected_share += 0.1 / self._num_sampling
+                yield Correction(sequence, write, _ending_of(self.state(sequence)))
 
     def warm_up(self, request: ProcessedRequest) -> None:
         if not request.grammar:
@@ -122,6 +129,22 @@ class GrammarHook(Hook):
             self.runner.write_allowed([], masks)
         if guesses:
             self._assign_masks([], [])
+
+    def _follow_frontier(self, sequence: Sequence, token: Token) -> HostWrite | None:
+        """Follows a step that revealed the frontier alone, which is what most steps do.
+
+        That token was sampled under the grammar's mask. So unless the grammar forces tokens or
+        ends, the device's report is right as it is, and this returns None.
+        """
+        cursor = self.state(sequence)
+        kept = cursor.take([token], sequence.request.most_forced)
+        if kept == [token] and not cursor.finish_reason:
+            return None
+        progress = _after_step(sequence, cursor, self.table.progress(sequence), kept)
+        first = sequence.prompt_length + cursor.length - len(kept)
+        records = _records_of(kept, progress.total_steps)
+        agrees = [each.id for each in kept] == [token.id]
+        return HostWrite(_after_pass(cursor, progress), first, records, agrees)
 
     def _follow_steps(self, sequence: Sequence, block: list[Any], reported: Progress) -> HostWrite:
         """Keeps what the grammar allows of the steps in a reported block, with forced tokens."""
@@ -144,10 +167,7 @@ class GrammarHook(Hook):
             if offsets[0] == frontier:
                 revealed = (Token(*block[offset][:STEP]) for offset in offsets)
                 kept = cursor.take(revealed, sequence.request.most_forced)
-                progress = progress._replace(
-                    block_step=progress.block_step + 1, total_steps=progress.total_steps + 1
-                )
-                progress = _caught_up(sequence, cursor, progress) if kept else progress
+                progress = _after_step(sequence, cursor, progress, kept)
                 records += _records_of(kept, progress.total_steps)
                 host_ids[frontier : frontier + len(kept)] = [token.id for token in kept]
                 frontier += len(kept)
@@ -167,12 +187,9 @@ class GrammarHook(Hook):
             and host_ids[:frontier] == device_ids[:frontier]
         )
         progress = progress._replace(
-            forward_passes=progress.forward_passes + 1,
-            num_speculative=reported.num_speculative * agrees,
-            verifying=reported.verifying * agrees,
-            done=cursor.finish_reason is not None,
+            num_speculative=reported.num_speculative * agrees, verifying=reported.verifying * agrees
         )
-        return HostWrite(progress, first, records, agrees)
+        return HostWrite(_after_pass(cursor, progress), first, records, agrees)
 
     def _allow_ending(
         self, sequence: Sequence, mask: UInt32[np.ndarray, "words"]
@@ -218,6 +235,22 @@ class GrammarHook(Hook):
         pairs = np.full((2, runner.config.replicas * MAX_LOGIT_ROWS), -1, np.int32)
         pairs[:, : len(rows)] = rows, masks
         runner.state.rows = runner.run(assign_masks, runner.state.rows, pairs)
+
+
+def _after_step(
+    sequence: Sequence, cursor: Cursor, progress: Progress, kept: list[Token]
+) -> Progress:
+    """Counts a step, of which the cursor has just kept these tokens."""
+    progress = progress._replace(
+        block_step=progress.block_step + 1, total_steps=progress.total_steps + 1
+    )
+    return _caught_up(sequence, cursor, progress) if kept else progress
+
+
+def _after_pass(cursor: Cursor, progress: Progress) -> Progress:
+    return progress._replace(
+        forward_passes=progress.forward_passes + 1, done=cursor.finish_reason is not None
+    )
 
 
 def _caught_up(sequence: Sequence, cursor: Cursor, progress: Progress) -> Progress:
