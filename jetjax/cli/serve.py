@@ -134,7 +134,9 @@ def _serve(arguments: argparse.Namespace) -> None:
         address = f"http://{f'[{host}]' if ':' in host else host}:{port}"
         notice = f"jetjax: ready at {address}"
         async with open_server(load, limits, config, listener) as parts:
-            logger.info(f"listening at {address}, where /health gives 503 until all is compiled")
+            logger.info(
+                f"listening at {address}, where /health gives 503 until the model is compiled"
+            )
             # uvicorn raises the signal again after it has shut down.
             signal.signal(signal.SIGTERM, lambda *_: setattr(parts[0], "should_exit", True))
             try:

@@ -31,6 +31,7 @@ logger = logging.getLogger("jetjax")
 
 _MOST_SCORING_CALLS = 4  # That take turns. A long text's layout can take 200 MB.
 _POLL_SECONDS = 0.005
+_IDLE_SECONDS = 0.25  # How long an engine must have had no work before it compiles in advance.
 
 # What the engine's thread sends to a caller. None means that the call has ended.
 type _Message = list[Update] | Exception | None
@@ -93,13 +94,14 @@ class AsyncEngine:
         self._open = True
         self._thread = threading.Thread(target=self._work, name="jetjax-engine", daemon=True)
         self._thread.start()
-        self._watchdog = asyncio.create_task(self._watch())
+        self._tasks = [asyncio.create_task(self._watch())]
         return self
 
     async def __aexit__(self, *_: object) -> None:
         stuck = self.problem
         self._open = False
-        self._watchdog.cancel()
+        for task in self._tasks:
+            task.cancel()
         self._fail_waiting(ValueError(CLOSED))
         self._commands.put(None)
         if not stuck:
@@ -124,14 +126,27 @@ class AsyncEngine:
             async for update in run:
                 yield update
 
-    async def warm_up(self, cfg: Configs = None) -> None:
-        """As `Engine.warm_up`. It compiles many programs, so `stuck_seconds` does not apply."""
+    async def warm_up(self, cfg: Configs = None, *, background: bool = False) -> None:
+        """As `Engine.warm_up`. It compiles many programs, so `stuck_seconds` does not apply.
+
+        With `background`, it returns once one bucket can serve the first config, and the other
+        programs compile while the engine is idle. That needs one GPU and batch-invariant kernels.
+        Anywhere else, `background` has no effect.
+        """
+        engine, requests = self._engine, list[ProcessedRequest]()
+        background = checks.flag("background", background) and engine._core.config.any_bucket_serves
 
         def warm_up() -> None:
             self._busy_since = None
-            self._engine.warm_up(cfg)
+            if not background:
+                engine.warm_up(cfg)
+            elif dummies := engine._dummy_requests(cfg):
+                engine._core.warm_up(dummies, first_only=True)
+                requests.extend(dummies)
 
         await self._in_engine_thread(warm_up)
+        if requests:
+            self._tasks.append(asyncio.create_task(self._compile_when_idle(requests)))
 
     async def update_params(self, params: Params | NamedTensors) -> None:
         """As `Engine.update_params`."""
@@ -262,6 +277,21 @@ class AsyncEngine:
                 raise failure
         finally:
             self._waiting.discard(call)
+
+    async def _compile_when_idle(self, requests: Sequence[ProcessedRequest]) -> None:
+        """Starts one bucket at a time. Lowering holds the interpreter's lock, which slows steps."""
+        unfinished = True
+
+        def compile_next() -> None:
+            nonlocal unfinished
+            unfinished = self._engine._core.compile_next(requests)
+
+        while unfinished and not self.problem:
+            passes = self.stats.forward_passes
+            await asyncio.sleep(_IDLE_SECONDS)
+            if not self._waiting and self.stats.forward_passes == passes:
+                with contextlib.suppress(ValueError, EngineUnavailableError):  # It may be asleep.
+                    await self._in_engine_thread(compile_next)
 
     async def _watch(self) -> None:
         while True:

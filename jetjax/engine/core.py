@@ -10,7 +10,6 @@ from typing import Concatenate
 
 import jax
 
-from jetjax.engine import warm_up
 from jetjax.engine.buckets import EngineBuckets
 from jetjax.engine.loop import Loop
 from jetjax.engine.model_runner import ModelRunner
@@ -18,6 +17,7 @@ from jetjax.engine.outputs import OutputQueue
 from jetjax.engine.request import ProcessedRequest
 from jetjax.engine.resolved_config import ResolvedConfig
 from jetjax.engine.sampling_runner import SamplerError
+from jetjax.engine.warm_up import WarmUp
 from jetjax.model.params import Params
 from jetjax.model.weights import Weights
 from jetjax.outputs import EngineStats
@@ -74,6 +74,7 @@ class EngineCore:
             self._runner = ModelRunner(params, config)
         self._loop = Loop(self._runner, EngineBuckets.of(config))
         self._outputs = self._loop.outputs
+        self._warm_up = WarmUp(self._loop)
         self._abandoned: deque[OutputQueue] = deque()
         self._lock = threading.RLock()
         self._changing = False
@@ -94,17 +95,27 @@ class EngineCore:
             self._loop.reset_estimates()
         for request in requests:
             self._loop.add(request, queue)
-        warm_up.prepare_for(self._loop, requests)
+        self._warm_up.prepare_for(requests)
 
     @_exclusive
-    def warm_up(self, requests: Sequence[ProcessedRequest]) -> None:
+    def warm_up(self, requests: Sequence[ProcessedRequest], *, first_only: bool = False) -> None:
+        """Compiles all buckets for such requests, or only the first that the first one needs."""
         self._require_awake()
         self._changing = True
         self._loop.restart()  # The dummy runs overwrite the slots and the cache.
         try:
-            warm_up.compile_all(self._loop, requests)
+            if first_only:
+                self._warm_up.compile_first(requests[0])
+            else:
+                self._warm_up.compile_all(requests)
         except SamplerError as error:
             raise unusable_sampler(error.__cause__) from error.__cause__
+
+    @_exclusive
+    def compile_next(self, requests: Sequence[ProcessedRequest]) -> bool:
+        """Starts on another bucket for such requests. Returns False once all are ready."""
+        self._require_awake()
+        return self._warm_up.compile_next(requests)
 
     @_exclusive
     def abort(self, queue: OutputQueue, prompt_index: int) -> bool:
@@ -124,6 +135,7 @@ class EngineCore:
             return False
         self._require_awake()
         self._changing = True
+        self._warm_up.before_step()
         try:
             self._loop.step()
         except SamplerError as error:
@@ -131,10 +143,7 @@ class EngineCore:
                 index = sequence.request.prompt_index
                 self._loop.fail(sequence, unusable_sampler(error.__cause__, index))
             self._rebuild()
-        if self._outputs.live:
-            warm_up.compile_coming(self._loop)
-        else:
-            self._runner.compiler.cancel()
+        self._warm_up.after_step()
         return True
 
     @_exclusive
@@ -221,7 +230,7 @@ class EngineCore:
             self._outputs.live.clear()
             self._loop.restart()
             self._loop.sampling_runner.reset()
-            self._runner.compiler.cancel()
+            self._warm_up.rest()
             self._runner.weights.replace(None)
             self._runner.free()
 
@@ -255,5 +264,5 @@ class EngineCore:
                     self._loop.remove(sequence)
             self._abandoned.popleft()
             if not self._outputs.live:
-                self._runner.compiler.cancel()
+                self._warm_up.rest()
         self._changing = False

@@ -206,15 +206,7 @@ class Engine:
 
         Cached prefixes are dropped, and unfinished requests repeat their current block.
         """
-        token = int(self._require_open().config.drawable_ids().argmax())
-        count = len(cfg) if isinstance(cfg, list | tuple) else 1
-        requests = self.process_requests([[token]] * count, cfg, warn=False)
-        for index, request in enumerate(requests):
-            # After a prompt of one whole block, the next block holds only masks.
-            aligned = request._replace(prompt=[token] * request.block_length)
-            if request.cache_mode.from_zero and aligned.cache_positions <= self.max_length:
-                requests[index] = aligned
-        if requests:
+        if requests := self._dummy_requests(cfg):
             self._core.warm_up(requests)
 
     def update_params(self, params: Params | NamedTensors) -> None:
@@ -303,6 +295,18 @@ class Engine:
     def run(self, requests: Sequence[ProcessedRequest], max_active: int | None = None) -> "Call":
         """Prepares to run requests from `process_requests`. Nothing starts until the first step."""
         return Call(self._core, requests, max_active)
+
+    def _dummy_requests(self, cfg: Configs) -> list[ProcessedRequest]:
+        """A short request for each config, to compile with."""
+        token = int(self._require_open().config.drawable_ids().argmax())
+        count = len(cfg) if isinstance(cfg, list | tuple) else 1
+        requests = self.process_requests([[token]] * count, cfg, warn=False)
+        for index, request in enumerate(requests):
+            # After a prompt of one whole block, the next block holds only masks.
+            aligned = request._replace(prompt=[token] * request.block_length)
+            if request.cache_mode.from_zero and aligned.cache_positions <= self.max_length:
+                requests[index] = aligned
+        return requests
 
     def _keep_draft_factors(self, params: Params) -> None:
         """Copies any draft-only LoRA, which a trainer's tensors lack and `sleep` may drop."""

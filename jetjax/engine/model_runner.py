@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import itertools
 import logging
 from collections.abc import Sequence
 from typing import Any
@@ -16,16 +15,17 @@ from jetjax.engine.gaps import Spacers, leave_gaps
 from jetjax.engine.resolved_config import ResolvedConfig
 from jetjax.engine.sizing import cache_shapes
 from jetjax.engine.slots import Edits
-from jetjax.engine.step import forward, sample
-from jetjax.engine.step.state import DeviceState, LogitRows, edit, write_allowed
+from jetjax.engine.step import forward
+from jetjax.engine.step.state import DeviceState, edit, write_allowed
 from jetjax.model.params import Params
 from jetjax.model.placed import PlacedWeights
 from jetjax.model.sharding import bytes_on_a_device, put
-from jetjax.model.transformer import head_weight
 from jetjax.runtime import memory
-from jetjax.runtime.background import Call, Job, compiler_for, wait_until_quiet
+from jetjax.runtime.background import Job, compiler_for, shapes_of, start_compiling
 from jetjax.runtime.program import Program
 from pallas_kernels.attention import Pages
+
+type Call = tuple[Any, ...]  # A program, and then its arguments.
 
 MIN_MASK_ROWS = 32  # The fewest vocabulary masks that one launch writes.
 _EDITS_AT_ONCE = 2048
@@ -152,21 +152,12 @@ class ModelRunner:
             experts_hit.copy_to_host_async()
         return experts_hit
 
-    def compile_ahead(self, passes: Sequence[int], logit_rows: Sequence[int]) -> None:
-        """Compiles these buckets of tokens and of rows side by side.
-
-        On one device this returns at once. On several it waits, so nothing runs meanwhile.
-        """
-        if not self.config.compiles_ahead:
-            return
-        for size, rows in itertools.zip_longest(passes, logit_rows):
-            if size and self.compiler.is_new(job := Job("forward", size)):
-                self.compiler.compile(job, self._jitted(self._forward_call(size)))
-            if rows and self.compiler.is_new(job := Job("sample", rows)):
-                self.compiler.compile(job, *map(self._jitted, self._sampling_calls(rows)))
-        # Loading a program while another thread launches collectives can deadlock CUDA's driver.
-        if (mesh := self.config.placement.mesh) is not None and mesh.size > 1:
-            wait_until_quiet()
+    def compile_forward(self, size: int) -> None:
+        """Starts to compile this bucket in the background."""
+        jitted, *shapes = shapes_of(self._jitted(self._forward_call(size)))
+        self.compiler.compile(
+            Job("forward", size), lambda: [start_compiling(jitted.lower(*shapes))]
+        )
 
     def _jitted(self, call: Call) -> Call:
         return (call[0].jitted(self.config.placement, call[1:]), *call[1:])
@@ -187,28 +178,3 @@ class ModelRunner:
             size,
             config.max_branches(size),
         )
-
-    def _sampling_calls(self, size: int) -> list[Call]:
-        """The slow programs that sample `size` rows. Shapes stand in for their inputs."""
-        state, backends, size = self.state, self.config.backends, size * self.config.replicas
-
-        def shape(name: str, dtype: str, *more: int) -> jax.ShapeDtypeStruct:
-            sharding = self.config.placement.sharding(name)
-            return jax.ShapeDtypeStruct((size, *more), dtype, sharding=sharding)
-
-        logits = shape("logits", "float32", self.model.vocab_size)
-        rows = shape("rows", "int32", len(LogitRows._fields))
-        scored = sample.ScoredRows._make([logits, rows, shape("rows", "float32")])
-        weight, index = head_weight(self.weights.on_device()), shape("rows", "int32")
-        return [
-            (
-                sample.head,
-                weight,
-                state.hidden,
-                state.rows,
-                index,
-                self.model.logit_cap,
-                backends.matmul,
-            ),
-            (sample.sample_tokens, state.samples, scored, state.allowed, backends.sampling),
-        ]

@@ -35,11 +35,9 @@ class ResolvedConfig:
     float8_cache: bool = False
     sliding_window: int = 0  # 0 if the model has no sliding layers.
     pads_blocks: bool = False  # See `TracedSampler.width`.
-    # What it costs to compile a bucket, in tokens of a pass and in rows of logits.
-    pass_price: int = 0
-    rows_price: int = 0
+    compiles_slowly: bool = False  # Whether a bucket takes longer to compile than to pad up.
+    batch_invariant: bool = False  # Whether a token's result is the same in every bucket.
     pass_overhead: int = 0  # What reading the weights costs a pass, as tokens.
-    bucket_for_one_sequence: bool = False  # Whether one sequence gets the smallest bucket at once.
 
     @property
     def replicas(self) -> int:
@@ -89,7 +87,18 @@ class ResolvedConfig:
     @property
     def compiles_ahead(self) -> bool:
         """Whether compiling is slow here, and the host has cores to spare for it."""
-        return bool(self.pass_price) and not self.placement.spans_hosts
+        return self.compiles_slowly and not self.placement.spans_hosts
+
+    @property
+    def compiles_while_running(self) -> bool:
+        """Whether other threads may compile during a step, which rules out collectives."""
+        mesh = self.placement.mesh
+        return self.compiles_ahead and (mesh is None or mesh.size == 1)
+
+    @property
+    def any_bucket_serves(self) -> bool:
+        """Whether the choice of a bucket may depend on which ones have been compiled so far."""
+        return self.compiles_while_running and self.batch_invariant
 
     @property
     def memory_advice(self) -> str:

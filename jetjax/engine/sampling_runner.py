@@ -209,7 +209,7 @@ class SamplingRunner:
     def buckets_for(self, batch: Batch) -> BucketChooser:
         fields = self._table.fields
         filters = ((fields.top_k > 0) | (as_float(fields.top_p) < 1))[batch.sampling].any()
-        return self._buckets.filtered_rows if filters else self._buckets.rows
+        return self._buckets.rows_for(filters)
 
     def advance(self, batch: Batch, already: Iterable[PendingReport]) -> list[PendingReport]:
         """Takes an ordinary step in each sampling slot that has no report `already`."""
@@ -354,7 +354,8 @@ class SamplingRunner:
         self, batch: Batch, index: Int[np.ndarray, "rows"]
     ) -> tuple[Logits, RowTable]:
         runner, state = self._runner, self._runner.state
-        runner.compiler.wait_for(Job("sample", len(index) // self._config.replicas))
+        size = len(index) // self._config.replicas
+        runner.compiler.wait_for(Job(self.buckets_for(batch).program, size))
         logits, rows = runner.run(
             sample.head,
             head_weight(runner.weights.on_device()),

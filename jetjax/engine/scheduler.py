@@ -422,7 +422,7 @@ class Scheduler:
         if (candidates := proposer.start_proposing()) is None:
             return []
         failed = []
-        limit = min(self._config.speculation_tokens, self._buckets.limit)
+        limit = self._buckets.speculation_limit
         rooms = (limit - self._by_replica(num_tokens).sum(axis=1)).tolist()
         if min(rooms) < 0:  # All replicas share a bucket, and a large one cannot hold branches.
             return []

@@ -29,9 +29,8 @@ GPU_STEP_TOKENS, _CPU_STEP_TOKENS = 8192, 512
 _GPU_STEPS = ((GPU_STEP_TOKENS, MAX_LOGIT_ROWS), (4096, 512), (2048, 256), (1024, 256), (512, 128))
 _FREE_TOKENS = 128  # Up to here, a GPU spends a pass on reading the weights.
 _USUAL_CONTEXT = 32_768
-# What an H200 computes in the 6 s that a bucket takes to compile. A CPU compiles one in less time
-# than a padded step of a real model takes, so there it costs nothing.
-COMPILE_FLOPS = {"gpu": 3.5e15}
+# A CPU compiles a bucket in less time than a padded step of a real model takes.
+SLOW_TO_COMPILE = {"gpu"}
 
 _CPU_CACHE_BYTES = 2 << 30  # The default, since a CPU's memory is shared with everything else.
 _DEFAULT_MEMORY_FRACTION = 0.9
@@ -67,7 +66,7 @@ class Demand(NamedTuple):
         Past the least demand, the slots and the length take their usual sizes at once.
         """
         device = placement_of(params).device
-        if self == Demand() or device.platform not in COMPILE_FLOPS:
+        if self == Demand() or device.platform not in SLOW_TO_COMPILE:
             return self
         length = DEFAULT_CANVAS if params.config.full_attention else _USUAL_CONTEXT
         power_of_four = self.pages << (self.pages.bit_length() + 1) % 2
@@ -102,7 +101,6 @@ def resolve(params: Params, config: EngineConfig, demand: Demand | None) -> Reso
     if model.experts:  # The experts' kernels skip padding, and take long to compile.
         smallest = max(smallest, 32)
     speculation_tokens = config.speculation_tokens or (512 if tiny else 64 if on_cpu else 256)
-    flops = 0 if tiny else COMPILE_FLOPS.get(device.platform, 0) * placement.shards.tensor
     active = count_weights(model) - idle_weights(model, tokens=1)
 
     def with_step(tokens: int, max_logit_rows: int) -> ResolvedConfig:
@@ -135,11 +133,9 @@ def resolve(params: Params, config: EngineConfig, demand: Demand | None) -> Reso
             float8_cache=problem.float8_cache,
             sliding_window=model.gemma.sliding_window if model.gemma else 0,
             pads_blocks=model.family.time_schedule,
-            pass_price=int(flops / (2 * active)),
-            rows_price=int(flops / (2 * model.vocab_size * model.hidden_size)),
+            compiles_slowly=device.platform in SLOW_TO_COMPILE and not tiny,
+            batch_invariant=params.dtype.itemsize == 2 and "xla" not in backends,
             pass_overhead=_FREE_TOKENS * count_weights(model) // active,
-            # Without Mosaic, a coarse bucket costs a single sequence a tenth of its speed.
-            bucket_for_one_sequence=not on_cpu and backends.matmul != "mosaic",
         )
 
     steps = [with_step(*step) for step in _step_sizes(config, on_cpu=on_cpu)]

@@ -1,61 +1,158 @@
 """Compiles programs before they are needed: the coming ones in the background, or all at once."""
 
-import dataclasses
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
 
-from jetjax.engine.buckets import BucketChooser
+from jetjax.engine.dummy_runs import dry_run, dummy_run
 from jetjax.engine.loop import Loop
-from jetjax.engine.outputs import OutputQueue
 from jetjax.engine.request import ProcessedRequest
 from jetjax.engine.resolved_config import ResolvedConfig
 from jetjax.engine.slots import SlotTable
-from jetjax.runtime.buckets import next_power_of_two
-from jetjax.sampling.speculation import Drafter, Lookahead, NGram
-
-_DUMMY_STEPS = 3  # Enough for a draft and its verification.
-
-
-def prepare_for(loop: Loop, requests: Sequence[ProcessedRequest]) -> None:
-    """Makes room in a pass for requests that have just been added, and compiles their buckets."""
-    config, buckets = loop.runner.config, loop.buckets
-    if not requests or not config.pass_price:
-        return
-    running = min(-(-len(loop.outputs.live) // config.replicas), config.max_sequences)
-    speculative = max(_speculative_tokens(config, request) for request in requests)
-    step_tokens = max(running * max(request.step_tokens for request in requests), speculative)
-    prompt_tokens = sum(len(request.prompt) for request in requests) // config.replicas
-    buckets.passes.make_room(step_tokens, prompt_tokens)
-    rows = running * max(map(_rows_of_a_step, requests)) + speculative
-    filters = any(request.filters for request in requests)
-    (buckets.filtered_rows if filters else buckets.rows).expect(min(rows, config.max_logit_rows))
-    compile_coming(loop)
+from jetjax.runtime.background import Job, wait_until_quiet
+from jetjax.runtime.buckets import coarse_buckets
+from jetjax.sampling.speculation import SelfVerify
 
 
-def compile_coming(loop: Loop) -> None:
-    passes, rows, filtered = loop.buckets
-    if passes.coming or rows.coming or filtered.coming:
-        loop.runner.compile_ahead(passes.coming, filtered.coming + rows.coming)
+class WarmUp:
+    """Starts the compilation of an engine's buckets, and tells its choosers which are ready."""
+
+    def __init__(self, loop: Loop) -> None:
+        self._loop, self._runner, self._buckets = loop, loop.runner, loop.buckets
+        self._config, self._compiler = loop.runner.config, loop.runner.compiler
+        self._follows_plan = False  # Whether a running request's result depends on the buckets.
+
+    def prepare_for(self, requests: Sequence[ProcessedRequest]) -> None:
+        """Makes room in a pass for requests that have just been added, and compiles for them."""
+        config = self._config
+        if not requests or not config.compiles_slowly:
+            return
+        # This method changes the text, and backs off according to the room in a pass.
+        self._follows_plan |= any(isinstance(r.config.speculation, SelfVerify) for r in requests)
+        running = min(-(-len(self._loop.outputs.live) // config.replicas), config.max_sequences)
+        self._expect(requests, running, running)
+        self._compile_coming(requests)
+
+    def before_step(self) -> None:
+        """Puts the buckets in use that have been compiled. Within a step they do not change."""
+        for chooser in self._buckets:
+            if self._config.any_bucket_serves and not self._follows_plan:
+                chooser.use_ready(self._compiler.ready_sizes(chooser.program))
+            else:
+                chooser.follow_plan()
+
+    def after_step(self) -> None:
+        if not (live := self._loop.outputs.live):
+            self.rest()
+        elif self._config.compiles_while_running:
+            self._compile_coming(sequence.request for sequence in live)
+
+    def rest(self) -> None:
+        """Drops the compilations that have not started, since no request is left."""
+        self._compiler.cancel()
+        self._follows_plan = False
+
+    def compile_all(self, requests: Sequence[ProcessedRequest]) -> None:
+        """Runs every bucket that such requests can meet, and plans it. All slots must be free."""
+        loop, config = self._loop, self._config
+        if config.compiles_ahead:
+            self._compile(self._all_jobs(requests), requests, every_batch=True)
+            wait_until_quiet()
+        self._plan_all(requests)
+        for request in requests:
+            for hook in loop.hooks:
+                hook.warm_up(request)
+            for rows in _row_buckets(config, request):
+                dummy_run(loop, request, rows, every_batch=True)
+        # With empty slots, these passes are all padding.
+        self._runner.edit(SlotTable(config).take_edits())
+        for size in reversed(_pass_buckets(config, requests)):
+            self._runner.forward(size)
+
+    def compile_first(self, request: ProcessedRequest) -> None:
+        """Runs one bucket, from which any number of such requests can be served."""
+        self._expect([request], 1, self._config.max_sequences)
+        passes, rows = self._buckets.passes, self._buckets.rows_for(request.filters)
+        del passes.coming[1:], rows.coming[1:]
+        [size] = rows.coming
+        self._compile_coming([request])
+        self.before_step()
+        dummy_run(self._loop, request, size, every_batch=False)
+
+    def compile_next(self, requests: Sequence[ProcessedRequest]) -> bool:
+        """Starts one more of `compile_all`'s buckets. Returns False once all are ready."""
+        jobs = [job for job in self._all_jobs(requests) if not self._compiler.is_ready(job)]
+        if not jobs:
+            self._plan_all(requests)
+        elif not self._compiler.is_lowering:
+            new = filter(self._compiler.is_new, jobs)
+            self._compile(itertools.islice(new, 1), requests, every_batch=True)
+        return bool(jobs)
+
+    def _expect(self, requests: Sequence[ProcessedRequest], in_pass: int, sampling: int) -> None:
+        """Plans for passes with `in_pass` such sequences, and for the logits of `sampling`."""
+        config = self._config
+        speculative = max(_speculative_tokens(config, request) for request in requests)
+        step_tokens = max(in_pass * max(request.step_tokens for request in requests), speculative)
+        prompt_tokens = sum(len(request.prompt) for request in requests) // config.replicas
+        self._buckets.passes.make_room(step_tokens, prompt_tokens)
+        rows = sampling * max(map(_rows_of_a_step, requests)) + speculative
+        filters = any(request.filters for request in requests)
+        self._buckets.rows_for(filters).expect(min(rows, config.max_logit_rows))
+
+    def _plan_all(self, requests: Sequence[ProcessedRequest]) -> None:
+        self._buckets.passes.plan_all(_pass_buckets(self._config, requests))
+        for request in requests:
+            self._buckets.rows_for(request.filters).plan(_row_buckets(self._config, request))
+        for chooser in self._buckets:
+            chooser.follow_plan()
+
+    def _all_jobs(self, requests: Sequence[ProcessedRequest]) -> Iterator[Job]:
+        """Every bucket that such requests can meet. Those that serve most work come first."""
+        config = self._config
+        passes, coarse = _pass_buckets(config, requests), coarse_buckets(config.step_capacity)
+        passes.sort(key=lambda size: (size not in coarse, size))
+        rows = [
+            Job(self._buckets.rows_for(request.filters).program, size)
+            for request in requests
+            for size in _row_buckets(config, request)
+        ]
+        rows = sorted(dict.fromkeys(rows), key=lambda job: -job.size)
+        return _in_turn([Job("forward", size) for size in passes], rows)
+
+    def _compile_coming(self, requests: Iterable[ProcessedRequest]) -> None:
+        passes, rows, filtered = self._buckets
+        jobs = [[Job(c.program, size) for size in c.coming] for c in (passes, filtered, rows)]
         passes.coming, rows.coming, filtered.coming = [], [], []
+        if not self._config.compiles_ahead:
+            return
+        if new := [*filter(self._compiler.is_new, _in_turn(*jobs))]:
+            # Requests of one kind differ only in small programs, so one stands for them all.
+            some = itertools.islice(requests, self._config.num_slots)
+            by_kind = {request.filters: request for request in some}
+            self._compile(new, [*by_kind.values()], every_batch=False)
+            # Loading a program while another thread launches collectives can deadlock CUDA.
+            if not self._config.compiles_while_running:
+                wait_until_quiet()
+
+    def _compile(
+        self, jobs: Iterable[Job], requests: Sequence[ProcessedRequest], *, every_batch: bool
+    ) -> None:
+        """Starts the new ones of these jobs. Rows of logits are compiled for `requests`."""
+        for job in filter(self._compiler.is_new, jobs):
+            if job.program == "forward":
+                self._runner.compile_forward(job.size)
+            elif own := [
+                request
+                for request in requests
+                if self._buckets.rows_for(request.filters).program == job.program
+            ]:
+                work = dry_run(self._runner, own, job.size, every_batch=every_batch)
+                self._compiler.compile(job, work)
 
 
-def compile_all(loop: Loop, requests: Sequence[ProcessedRequest]) -> None:
-    """Runs every bucket that such requests can meet, and puts it in use. All slots must be free."""
-    runner, buckets, config = loop.runner, loop.buckets, loop.runner.config
-    passes = config.buckets.up_to(max(_largest_pass(config, request) for request in requests))
-    runner.compile_ahead(passes[::-1], _row_buckets(config, requests[0]))
-    buckets.passes.use_all(passes)
-    for request in requests:
-        for hook in loop.hooks:
-            hook.warm_up(request)
-        sizes = _row_buckets(config, request)
-        for size in sizes:
-            for dummy, samples in _dummy_requests(config, request):
-                if samples <= size:
-                    _dummy_run(loop, dummy, samples * config.replicas, size)
-        (buckets.filtered_rows if request.filters else buckets.rows).add(sizes)
-    runner.edit(SlotTable(config).take_edits())  # With empty slots, these passes are all padding.
-    for size in reversed(passes):
-        runner.forward(size)
+def _in_turn(*lists: list[Job]) -> Iterator[Job]:
+    """The first job of each list, then the second of each, and so on."""
+    return filter(None, itertools.chain.from_iterable(itertools.zip_longest(*lists)))
 
 
 def _rows_of_a_step(request: ProcessedRequest) -> int:
@@ -74,6 +171,10 @@ def _row_buckets(config: ResolvedConfig, request: ProcessedRequest) -> list[int]
     return config.buckets.up_to(min(rows, config.max_logit_rows))
 
 
+def _pass_buckets(config: ResolvedConfig, requests: Sequence[ProcessedRequest]) -> list[int]:
+    return config.buckets.up_to(max(_largest_pass(config, request) for request in requests))
+
+
 def _largest_pass(config: ResolvedConfig, request: ProcessedRequest) -> int:
     """The most tokens of any pass. A window that cannot be split may exceed `max_step_tokens`."""
     canvas = (config.max_length + 2 * request.block_length) * (1 + request.guided)
@@ -82,42 +183,3 @@ def _largest_pass(config: ResolvedConfig, request: ProcessedRequest) -> int:
     everything = config.max_sequences * canvas + _speculative_tokens(config, request)
     most = min(everything, max(config.max_step_tokens, window))
     return min(most, max(config.max_step_tokens, config.longest_span))
-
-
-def _dummy_requests(
-    config: ResolvedConfig, request: ProcessedRequest
-) -> Iterator[tuple[ProcessedRequest, int]]:
-    """Yields requests that run the same programs whatever the model predicts, with sample counts.
-
-    They have no grammar and no stops, and can sample only their prompt's token.
-    """
-    token, method = request.prompt[0], request.config.speculation
-    settings = dataclasses.replace(
-        request.config, grammar=None, speculation=None, stop=(), allowed_token_ids=[token]
-    )
-    plain = request._replace(config=settings, grammar=None, stop_ids=frozenset())
-    if not request.cache_mode.self_draft:  # That mode has no step without speculation.
-        yield plain, 1
-    if isinstance(method, NGram | Drafter):
-        method = Drafter(lambda _, count: [token] * count, num_tokens=method.num_tokens)
-    if method:
-        guessing = min(
-            config.max_sequences, config.speculation_tokens // (2 * request.block_length)
-        )
-        most = next_power_of_two(guessing) if isinstance(method, Lookahead) else 1
-        speculating = plain._replace(config=dataclasses.replace(settings, speculation=method))
-        for power in range(most.bit_length()):
-            yield speculating, (1 << power) // 2 + 1  # The smallest batch in this power's bucket.
-
-
-def _dummy_run(loop: Loop, request: ProcessedRequest, samples: int, size: int) -> None:
-    """Takes a few steps with `size` rows of logits, in a separate loop whose counts are dropped."""
-    only = BucketChooser(loop.runner.config.buckets, [size], price=2**62)
-    scratch = Loop(loop.runner, loop.buckets._replace(rows=only, filtered_rows=only))
-    scratch.sampling_runner.max_rows = size
-    request = request._replace(config=dataclasses.replace(request.config, n=1))
-    queue = OutputQueue(streaming=False)
-    for _ in range(samples):
-        scratch.add(request, queue)
-    for _ in range(_DUMMY_STEPS):
-        scratch.step()

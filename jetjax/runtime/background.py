@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any, NamedTuple
 
@@ -11,7 +11,8 @@ import jax
 from jetjax.runtime.jax_settings import own_settings
 from jetjax.runtime.process import share_the_interpreter
 
-type Call = tuple[Any, ...]  # A jitted function, and then its arguments.
+# Lowers some programs, and returns what `start_compiling` gave for each.
+type Work = Callable[[], list[Future[Any]]]
 
 # Lowering holds the interpreter's lock, so one thread does it in order. Compiling does not.
 _lowering = ThreadPoolExecutor(1, "jetjax-lower")
@@ -33,34 +34,52 @@ class BackgroundCompiler:
     def __init__(self, device: Any) -> None:
         self._device = device
         self._jobs: dict[Job, Future[list[Future[Any]]]] = {}
-        self._seen: set[Job] = set()
+        self._ready: set[Job] = set()
+
+    @property
+    def is_lowering(self) -> bool:
+        return not all(job.done() for job in list(self._jobs.values()))
 
     def is_new(self, key: Job) -> bool:
-        """Whether `key` has yet to be compiled or waited for. Each key gets one try."""
-        return key not in self._seen
+        """Whether `key` has yet to be started or waited for. A job that fails gets no other try."""
+        return key not in self._ready and key not in self._jobs
 
     def is_ready(self, key: Job) -> bool:
-        """Whether a caller can run this program without waiting for the compiler."""
-        if (job := self._jobs.get(key)) is None:
-            return key in self._seen
-        lowered = job.done() and not job.cancelled() and not job.exception()
-        return lowered and all(each.done() for each in job.result())
+        """Whether a caller can run this program without waiting for another thread."""
+        self._collect()
+        return key in self._ready
 
-    def compile(self, key: Job, *calls: Call) -> None:
-        """Starts to compile the calls, keeping only the shapes of their arrays."""
-        self._seen.add(key)
+    def ready_sizes(self, program: str) -> list[int]:
+        """The sizes for which `is_ready` holds, in ascending order."""
+        self._collect()
+        return sorted(size for name, size in list(self._ready) if name == program)
+
+    def compile(self, key: Job, work: Work) -> None:
+        """Starts `work` in the background. It should hold shapes, and no arrays."""
         with contextlib.suppress(RuntimeError):  # Python is shutting down.
-            self._jobs[key] = _lowering.submit(_start, jax.tree.map(_shape_of, calls), self._device)
+            self._jobs[key] = _lowering.submit(_start, work, self._device)
 
     def wait_for(self, key: Job) -> None:
         """Waits for this compilation, unless it has yet to start: the caller is then quicker."""
-        self._seen.add(key)
-        if (job := self._jobs.pop(key, None)) and not job.cancel() and not job.exception():
+        if (job := self._jobs.get(key)) and not job.cancel() and not job.exception():
             wait(job.result())
+        self._finish(key)
 
     def cancel(self) -> None:
-        for job in list(self._jobs.values()):
-            job.cancel()
+        """Drops the jobs that have yet to start, so that they are new again."""
+        for key, job in list(self._jobs.items()):
+            if job.cancel():
+                self._jobs.pop(key, None)
+
+    def _collect(self) -> None:
+        for key, job in list(self._jobs.items()):
+            lowered = job.done() and not job.cancelled()
+            if lowered and (job.exception() or all(each.done() for each in job.result())):
+                self._finish(key)
+
+    def _finish(self, key: Job) -> None:
+        self._ready.add(key)
+        self._jobs.pop(key, None)
 
 
 @functools.lru_cache(maxsize=16)
@@ -82,12 +101,17 @@ def wait_until_quiet() -> None:
     wait(list(_under_way))
 
 
-def _start(calls: tuple[Call, ...], device: Any) -> list[Future[Any]]:
+def shapes_of(tree: Any) -> Any:
+    """`tree`, with a shape in place of each array on a device."""
+
+    def shape_of(leaf: Any) -> Any:
+        if isinstance(leaf, jax.Array):
+            return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=leaf.sharding)
+        return leaf
+
+    return jax.tree.map(shape_of, tree)
+
+
+def _start(work: Work, device: Any) -> list[Future[Any]]:
     with own_settings(device), share_the_interpreter():
-        return [start_compiling(program.lower(*shapes)) for program, *shapes in calls]
-
-
-def _shape_of(leaf: Any) -> Any:
-    if isinstance(leaf, jax.Array):
-        return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=leaf.sharding)
-    return leaf
+        return work()

@@ -105,7 +105,7 @@ async def _warm_up(service: Service) -> None:
         watch_compilations() as compiled,
         progress.stage("compiling", lambda: f", with {compiled.count} programs ready"),
     ):
-        await service.warm_up()
+        await service.warm_up(background=True)
 
 
 class HttpServer(uvicorn.Server):

@@ -77,7 +77,7 @@ class Service:
         self._room = self._capacity  # The places that are free.
         self._deadlines: set[asyncio.Timeout] = set()  # One for each request under way.
 
-    async def warm_up(self) -> None:
+    async def warm_up(self, *, background: bool = False) -> None:
         """Compiles every bucket for the default settings, and for top-p with and without top-k."""
         usual = GenerationConfig.recommended(self.params)
         length = min(usual.max_tokens or 1, self.engine.max_length // 2)
@@ -88,7 +88,8 @@ class Service:
             {"top_k": 20},
         ]
         await self.engine.warm_up(
-            [dataclasses.replace(usual, max_tokens=length, **f) for f in filters]
+            [dataclasses.replace(usual, max_tokens=length, **f) for f in filters],
+            background=background,
         )
         self.warm = True
 

@@ -12,9 +12,11 @@ from jax.sharding import Mesh
 import jetjax
 from jetjax.engine import sizing
 from jetjax.engine.model_runner import KVCache, ModelRunner
-from jetjax.engine.step import state
+from jetjax.engine.step import sample, state
+from jetjax.engine.step.state import LogitRows
 from jetjax.model import sharding
 from jetjax.model.quantization import formats_for, quantized_shapes
+from jetjax.model.transformer import head_weight
 from jetjax.model.vectors import join_vectors
 from jetjax.model.weights import weight_names
 from jetjax.runtime import memory
@@ -141,3 +143,29 @@ def shape_on(array, sharding):
 def compile_call(runner, call):
     function, *arguments = runner._jitted(call)
     return function.lower(*arguments).compile()
+
+
+def sampling_calls(runner, size):
+    """The slow programs that sample `size` rows. Shapes stand in for their inputs."""
+    state, backends, size = runner.state, runner.config.backends, size * runner.config.replicas
+
+    def shape(name, dtype, *more):
+        sharding = runner.config.placement.sharding(name)
+        return jax.ShapeDtypeStruct((size, *more), dtype, sharding=sharding)
+
+    logits = shape("logits", "float32", runner.model.vocab_size)
+    rows = shape("rows", "int32", len(LogitRows._fields))
+    scored = sample.ScoredRows._make([logits, rows, shape("rows", "float32")])
+    weight, index = head_weight(runner.weights.on_device()), shape("rows", "int32")
+    return [
+        (
+            sample.head,
+            weight,
+            state.hidden,
+            state.rows,
+            index,
+            runner.model.logit_cap,
+            backends.matmul,
+        ),
+        (sample.sample_tokens, state.samples, scored, state.allowed, backends.sampling),
+    ]

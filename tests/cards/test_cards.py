@@ -12,7 +12,7 @@ import pytest
 from jetjax.bench import workloads
 from jetjax.engine.sizing import pass_bytes
 from pallas_kernels import triton_launch
-from tests.cards.cards import CARDS, compile_call, record_triton_kernels, runner_on
+from tests.cards.cards import CARDS, compile_call, record_triton_kernels, runner_on, sampling_calls
 from tests.pallas_kernels.cases import attention_call, experts_call, rejection_call, remask_call
 
 LLADA_MOE = {
@@ -84,7 +84,7 @@ def check(monkeypatch, check_kernels):
         config = runner.config
         # Mosaic has another attention kernel for a batch that decodes.
         sizes = (32, 768) if card == "H100" else (32,)
-        for call in (*(runner._forward_call(n) for n in sizes), *runner._sampling_calls(128)):
+        for call in (*(runner._forward_call(n) for n in sizes), *sampling_calls(runner, 128)):
             compile_call(runner, call)
         largest = compile_call(runner, runner._forward_call(config.step_capacity))
         assert largest.memory_analysis().temp_size_in_bytes <= pass_bytes(params, config)

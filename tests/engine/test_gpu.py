@@ -114,7 +114,7 @@ def test_one_pass_mixes_mosaic_with_triton(changes, operation):
 @pytest.fixture
 def long_passes(monkeypatch):
     """Makes compiling count as free. Otherwise a new engine cuts prompts into short passes."""
-    monkeypatch.setitem(sizing.COMPILE_FLOPS, jax.default_backend(), 0)
+    monkeypatch.setattr(sizing, "SLOW_TO_COMPILE", set())
 
 
 @pytest.mark.usefixtures("long_passes")

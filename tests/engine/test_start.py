@@ -262,7 +262,8 @@ def test_threads_take_short_turns_only_while_a_program_is_lowered_in_the_backgro
     def traced():
         seen.append(sys.getswitchinterval())
 
-    background.BackgroundCompiler(jax.devices()[0]).compile(background.Job("own", 1), (traced,))
+    compiler = background.BackgroundCompiler(jax.devices()[0])
+    compiler.compile(background.Job("own", 1), lambda: [background.start_compiling(traced.lower())])
     background.wait_until_quiet()
     assert seen[0] < usual == sys.getswitchinterval()
 
