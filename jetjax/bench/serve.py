@@ -45,7 +45,7 @@ def measure_server(params: Params, workload: Workload, backend: Any, runs: int) 
     limits = EngineConfig(
         max_sequences=workload.requests, max_length=longest, num_pages=pages, backend=backend
     )
-    timed = asyncio.run(_run(_with_a_tokenizer(params), limits, workload, runs))[1:]
+    timed = asyncio.run(_run(with_a_tokenizer(params), limits, workload, runs))[1:]
     arrivals = [times for run in timed for times in run["arrivals"]]
     first, between = [times[0] for times in arrivals], np.concatenate([*map(np.diff, arrivals)])
     return Result(
@@ -90,7 +90,7 @@ async def _call(port: int, bodies: list[dict[str, Any]]) -> Any:
     return json.loads(output)
 
 
-def _with_a_tokenizer(params: Params) -> Params:
+def with_a_tokenizer(params: Params) -> Params:
     """`params` with a word for each id if it has no tokenizer, so that text is made and sent."""
     if params.tokenizer is not None:
         return params

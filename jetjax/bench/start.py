@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import jax
@@ -31,9 +32,7 @@ def measure_starts(model: Any, shrink: int) -> list[Start]:
     Two processes share a new compilation cache: the first finds it empty.
     """
     with tempfile.TemporaryDirectory() as folder:
-        settings = {"XDG_CACHE_HOME": folder, "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
-        environment = os.environ | settings
-        environment.pop("JAX_COMPILATION_CACHE_DIR", None)
+        environment = environment_with_cache_in(folder) | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
         command = [sys.executable, "-m", __name__, json.dumps(model), str(shrink)]
         starts = []
         for name in ("cold", "cached"):
@@ -42,6 +41,13 @@ def measure_starts(model: Any, shrink: int) -> list[Start]:
                 raise ValueError(f"the {name} start failed: {child.stderr.strip()[-300:]}")
             starts.append(Start(name, float(child.stdout)))
         return starts
+
+
+def environment_with_cache_in(folder: str, without: Collection[str] = ()) -> dict[str, str]:
+    """The environment for a process that keeps its programs under `folder`, and nowhere else."""
+    dropped = {"JAX_COMPILATION_CACHE_DIR", *without}
+    kept = {name: value for name, value in os.environ.items() if name not in dropped}
+    return kept | {"XDG_CACHE_HOME": folder}
 
 
 def _time_first_call(model: Any, shrink: int) -> float:

@@ -28,6 +28,7 @@ class BucketChooser:
     def __init__(self, program: str, buckets: Buckets, planned: Iterable[int]) -> None:
         self.program = program
         self.coming: list[int] = []  # Buckets to compile in the background, most urgent first.
+        self.wanted: set[int] = set()  # The fine bucket of every count that has been run.
         self._buckets = buckets
         self._planned = sorted(set(planned))
         self._ready: list[int] = []  # Empty while the engine follows its plan.
@@ -41,6 +42,7 @@ class BucketChooser:
     def choose(self, count: int) -> int:
         """As `fit`, for a step that is about to run. Its padding counts towards a finer bucket."""
         planned, fine = self._planned_fit(count), self._buckets.size(count)
+        self.wanted.add(fine)
         if planned > fine:
             self._waste[fine] += planned - fine
             if self._waste[fine] >= WASTE_TO_PLAN:
@@ -51,6 +53,9 @@ class BucketChooser:
 
     def plan(self, sizes: Iterable[int]) -> None:
         self._planned = sorted({*self._planned, *sizes})
+
+    def plan_only(self, sizes: Iterable[int]) -> None:
+        self._planned = sorted(set(sizes))
 
     def expect(self, count: int) -> None:
         """Notes that steps of up to `count` are coming."""
@@ -99,8 +104,7 @@ class PassBuckets(BucketChooser):
     def make_room(self, step_tokens: int, prompt_tokens: int) -> None:
         """Plans for new prompts, and for sequences that take up to `step_tokens` a pass."""
         overhead, smallest = self._config.pass_overhead, self._buckets.smallest
-        # Without Mosaic, a coarse bucket costs a single sequence a tenth of its speed.
-        if step_tokens <= smallest and self._config.backends.matmul != "mosaic":
+        if self._config.bucket_for_one_sequence and step_tokens <= smallest:
             self.plan([smallest])
         self._prompt_tokens += prompt_tokens
         needed = min(2 * step_tokens, _EFFICIENT_PASS * overhead)  # Half is left for prompts.
@@ -119,6 +123,10 @@ class PassBuckets(BucketChooser):
 
     def use_ready(self, compiled: list[int]) -> None:
         self._ready = compiled or [self._awaited]  # Any bucket will do, since prompts can be cut.
+
+    def plan_only(self, sizes: Iterable[int]) -> None:
+        super().plan_only(sizes)
+        self._planned_limit = self._most
 
     def plan_all(self, sizes: list[int]) -> None:
         """Plans these buckets, and passes as large as the largest of them."""

@@ -118,6 +118,14 @@ class EngineCore:
         return self._warm_up.compile_next(requests)
 
     @_exclusive
+    def plan_for(self, calls: Sequence[Sequence[ProcessedRequest]], *, have_run: bool) -> None:
+        """Compiles a few buckets that can run these calls, or all that their steps wanted."""
+        self._require_awake()
+        self._changing = True
+        self._loop.restart()  # The calls must not find their prompts in the cache.
+        (self._warm_up.plan_wanted if have_run else self._warm_up.plan_few)(calls)
+
+    @_exclusive
     def abort(self, queue: OutputQueue, prompt_index: int) -> bool:
         sequences = self._outputs.sequences_of(queue, prompt_index)
         self._changing = True

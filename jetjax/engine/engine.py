@@ -296,6 +296,16 @@ class Engine:
         """Prepares to run requests from `process_requests`. Nothing starts until the first step."""
         return Call(self._core, requests, max_active)
 
+    def warm_up_for(self, calls: Sequence[Sequence[ProcessedRequest]]) -> None:
+        """Compiles only the buckets that these calls use, for a benchmark that repeats their like.
+
+        Each call is from `process_requests`. It runs twice: to find its buckets, and in them.
+        """
+        for have_run in (False, True):
+            self._core.plan_for(calls, have_run=have_run)
+            for requests in calls:
+                self.run(requests).generate(progress=False)
+
     def _dummy_requests(self, cfg: Configs) -> list[ProcessedRequest]:
         """A short request for each config, to compile with."""
         token = int(self._require_open().config.drawable_ids().argmax())

@@ -38,6 +38,7 @@ class ResolvedConfig:
     compiles_slowly: bool = False  # Whether a bucket takes longer to compile than to pad up.
     batch_invariant: bool = False  # Whether a token's result is the same in every bucket.
     pass_overhead: int = 0  # What reading the weights costs a pass, as tokens.
+    bucket_for_one_sequence: bool = False  # Whether one sequence gets the smallest bucket at once.
 
     @property
     def replicas(self) -> int:

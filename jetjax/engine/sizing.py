@@ -136,6 +136,8 @@ def resolve(params: Params, config: EngineConfig, demand: Demand | None) -> Reso
             compiles_slowly=device.platform in SLOW_TO_COMPILE and not tiny,
             batch_invariant=params.dtype.itemsize == 2 and "xla" not in backends,
             pass_overhead=_FREE_TOKENS * count_weights(model) // active,
+            # Without Mosaic, a coarse bucket costs a single sequence a tenth of its speed.
+            bucket_for_one_sequence=not on_cpu and backends.matmul != "mosaic",
         )
 
     steps = [with_step(*step) for step in _step_sizes(config, on_cpu=on_cpu)]

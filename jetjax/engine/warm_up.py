@@ -1,8 +1,9 @@
 """Compiles programs before they are needed: the coming ones in the background, or all at once."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
+from jetjax.engine.buckets import BucketChooser
 from jetjax.engine.dummy_runs import dry_run, dummy_run
 from jetjax.engine.loop import Loop
 from jetjax.engine.request import ProcessedRequest
@@ -87,6 +88,38 @@ class WarmUp:
             new = filter(self._compiler.is_new, jobs)
             self._compile(itertools.islice(new, 1), requests, every_batch=True)
         return bool(jobs)
+
+    def plan_few(self, calls: Sequence[Sequence[ProcessedRequest]]) -> None:
+        """Plans only the largest and the usual bucket of each call, and compiles those."""
+        config, size = self._config, self._config.buckets.size
+        sizes: dict[BucketChooser, set[int]] = {chooser: set() for chooser in self._buckets}
+        for requests in calls:
+            running = min(sum(request.config.n for request in requests), config.max_sequences)
+            step_tokens = running * max(request.step_tokens for request in requests)
+            largest = step_tokens + sum(len(request.prompt) for request in requests)
+            usual = step_tokens * 5 // 8  # Every block, and a quarter of them again to commit them.
+            sizes[self._buckets.passes] |= {
+                size(min(tokens, config.max_step_tokens)) for tokens in (largest, usual)
+            }
+            rows = min(running * max(map(_rows_of_a_step, requests)), config.max_logit_rows)
+            sizes[self._buckets.rows_for(requests[0].filters)].add(size(rows))
+        self._plan_and_compile(sizes, calls)
+
+    def plan_wanted(self, calls: Sequence[Sequence[ProcessedRequest]]) -> None:
+        """Plans only the fine buckets of the steps so far, and compiles those."""
+        self._plan_and_compile({chooser: chooser.wanted for chooser in self._buckets}, calls)
+
+    def _plan_and_compile(
+        self, sizes: Mapping[BucketChooser, set[int]], calls: Sequence[Sequence[ProcessedRequest]]
+    ) -> None:
+        if not self._config.compiles_slowly:
+            return
+        for chooser, own in sizes.items():
+            chooser.plan_only(own)
+        if self._config.compiles_ahead:
+            jobs = ([Job(c.program, size) for size in sorted(own)] for c, own in sizes.items())
+            self._compile(_in_turn(*jobs), [requests[0] for requests in calls], every_batch=False)
+            wait_until_quiet()
 
     def _expect(self, requests: Sequence[ProcessedRequest], in_pass: int, sampling: int) -> None:
         """Plans for passes with `in_pass` such sequences, and for the logits of `sampling`."""

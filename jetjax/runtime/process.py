@@ -122,6 +122,12 @@ def claim_memory_share(share: float) -> None:
         os.environ[_SHARE_VARIABLES[0]] = str(min(share, _MAX_SHARE))
 
 
+def environment_with_share(share: float) -> dict[str, str]:
+    """The environment for a child process whose JAX takes this fraction of a GPU's memory."""
+    kept = {name: value for name, value in os.environ.items() if name not in _SHARE_VARIABLES}
+    return kept | {_SHARE_VARIABLES[0]: f"{min(share, _MAX_SHARE):.3f}"}
+
+
 @contextlib.contextmanager
 def hidden(name: str) -> Iterator[None]:
     """Unsets a variable within the block."""

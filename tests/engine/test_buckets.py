@@ -18,7 +18,6 @@ from jetjax.runtime.background import BackgroundCompiler, Job, wait_until_quiet
 from jetjax.runtime.buckets import Buckets
 from jetjax.runtime.compilations import watch_compilations
 from jetjax.speculation import NGram
-from pallas_kernels.backends import Backends
 from tests.helpers import (
     GOLDEN,
     assert_same,
@@ -92,7 +91,7 @@ def sizes_for(sdar, shape):
     return PassBuckets(
         dataclasses.replace(
             sizing.resolve(sdar, jetjax.EngineConfig(max_step_tokens=8192), None),
-            backends=Backends.all("mosaic"),
+            bucket_for_one_sequence=False,
             buckets=FINE,
             compiles_slowly=True,
             pass_overhead=128 * count_weights(model) // active,
@@ -192,7 +191,7 @@ def test_where_a_bucket_can_change_a_result_the_plan_is_followed(sdar, held, mon
         monkeypatch.setattr(internals(engine).runner, "forward", launched.append)
         monkeypatch.setattr(internals(engine).loop, "_resolve_batch", lambda: None)
         engine.step()
-    assert launched == [16 if case == "not invariant" else 128]
+    assert launched == [128]
 
 
 def test_a_compilation_that_is_dropped_can_be_asked_for_again(sdar, held):
@@ -201,6 +200,20 @@ def test_a_compilation_that_is_dropped_can_be_asked_for_again(sdar, held):
             engine.abort(engine.submit(ids(9), config(block_length=64, n=2)))
             engine.generate([ids(9)], config(max_tokens=1))
     assert sizes_of(held.started).count(384) == 2
+
+
+def test_known_calls_get_their_own_buckets_and_no_others(sdar, held, monkeypatch):
+    monkeypatch.setattr(
+        "jetjax.engine.warm_up.wait_until_quiet", lambda: held.finish(*list(held._jobs))
+    )
+    calls = record_programs(monkeypatch)
+    with small_engine(sdar, max_step_tokens=384) as engine:
+        engine.warm_up_for([engine.process_requests([ids(110)], config())])
+        started = list(held.started)
+        engine.submit(ids(110, seed=1), config())
+        assert passes_of_steps(engine, calls, 12)[0] == {128, 16}
+    assert held.started == started
+    assert (sizes_of(started), sizes_of(started, "sample"), held.awaited) == ([16, 128], [16], [])
 
 
 def test_a_failed_compilation_is_left_to_the_step_that_needs_it():

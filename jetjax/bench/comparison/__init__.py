@@ -1,0 +1,1 @@
+"""`jetjax bench lmdeploy`: jetjax and LMDeploy, timed in turn on one GPU."""
