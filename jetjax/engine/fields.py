@@ -34,6 +34,7 @@ class Progress(NamedTuple):
     verifying: int = 0  # Whether those tokens verify a draft, so that the pass must include them.
     sub_block_end: int = 0  # The end of the sub-block that the next step runs alone, or 0.
     sub_block_masks: int = 0  # Masked positions in that sub-block.
+    frontier_only: int = 0  # Under a grammar: report all that a step reveals, but keep one token.
     done: int = 0  # Whether it has reached a stop token or the end of its last block.
 
 
@@ -51,6 +52,7 @@ class SlotFields(NamedTuple):
     verifying: Column = 0
     sub_block_end: Column = 0
     sub_block_masks: Column = 0
+    frontier_only: Column = 0
     done: Column = 0
 
     # Its shape. These and the next two groups are written once, when it is admitted.

@@ -51,6 +51,7 @@ class Cursor:
         self._closing = closing  # The stop id to write once the grammar is complete.
         self.finish_reason: FinishReason | None = None
         self.by_stop_token = False
+        self.doubt = 1  # The engine's count, from 0 to 3, of how badly parallel reveals have fared.
         for token in output:
             self.matcher.advance(token)
 

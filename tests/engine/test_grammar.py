@@ -9,6 +9,7 @@ import pytest
 
 import jetjax
 from jetjax import Grammar, ReplayBatch
+from jetjax.engine.hooks import grammar
 from jetjax.grammar.matcher import Matcher
 from jetjax.runtime.compilations import watch_compilations
 from tests.engine.scenarios import (
@@ -232,3 +233,23 @@ def test_a_wholly_forced_output_takes_no_pass(sdar):
     assert (completion.text, completion.token_ids[-1]) == ("only", EOS)
     assert engine.stats.forward_passes == 0
     assert_idle(engine)
+
+
+def reveal_all(block):
+    return block.masked
+
+
+def test_a_sequence_whose_parallel_reveals_are_refused_stops_losing_passes(sdar, monkeypatch):
+    monkeypatch.setattr(grammar, "WORTH_WAITING", dict.fromkeys(grammar.WORTH_WAITING, 2))
+    letter, digit = (sdar.tokenizer.prompt_ids(text)[0] for text in "a1")
+    model = with_fixed_logits(sdar, logits_with({digit: 50, letter: 0}))
+    cfg = config(max_tokens=48, sampler=reveal_all, grammar=Grammar.regex("[a-z]{32}[0-9]+"))
+    with small_engine(model) as engine:
+        # The free request takes part in every pass, so the other one's stale passes are counted.
+        engine.submit(ids(8), config(max_tokens=200))
+        done = engine.generate([ids(4)], cfg)[0]
+        passes = engine.stats.forward_passes
+    assert done.token_ids == [letter] * 32 + [digit] * 16
+    assert done.forward_passes == 32 + 4
+    # One pass is lost to the first refusal, and two once the digits are accepted again.
+    assert passes == done.forward_passes + 3

@@ -1,6 +1,10 @@
 """Grammars in a step: a vocabulary mask before sampling, and a correction after it.
 
 The *frontier* is a sequence's first masked position. See `grammar/cursor.py`.
+
+The next pass starts before the host has checked a step, so it rests on a guess about any tokens
+that the step revealed after the frontier. A wrong guess costs the sequence that pass. So where the
+grammar has been refusing such tokens, the device reports them but goes on without them.
 """
 
 import contextlib
@@ -181,13 +185,19 @@ class GrammarHook(Hook):
             progress = progress._replace(
                 block_step=reported.block_step, total_steps=reported.total_steps
             )
+        if not sequence.request.config.speculation and len(contiguous) > 1:
+            refused = len(records) < 2 or records[1][0] != device_ids[written[1]]
+            cursor.doubt = min(max(cursor.doubt + (1 if refused else -1), 0), 3)
+            written = written[:1] if reported.frontier_only else written
         agrees = not written or (
             not overtaken
             and frontier == written[-1] + 1
             and host_ids[:frontier] == device_ids[:frontier]
         )
         progress = progress._replace(
-            num_speculative=reported.num_speculative * agrees, verifying=reported.verifying * agrees
+            num_speculative=reported.num_speculative * agrees,
+            verifying=reported.verifying * agrees,
+            frontier_only=reported.frontier_only if agrees else cursor.doubt >= 2,
         )
         return HostWrite(_after_pass(cursor, progress), first, records, agrees)
 

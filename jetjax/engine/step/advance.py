@@ -129,7 +129,9 @@ def apply_outcome(
     slots: DeviceSlots, members: Members, outcome: Outcome, length: int
 ) -> tuple[DeviceSlots, PackedReport]:
     """Writes the outcome, moves past the blocks that it finishes, and reports both."""
-    own, tokens = slots.of(members.slot), outcome.tokens
+    own = slots.of(members.slot)
+    held_back = (own.frontier_only[:, None] != 0) & (outcome.steps.cumsum(axis=1) > 1)
+    tokens = jnp.where(held_back, MASKED, outcome.tokens)
     count, width = tokens.shape
     index = jnp.arange(width)[None]
     filled = jnp.where(tokens == MASKED, index, width).min(axis=1)
@@ -174,7 +176,9 @@ def apply_outcome(
     )
     steps = jnp.where(outcome.steps > 0, own.total_steps[:, None] + outcome.steps, 0)
     statistics = (outcome.logprobs.view(jnp.int32), outcome.entropies.view(jnp.int32))
-    by_token = jnp.stack([tokens, *statistics, steps, outcome.rows], axis=2).reshape(count, -1)
+    by_token = jnp.stack([outcome.tokens, *statistics, steps, outcome.rows], axis=2).reshape(
+        count, -1
+    )
     counts = stack((outcome.proposed, outcome.accepted))
     return slots, jnp.concatenate([progress, counts, by_token], axis=1)
 
