@@ -1,10 +1,10 @@
 """Builds the `Completion` of a sample that has ended."""
 
+import itertools
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jaxtyping import Int
 
 from jetjax.engine.fields import STEP
 from jetjax.engine.request import ProcessedRequest
@@ -46,11 +46,12 @@ def make_completion(
     start = sequence.prompt_length
     end = start + ending.num_tokens
     tokens, cut = records[start:end], records[end : progress.block_start]
+    ids, cut_ids = tokens["id"].tolist(), cut["id"].tolist()
     # Masks are left after a stop that ends its block at once, and after a template's last hole.
-    cut = cut[: np.flatnonzero(cut["id"] != MASKED).max(initial=-1) + 1]
-    ids = tokens["id"].tolist()
+    while cut_ids and cut_ids[-1] == MASKED:
+        cut_ids.pop()
     origin = first_block_start(start, sequence.block_length, grid=sequence.cache_mode.from_zero)
-    block_starts = np.arange(origin, end if ids else origin, sequence.block_length)
+    block_starts = range(origin, end if ids else origin, sequence.block_length)
     last_steps = _last_steps(sequence, records, block_starts)
     edits = [
         Edit(index=at - start, token_id=token, step=step, logprob=logprob, removed_at=removed_at)
@@ -71,20 +72,20 @@ def make_completion(
         logprobs=tokens["logprob"].tolist(),
         entropies=tokens["entropy"].tolist(),
         steps=tokens["step"].tolist(),
-        cut_token_ids=np.where(cut["id"] == MASKED, request.mask_id or 0, cut["id"]).tolist(),
-        cut_steps=cut["step"].tolist(),
+        cut_token_ids=[(request.mask_id or 0) if token == MASKED else token for token in cut_ids],
+        cut_steps=cut["step"][: len(cut_ids)].tolist(),
         config=config,
         token_texts=request.tokenizer.token_texts(ids) if request.tokenizer is not None else [],
         forced=tokens["forced"].astype(bool).tolist(),
         edits=edits,
-        block_steps=np.diff(last_steps).tolist(),
+        block_steps=[last - before for before, last in itertools.pairwise(last_steps)],
         holes=[completion_text(request, ids[hole]) for hole in request.holes],
         top_logprobs=top_logprobs_of(sequence, start, tokens) if config.top_logprobs else [],
         trace=_trace(sequence, records, origin, last_steps) if config.trace else None,
         metrics=metrics,
         message=reply.as_message(),
         weight_versions=weight_versions,
-        records=_sampler_records(sequence, int(last_steps[-1])),
+        records=_sampler_records(sequence, last_steps[-1]),
     )
 
 
@@ -146,7 +147,7 @@ def completion_text(request: ProcessedRequest, ids: list[int]) -> str:
         return request.grammar.vocabulary.text(ids)
     codec = request.tokenizer.codec
     hidden = hidden_tokens(codec) if request.config.skip_special_tokens else {}
-    return codec.text((token for token in ids if token not in hidden), special_tokens=True)
+    return codec.text([token for token in ids if token not in hidden], special_tokens=True)
 
 
 def _text_before_stop(request: ProcessedRequest, ids: list[int], ending: Ending) -> str:
@@ -154,20 +155,19 @@ def _text_before_stop(request: ProcessedRequest, ids: list[int], ending: Ending)
     return completion_text(request, ids[: len(ids) - ending.by_stop_token])[: ending.text_end]
 
 
-def _last_steps(
-    sequence: Sequence, records: TokenRecords, block_starts: Int[np.ndarray, "blocks"]
-) -> Int[np.ndarray, "edges"]:
+def _last_steps(sequence: Sequence, records: TokenRecords, block_starts: range) -> list[int]:
     """0, and then the last step of each block."""
     if recorded := sequence.history.block_ends:
-        last = np.array([recorded.get(start, 0) for start in block_starts.tolist()], int)
+        last = [recorded.get(start, 0) for start in block_starts]
     else:
-        positions = block_starts[:, None] + np.arange(sequence.block_length)
-        last = records["step"][positions].max(axis=1)
-    return np.maximum.accumulate(np.concatenate([[0], last]))
+        steps = records["step"][block_starts.start :].tolist()
+        blocks = itertools.batched(steps, sequence.block_length)
+        last = [*map(max, itertools.islice(blocks, len(block_starts)))]
+    return list(itertools.accumulate(last, max, initial=0))
 
 
 def _trace(
-    sequence: Sequence, records: TokenRecords, origin: int, last_steps: Int[np.ndarray, "steps"]
+    sequence: Sequence, records: TokenRecords, origin: int, last_steps: list[int]
 ) -> dict[str, np.ndarray]:
     """`Completion.trace`, in order of step and index, without dropped or unfinished steps."""
     history = sequence.history

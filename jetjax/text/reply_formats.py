@@ -1,5 +1,6 @@
 """How each family of models marks the reasoning and the tool calls in its replies."""
 
+import functools
 import json
 import re
 from collections.abc import Callable, Mapping
@@ -94,6 +95,7 @@ def reply_format(codec: Codec, chat_template: Any = None) -> ReplyFormat:
     return XML if in_xml else QWEN
 
 
+@functools.lru_cache(maxsize=8)  # Every completion asks for them.
 def hidden_tokens(codec: Codec) -> dict[int, str]:
     """The special tokens that a completion's text leaves out: all but the format's markers."""
     markers = reply_format(codec).markers
