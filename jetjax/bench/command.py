@@ -44,6 +44,7 @@ _EXTRAS = (
     "score",
     "serve",
     "replay",
+    "loss",
     "decoder",
     "self-draft",
     "serve-start",
@@ -59,8 +60,9 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         metavar="WORKLOAD",
         help=f"{', '.join(WORKLOADS)}, start for a new process's first call, first-hour for "
         "calls of many kinds with no warm-up, rejection for that "
-        "kernel, grammar for what one costs, score, serve, replay for its gradient, decoder for "
-        "a loop on forward's KV cache, self-draft for a round of Nemotron's speculation, "
+        "kernel, grammar for what one costs, score, serve, replay and loss for their gradients, "
+        "decoder for a loop on forward's KV cache, self-draft for a round of Nemotron's "
+        "speculation, "
         "serve-start for a new server's first answer, or lmdeploy for a comparison with it "
         "(default: those of SDAR-4B)",
     )
@@ -123,6 +125,7 @@ def run(arguments: argparse.Namespace, mesh: Mesh | None) -> None:
         _scoring(arguments, mesh) if "score" in wanted else (),
         _server(arguments, mesh) if "serve" in wanted else (),
         _training(arguments, mesh) if "replay" in wanted else (),
+        _loss(arguments, mesh) if "loss" in wanted else (),
         _decoder(arguments, mesh) if "decoder" in wanted else (),
         _self_draft(arguments, mesh) if "self-draft" in wanted else (),
         _rejection(arguments) if "rejection" in wanted else (),
@@ -228,6 +231,14 @@ def _training(arguments: argparse.Namespace, mesh: Mesh | None) -> Iterator[Any]
     params = jetjax.init(arguments.model or WORKLOADS["batch"].model, mesh=mesh)
     yield _heading(training.HEADER, params)
     yield from training.measure_gradients(params, arguments.runs, arguments.shrink)
+
+
+def _loss(arguments: argparse.Namespace, mesh: Mesh | None) -> Iterator[Any]:
+    params = jetjax.init(arguments.model or WORKLOADS["batch"].model, mesh=mesh)
+    ceilings = ceilings_of(devices.default_device(), params.dtype)
+    ceilings = ceilings._replace(flops=ceilings.flops * (mesh.size if mesh else 1))
+    yield _heading(training.HEADER, params)
+    yield from training.measure_losses(params, arguments.runs, arguments.shrink, ceilings)
 
 
 def _decoder(arguments: argparse.Namespace, mesh: Mesh | None) -> Iterator[Any]:

@@ -176,7 +176,9 @@ def test_the_roofline_reads_only_the_experts_that_were_hit():
 @pytest.mark.slow
 def test_bench_times_the_gradient_with_and_without_lora(capsys):
     flags = ["--model", str(GOLDEN / "sdar"), "--shrink", "32", "--runs", "1", "--json"]
-    assert main(["bench", "replay", *flags]) == 0
-    whole, adapted = json.loads(capsys.readouterr().out)
+    assert main(["bench", "replay", "loss", *flags]) == 0
+    whole, adapted, *losses = json.loads(capsys.readouterr().out)
     assert (whole["workload"], adapted["workload"]) == ("replay", "replay-lora")
     assert 0 < adapted["gradient_bytes"] < whole["gradient_bytes"]
+    assert [loss["workload"] for loss in losses] == ["loss-512", "loss-1024"]
+    assert all(0 < loss["matmul_share"] < 1 for loss in losses)
