@@ -20,24 +20,21 @@ from jetjax.engine.outputs import OutputQueue
 from jetjax.engine.request import ProcessedRequest
 from jetjax.engine.resolved_config import ResolvedConfig
 from jetjax.runtime.background import BackgroundCompiler, Work, shapes_of, start_compiling
-from jetjax.runtime.buckets import next_power_of_two
 from jetjax.runtime.program import Program
 from jetjax.sampling.speculation import Drafter, Lookahead, NGram
 
 _DUMMY_STEPS = 3  # Enough for a draft and its verification.
 
 
-def dummy_run(loop: Loop, request: ProcessedRequest, rows: int, *, every_batch: bool) -> None:
+def dummy_run(loop: Loop, request: ProcessedRequest, rows: int) -> None:
     """Takes a few steps with `rows` rows of logits, in separate loops whose counts are dropped."""
     config = loop.runner.config
     buckets = _with_rows(loop.buckets, config, rows)
-    for dummy, samples in _dummy_requests(config, request, rows, every_batch):
+    for dummy, samples in _dummy_requests(config, request, rows):
         _take_steps(Loop(loop.runner, buckets), dummy, samples, rows, _DUMMY_STEPS)
 
 
-def dry_run(
-    runner: ModelRunner, requests: list[ProcessedRequest], rows: int, *, every_batch: bool
-) -> Work:
+def dry_run(runner: ModelRunner, requests: list[ProcessedRequest], rows: int) -> Work:
     """The work of compiling a first step with `rows` rows of logits, without the model's pass."""
     dry, config = _DryRunner(runner), runner.config
 
@@ -46,7 +43,7 @@ def dry_run(
         buckets.passes.plan_all([config.buckets.size(config.max_step_tokens)])
         for request in requests:
             short = request._replace(prompt=request.prompt[: request.block_length])
-            for dummy, samples in _dummy_requests(config, short, rows, every_batch):
+            for dummy, samples in _dummy_requests(config, short, rows):
                 _take_steps(_DryLoop(dry, buckets), dummy, samples, rows, 1)
         return dry.compiling
 
@@ -54,12 +51,11 @@ def dry_run(
 
 
 def _dummy_requests(
-    config: ResolvedConfig, request: ProcessedRequest, rows: int, every_batch: bool
+    config: ResolvedConfig, request: ProcessedRequest, rows: int
 ) -> Iterator[tuple[ProcessedRequest, int]]:
     """Yields requests that run the same programs whatever the model predicts, with sample counts.
 
-    They have no grammar and no stops, and can sample only one token. `Lookahead` has a program for
-    each power of two of samples, and without `every_batch` only the first is reached.
+    They have no grammar and no stops, and can sample only one token.
     """
     token, method = request.prompt[0] if request.prompt else 0, request.config.speculation
     settings = dataclasses.replace(
@@ -71,14 +67,11 @@ def _dummy_requests(
     if isinstance(method, NGram | Drafter):
         method = Drafter(lambda _, count: [token] * count, num_tokens=method.num_tokens)
     if method:
-        guessing = min(
-            config.max_sequences, config.speculation_tokens // (2 * request.block_length)
-        )
-        most = next_power_of_two(guessing) if every_batch and isinstance(method, Lookahead) else 1
         speculating = plain._replace(config=dataclasses.replace(settings, speculation=method))
-        for power in range(most.bit_length()):
-            if (samples := (1 << power) // 2 + 1) <= rows:  # The smallest batch of this power.
-                yield speculating, samples
+        yield speculating, 1
+        fewest, most = config.lookahead_batches(request.block_length)
+        if isinstance(method, Lookahead) and fewest < min(most, config.max_sequences, rows):
+            yield speculating, fewest + 1
 
 
 def _with_rows(buckets: EngineBuckets, config: ResolvedConfig, rows: int) -> EngineBuckets:

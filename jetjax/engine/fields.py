@@ -110,6 +110,7 @@ class SlotFields(NamedTuple):
     capacity: Column = 0  # Positions that its pages hold.
     decoding: Column = 0  # Whether it runs its current block in every pass, without a chunk.
     speculative_room: Column = 0  # Optional speculative tokens that it may run.
+    speculative_end: Column = 0  # The position that they must end by, even if its block moves on.
     chunk_start: Column = 0
     chunk_end: Column = 0  # 0 if it has no chunk.
     kv_len: Column = 0  # As in `Window`. It stays in force while the slot is decoding.
@@ -171,8 +172,18 @@ class SlotFields(NamedTuple):
         last = xp.where(self.constrained, self.num_masks == 1, self.block_step + 1 >= total)
         return last & ~self.drafting
 
+    @property
+    def may_cross(self) -> Bool[Any, "*slots"]:
+        """Whether a branch may take the first step of the next block.
+
+        That step must run nothing but the finished block and masks, with no help from the host.
+        """
+        plain = (self.on_grid != 0) & (self.constrained == 0) & (self.template_end == 0)
+        return plain & (self.block_end < self.canvas_end)
+
 
 PROGRESS = slice(len(Progress._fields))
+FIRST_REPORTED_TOKEN = PROGRESS.stop + 2  # A packed report has two counts after its progress.
 STOPS = slice(SlotFields._fields.index("stop_0"), SlotFields._fields.index("capacity"))
 assert SlotFields._fields[PROGRESS] == Progress._fields
 
@@ -214,7 +225,9 @@ def spans_of(slots: SlotFields, size: int) -> Spans:
     samples = decoding | (slots.chunk_samples != 0)
     # A causal model's speculative tokens are drafts, which the host writes along with their room.
     room = slots.speculative_room
-    optional = xp.where(slots.causal, room, xp.minimum(slots.num_speculative, room))
+    # If the block has ended since the room was given, the next block takes a branch's place.
+    branches = xp.minimum(slots.num_speculative, xp.minimum(room, slots.speculative_end - end))
+    optional = xp.where(slots.causal, room, xp.maximum(branches, 0))
     speculative = xp.where(slots.required_speculative, slots.due_speculative, optional) * samples
 
     able = (slots.done == 0) & (end + speculative <= slots.capacity)

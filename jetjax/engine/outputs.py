@@ -258,6 +258,10 @@ class OutputProcessor:
             if self.send(sequence):
                 ended.append(sequence)
             self._needs_each_block[slot] = self.live[sequence].needs_each_block
+            if self._every_step[slot] and (taken := fields.block_step.item(slot)):
+                # Speculation has ended a block and started the next in one pass.
+                steps_before = fields.total_steps.item(slot) - taken
+                self.live[sequence].send_partial_blocks(fields.block_start.item(slot), steps_before)
         return ended
 
     def fail(self, sequence: Sequence, error: Exception) -> None:

@@ -119,6 +119,14 @@ class ResolvedConfig:
         largest = coarse_buckets(self.speculation_tokens)[-1]
         return self.speculation_tokens // 2 if size <= largest else 0
 
+    def lookahead_batches(self, block_length: int) -> tuple[int, int]:
+        """The two numbers of sequences in a replica that `Lookahead`'s programs are compiled for.
+
+        The first serves a sequence alone, and the second as many as can each have a branch.
+        """
+        most = max(min(self.speculation_tokens // (3 * block_length), self.slots_per_replica), 1)
+        return min(8 if self.buckets.tiny_model else 1, most), most
+
     def max_blocks(self, block_length: int) -> int:
         """How many sequences with such blocks can sample in one pass, over all replicas.
 

@@ -438,7 +438,7 @@ class Scheduler:
                     failed.append((sequence, proposal.error))
                 elif proposal.num_tokens:
                     count = self._room_in_pages(sequence, end.item(slot), proposal.num_tokens)
-                    self._table.set_speculative(slot, count, proposal.drafts)
+                    self._table.set_speculative(slot, end.item(slot), count, proposal.drafts)
                     room -= count
         return failed
 

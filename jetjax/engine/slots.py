@@ -12,6 +12,7 @@ from jaxtyping import Bool, Int, Int32, Shaped
 
 from jetjax.engine.fields import (
     ANY_BLOCK,
+    FIRST_REPORTED_TOKEN,
     PROGRESS,
     REPORTED_TOKEN,
     STEP,
@@ -67,10 +68,10 @@ class Report(NamedTuple):
 
     @classmethod
     def unpack(cls, slots: SlotList, packed: Int32[np.ndarray, "members words"]) -> "Report":
-        counts = PROGRESS.stop
         words = REPORTED_TOKEN.itemsize // 4
-        tokens = packed[:, counts + 2 :].copy().reshape(len(slots), -1, words)
-        return cls(slots, packed[:, PROGRESS], tokens, packed[:, counts], packed[:, counts + 1])
+        tokens = packed[:, FIRST_REPORTED_TOKEN:].copy().reshape(len(slots), -1, words)
+        proposed, accepted = packed[:, PROGRESS.stop : FIRST_REPORTED_TOKEN].T
+        return cls(slots, packed[:, PROGRESS], tokens, proposed, accepted)
 
     @property
     def token_fields(self) -> Shaped[np.ndarray, "members width"]:
@@ -317,10 +318,12 @@ class SlotTable:
         fields.masks_from[slot] = window.masks_from or 0
         fields.decoding[slot] = then_decodes
 
-    def set_speculative(self, slot: int, count: int, drafts: list[int] | None) -> None:
-        """Lets a slot run `count` speculative tokens: `drafts`, or else those on the device."""
+    def set_speculative(self, slot: int, start: int, count: int, drafts: list[int] | None) -> None:
+        """Lets a slot run `count` tokens from `start` on: `drafts`, or the device's branches."""
         self._fields.speculative_room[slot] = count
-        if drafts is not None:
+        if drafts is None:
+            self._fields.speculative_end[slot] = start + count
+        else:
             self._pending_writes[DeviceArray.SPECULATIVE_TOKENS, slot] = (0, drafts[:count])
 
     def set_pages(

@@ -56,14 +56,14 @@ class WarmUp:
         """Runs every bucket that such requests can meet, and plans it. All slots must be free."""
         loop, config = self._loop, self._config
         if config.compiles_ahead:
-            self._compile(self._all_jobs(requests), requests, every_batch=True)
+            self._compile(self._all_jobs(requests), requests)
             wait_until_quiet()
         self._plan_all(requests)
         for request in requests:
             for hook in loop.hooks:
                 hook.warm_up(request)
             for rows in _row_buckets(config, request):
-                dummy_run(loop, request, rows, every_batch=True)
+                dummy_run(loop, request, rows)
         # With empty slots, these passes are all padding.
         self._runner.edit(SlotTable(config).take_edits())
         for size in reversed(_pass_buckets(config, requests)):
@@ -77,7 +77,7 @@ class WarmUp:
         [size] = rows.coming
         self._compile_coming([request])
         self.before_step()
-        dummy_run(self._loop, request, size, every_batch=False)
+        dummy_run(self._loop, request, size)
 
     def compile_next(self, requests: Sequence[ProcessedRequest]) -> bool:
         """Starts one more of `compile_all`'s buckets. Returns False once all are ready."""
@@ -86,7 +86,7 @@ class WarmUp:
             self._plan_all(requests)
         elif not self._compiler.is_lowering:
             new = filter(self._compiler.is_new, jobs)
-            self._compile(itertools.islice(new, 1), requests, every_batch=True)
+            self._compile(itertools.islice(new, 1), requests)
         return bool(jobs)
 
     def plan_few(self, calls: Sequence[Sequence[ProcessedRequest]]) -> None:
@@ -118,7 +118,7 @@ class WarmUp:
             chooser.plan_only(own)
         if self._config.compiles_ahead:
             jobs = ([Job(c.program, size) for size in sorted(own)] for c, own in sizes.items())
-            self._compile(_in_turn(*jobs), [requests[0] for requests in calls], every_batch=False)
+            self._compile(_in_turn(*jobs), [requests[0] for requests in calls])
             wait_until_quiet()
 
     def _expect(self, requests: Sequence[ProcessedRequest], in_pass: int, sampling: int) -> None:
@@ -162,14 +162,12 @@ class WarmUp:
             # Requests of one kind differ only in small programs, so one stands for them all.
             some = itertools.islice(requests, self._config.num_slots)
             by_kind = {request.filters: request for request in some}
-            self._compile(new, [*by_kind.values()], every_batch=False)
+            self._compile(new, [*by_kind.values()])
             # Loading a program while another thread launches collectives can deadlock CUDA.
             if not self._config.compiles_while_running:
                 wait_until_quiet()
 
-    def _compile(
-        self, jobs: Iterable[Job], requests: Sequence[ProcessedRequest], *, every_batch: bool
-    ) -> None:
+    def _compile(self, jobs: Iterable[Job], requests: Sequence[ProcessedRequest]) -> None:
         """Starts the new ones of these jobs. Rows of logits are compiled for `requests`."""
         for job in filter(self._compiler.is_new, jobs):
             if job.program == "forward":
@@ -179,7 +177,7 @@ class WarmUp:
                 for request in requests
                 if self._buckets.rows_for(request.filters).program == job.program
             ]:
-                work = dry_run(self._runner, own, job.size, every_batch=every_batch)
+                work = dry_run(self._runner, own, job.size)
                 self._compiler.compile(job, work)
 
 

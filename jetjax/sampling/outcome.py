@@ -10,7 +10,7 @@ MASKED = -1  # A masked position. It is not the mask's id, since a prompt may co
 class Outcome(NamedTuple):
     """What a pass's steps did to some blocks.
 
-    Tokens are listed from the start of the block. A causal model's may run past its end.
+    Tokens are listed from the start of the block. Under speculation they may run past its end.
     """
 
     tokens: Int32[Array, "*blocks width"]  # MASKED at positions that stay masked.
@@ -23,4 +23,5 @@ class Outcome(NamedTuple):
     verifying: Any = 0  # Whether those tokens verify a draft.
     proposed: Any = 0  # Drafts or guesses that the pass checked.
     accepted: Any = 0
+    crossed: Any = False  # Whether the last of the steps was the first of the next block.
     holds: Any = False  # Whether the sampler keeps the block going even if no mask is left.

@@ -10,6 +10,8 @@ from jetjax.sampling.cache_modes import WHOLE_CANVAS
 
 _LONGEST_DRAFT = 511  # With the token before it, a draft's logits fit in `MAX_LOGIT_ROWS`.
 _LONGEST_VERIFIED_BLOCK = MAX_BLOCK_LENGTH // 4  # A verifying pass holds the block three times.
+CHEAP_TOKENS = 128  # On a GPU, a pass of this size takes little longer than the smallest.
+_USUAL_BRANCHES = 15  # More would gain little, and each one reads the sequence's keys again.
 
 
 def _check_count(method: Any, name: str, low: int, high: int) -> None:
@@ -57,13 +59,20 @@ class Drafter:
 class Lookahead:
     """For block diffusion: runs up to `branches` guesses of the block's next states in each pass.
 
-    A guess is used only if the sampler really arrives there, so the output is unchanged.
+    A guess is used only if the sampler really arrives there, so the output is unchanged. A guess
+    that ends the block also runs the next block's masks, and counts as two. With None, there are
+    up to 15 branches, as far as the whole pass stays within 128 tokens.
     """
 
-    branches: int = 7
+    branches: int | None = None
 
     def __post_init__(self) -> None:
-        _check_count(self, "branches", 1, 32)
+        if self.branches is not None:
+            _check_count(self, "branches", 1, 32)
+
+    def branches_for(self, block_length: int) -> int:
+        """The most branches that a pass runs beside a block of this length."""
+        return self.branches or min(max(CHEAP_TOKENS // block_length - 1, 0), _USUAL_BRANCHES)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -105,6 +114,7 @@ BY_NAME: dict[str, Method] = {
     "self_verify": SelfVerify(),
     "self_draft": SelfDraft(),
 }
+NO_METHOD = "none"  # In the server and on the command line, where a default may have to be refused.
 
 
 def check_method(name: str, value: Any) -> Method:
@@ -125,6 +135,15 @@ def name_of(method: Method) -> str:
 
 
 def require_suited(method: Method, model: ModelConfig, cache: str, block_length: int) -> None:
+    if problem := why_unsuited(method, model, cache, block_length):
+        raise ValueError(
+            f"speculation={name_of(method)} does not apply to model_type {model.model_type!r}: "
+            f"{problem}"
+        )
+
+
+def why_unsuited(method: Method, model: ModelConfig, cache: str, block_length: int) -> str:
+    """Why the method cannot run with this model and these settings, or "" if it can."""
     problem = ""
     if model.gemma:
         problem = "each step depends on the probabilities of the one before"
@@ -151,8 +170,4 @@ def require_suited(method: Method, model: ModelConfig, cache: str, block_length:
         problem = "it needs a block-causal model, such as SDAR, which can be read left to right"
     elif block_length > _LONGEST_VERIFIED_BLOCK:
         problem = f"it takes a block_length of up to {_LONGEST_VERIFIED_BLOCK}, not {block_length}"
-    if problem:
-        raise ValueError(
-            f"speculation={name_of(method)} does not apply to model_type {model.model_type!r}: "
-            f"{problem}"
-        )
+    return problem

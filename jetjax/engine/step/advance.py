@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int32
 
-from jetjax.engine.fields import PROGRESS, STOPS, SlotFields
+from jetjax.engine.fields import FIRST_REPORTED_TOKEN, PROGRESS, REPORTED_TOKEN, STOPS, SlotFields
 from jetjax.engine.step.decide import (
     Choices,
     Members,
@@ -136,6 +136,7 @@ def apply_outcome(
     index = jnp.arange(width)[None]
     filled = jnp.where(tokens == MASKED, index, width).min(axis=1)
     moved = jnp.where(outcome.holds, 0, filled - filled % length)
+    moved = jnp.where(own.causal, moved, jnp.minimum(moved, length))
     # Under `in_order`, a stop with no mask before it ends its block as it is. As in Nemotron's own
     # loop, a seed does so only after the next step.
     at_once = (own.in_order != 0) & (own.samples_filled == 0) & ~own.seeding
@@ -148,14 +149,14 @@ def apply_outcome(
     )  # A padded block may reach past it.
     position = own.block_start[:, None] + jnp.arange(width + length)[None]
     following = slots.given(members.slot[:, None], position[:, width:])
+    with_next_block = jnp.concatenate([tokens, following], axis=1)
+    current = jnp.take_along_axis(with_next_block, moved[:, None] + index[:, :length], axis=1)
     after = own._replace(
         block_start=own.block_start + moved,
-        block_step=jnp.where(moved > 0, 0, own.block_step + outcome.num_steps),
+        block_step=jnp.where(moved > 0, outcome.crossed, own.block_step + outcome.num_steps),
         total_steps=own.total_steps + outcome.num_steps,
         forward_passes=own.forward_passes + 1,
-        num_masks=jnp.where(
-            moved > 0, *((each[:, :length] == MASKED).sum(axis=1) for each in (following, tokens))
-        ),
+        num_masks=(current == MASKED).sum(axis=1),
         # The last finished block ran beside masks, so the next pass runs it again. So did the
         # token before a draft.
         cached=own.block_start + jnp.maximum(moved - length, 0) - own.drafting,
@@ -169,7 +170,6 @@ def apply_outcome(
 
     progress = stack(_narrowed(own, after, tokens == MASKED)[PROGRESS])
     slot = jnp.where(members.real != 0, members.slot, len(slots.tokens))
-    with_next_block = jnp.concatenate([tokens, following], axis=1)
     slots = slots._replace(
         fields=slots.fields.at[PROGRESS, slot].set(progress.T, mode="drop"),
         tokens=slots.tokens.at[slot[:, None], position].set(with_next_block, mode="drop"),
@@ -181,6 +181,12 @@ def apply_outcome(
     )
     counts = stack((outcome.proposed, outcome.accepted))
     return slots, jnp.concatenate([progress, counts, by_token], axis=1)
+
+
+def reported_column(packed: PackedReport, name: str) -> Int32[Array, "members width"]:
+    """One field of a report's `REPORTED_TOKEN`s, for a program that follows the step."""
+    names = REPORTED_TOKEN.names or ()
+    return packed[:, FIRST_REPORTED_TOKEN + names.index(name) :: len(names)]
 
 
 def _read_members(

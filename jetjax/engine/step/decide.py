@@ -78,6 +78,7 @@ def read_blocks(
         editable = (tokens != MASKED) & (position >= own.first_sampled[:, None])
         editable &= slots.given(slot[:, None], position) == MASKED
     start, step, is_branch = own.block_start, own.block_step, jnp.zeros(len(slot), bool)
+    first_guessed = jnp.zeros_like(slot)  # The speculative token that stands at `block_start`.
     if branch is not None:
         speculative_index = (branch[:, None] - 1) * length + index
         guess = jnp.where(
@@ -90,11 +91,13 @@ def read_blocks(
         row = jnp.where(
             is_branch[:, None], (first_row + own.num_masks)[:, None] + speculative_index, row
         )
-        start += branch * own.causal * is_branch
+        in_next_block = slots.in_next_block(slot, branch)
+        start += (branch * own.causal + length * in_next_block) * is_branch
+        first_guessed = (branch - 2) * length * in_next_block
         step = jnp.where(is_branch, guess_step, step)
     context = None
     if traced and traced.context_length:
-        context = _context(slots, slot, start, traced.context_length)
+        context = _context(slots, slot, start, first_guessed, traced.context_length)
     state = BlockState(
         tokens=jnp.where(tokens == MASKED, own.mask_id[:, None], tokens),
         row=jnp.where((tokens == MASKED) | editable, row, -1),
@@ -117,13 +120,17 @@ def read_blocks(
 
 
 def _context(
-    slots: DeviceSlots, slot: Int32[Array, "blocks"], start: Int32[Array, "blocks"], length: int
+    slots: DeviceSlots,
+    slot: Int32[Array, "blocks"],
+    start: Int32[Array, "blocks"],
+    first_guessed: Int32[Array, "blocks"],
+    length: int,
 ) -> Int32[Array, "blocks context"]:
-    """The `length` tokens before `start`. Past the slot's own block, those are its drafts."""
+    """The `length` tokens before `start`. From the slot's own block on, those are speculative."""
     position = start[:, None] - length + jnp.arange(length)[None]
-    draft = position - slots.of(slot).block_start[:, None]
-    drafts = slots.speculative_tokens[slot[:, None], draft]
-    tokens = jnp.where(draft >= 0, drafts, slots.tokens[slot[:, None], position])
+    offset = position - slots.of(slot).block_start[:, None]
+    guessed = slots.speculative_tokens[slot[:, None], first_guessed[:, None] + offset]
+    tokens = jnp.where(offset >= 0, guessed, slots.tokens[slot[:, None], position])
     return jnp.where(position >= 0, tokens, -1)
 
 

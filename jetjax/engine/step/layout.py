@@ -39,6 +39,7 @@ class PassTokens(NamedTuple):
     place: ByToken  # Its position, counting speculative tokens as if they went on from the span.
     speculative_index: ByToken  # Its index among the slot's speculative tokens, or negative.
     branch: ByToken  # Branches count from 1. The slot's own block is 0.
+    in_next_block: Bool[Array, "tokens"]  # Whether its branch continues the branch before it.
     position: ByToken
     unconditional: Bool[Array, "tokens"]
 
@@ -93,7 +94,8 @@ def locate_tokens(
     length = jnp.maximum(own.block_length, 1)
     in_branch = (speculative_index >= 0) & (own.causal == 0)
     branch = jnp.where(in_branch, 1 + speculative_index // length, 0)
-    position = place - branch * length
+    in_next_block = slots.in_next_block(first_slot + index, branch)
+    position = place - (branch - in_next_block) * length
     return PassTokens(
         real,
         first_slot + index,
@@ -102,6 +104,7 @@ def locate_tokens(
         place,
         speculative_index,
         branch,
+        in_next_block,
         position,
         unconditional,
     )
@@ -122,7 +125,8 @@ def token_ids(slots: DeviceSlots, tokens: PassTokens) -> ByToken:
 
 def visible_keys(tokens: PassTokens) -> tuple[ByToken, ByToken, ByToken, ByToken, ByToken]:
     """Each token's position in the cache, and then its bounds and displacement in a `Layout`."""
-    own, branch, position = tokens.own, tokens.branch, tokens.position
+    own, position = tokens.own, tokens.position
+    branch = tokens.branch - tokens.in_next_block  # A finished block and the next move as one.
     # Most tokens see to the end of their block, or to `kv_len`.
     grid = jnp.maximum(own.block_length * own.on_grid, 1)
     grid = jnp.where((own.seeded != 0) & (position < own.block_start), 1, grid)
@@ -137,12 +141,13 @@ def visible_keys(tokens: PassTokens) -> tuple[ByToken, ByToken, ByToken, ByToken
     stored = position + stored_as * own.block_length
     draft, target = (verifying & (branch == each) for each in (DRAFT_BRANCH, TARGET_BRANCH))
 
-    # A branch sees what comes before the block, and itself.
+    # A branch sees what comes before the block, any branch that it continues, and itself.
     apart = verifying | (branch > 0)
     first = own.block_start + stored_as * own.block_length
     prefix_end = jnp.where(target, position, jnp.where(apart, own.block_start, prefix_end))
     own_start = jnp.where(target, stored, first) * apart
-    own_end = jnp.where(draft | target, stored + 1, first + own.block_length) * apart
+    end = first + own.block_length * (1 + tokens.in_next_block)
+    own_end = jnp.where(draft | target, stored + 1, end) * apart
 
     unconditional, shift = tokens.unconditional, tokens.unconditional * own.canvas_end
     return (
@@ -189,7 +194,7 @@ def logit_rows(
     mask = own.restricted * own_mask(tokens.slot)
     mask = jnp.where(position < own.earliest_stop, no_stop_mask(tokens.slot), mask)
     at_frontier = (own.constrained != 0) & (row == tokens.span.first_row + own.drafting)
-    seen_from = jnp.maximum(branch - 1, 0) * own.block_length * ~target
+    seen_from = jnp.maximum(branch - tokens.in_next_block - 1, 0) * own.block_length * ~target
     seen_to = jnp.where(branch > 0, seen_from + own.block_length, speculative_index + 1)
     seen_to *= ~own.drafting
     rows = LogitRows(

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int32, UInt32
+from jaxtyping import Array, Bool, Float, Int32, UInt32
 
 from jetjax.engine.fields import Column, SlotFields, as_float
 from jetjax.engine.resolved_config import ResolvedConfig
@@ -35,7 +35,8 @@ class DeviceSlots(NamedTuple):
     Every device holds all slots, so that each host can read a step's whole report.
 
     A causal model's speculative tokens are drafts, which continue from its next token. A diffusion
-    model's are *branches*: other states of the current block, stored one after another.
+    model's are *branches*: other states of the current block, stored one after another. A branch
+    whose step is 0 holds the masks of the next block, and continues the finished branch before it.
     """
 
     fields: Int32[Array, "fields slots"]
@@ -54,6 +55,12 @@ class DeviceSlots(NamedTuple):
         own = self.of(slot)
         inside = (position >= own.prompt_length) & (position < own.template_end)
         return jnp.where(inside, self.template[slot, position], MASKED)
+
+    def in_next_block(self, slot: Int32[Array, "*n"], branch: Array) -> Bool[Array, "*n"]:
+        """Whether each branch lies in the block after its slot's. Branches count from 1."""
+        own = self.of(slot)
+        is_guess = (branch > 0) & (own.causal == 0) & (own.verifying == 0)
+        return is_guess & (self.branch_steps[slot, branch - 1] == 0)
 
 
 class LogitRows(NamedTuple):

@@ -6,6 +6,7 @@ import pytest
 
 import jetjax
 from jetjax import samplers
+from jetjax.engine.speculation.guessing import choose_branches
 from jetjax.runtime.compilations import watch_compilations
 from jetjax.speculation import Lookahead
 from tests.engine.golden_cases import CASES, assert_matches, config_of, prompt_of
@@ -64,6 +65,75 @@ def test_golden_cases_in_a_cramped_batch_that_is_preempted_again_and_again(sdar)
                 preempt(engine, sequence)
     assert_matches_in_fewer_passes([done[index] for index in range(len(cases))], cases)
     assert_idle(engine)
+
+
+def predictable(**settings):
+    """Settings under which the golden model has few tokens to choose from, so guesses are right."""
+    return config(**{"max_tokens": 40, "allowed_token_ids": [40, 41, 42, 43], **settings})
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"frequency_penalty": 0.5},
+        {"denoising_steps": 2},
+        {"stop_token_ids": 43, "min_tokens": 18},
+    ],
+)
+def test_a_pass_that_ends_a_block_takes_the_first_step_of_the_next(sdar, settings):
+    engine, cfg, prompts = small_engine(sdar), predictable(**settings), [ids(8), ids(10)]
+    got, expected = engine.generate(prompts, looking(cfg)), engine.generate(prompts, cfg)
+    assert_same(got, expected)
+    for one, other in zip(got, expected, strict=True):
+        assert (one.cut_token_ids, one.block_steps) == (other.cut_token_ids, other.block_steps)
+    # Guesses within a block would leave two passes for each.
+    assert passes(got) < 2 * sum(len(each.block_steps) for each in got)
+    assert_idle(engine)
+
+
+def test_a_stream_shows_the_steps_on_both_sides_of_a_blocks_end(sdar):
+    engine, cfg = small_engine(sdar), predictable()
+    text = engine.generate([ids(8)], cfg)[0].text
+    cfg = dataclasses.replace(cfg, stop=text[24:30])
+    got, expected = (
+        [*engine.stream([ids(8)], each, every_step=True)] for each in (looking(cfg), cfg)
+    )
+    assert [(u.text, u.steps, u.block) for u in got] == [
+        (u.text, u.steps, u.block) for u in expected
+    ]
+    done = got[-1].completion
+    assert (done.finish_reason, done.cut_steps) == ("stop", expected[-1].completion.cut_steps)
+    assert done.forward_passes < 2 * len(done.block_steps)
+
+
+@pytest.mark.parametrize(("requests", "tokens"), [(1, 64), (4, 128)])
+def test_branches_and_finished_blocks_stay_within_a_cheap_pass(sdar, requests, tokens):
+    engine, sizes = small_engine(sdar, max_step_tokens=512), []
+    for seed in range(requests):
+        engine.submit(ids(4, seed), looking(config(max_tokens=40, temperature=2)))
+    while engine.has_work:
+        before = engine.stats.forward_tokens
+        engine.step()
+        sizes.append(engine.stats.forward_tokens - before)
+    assert max(sizes) == tokens
+    assert [Lookahead().branches_for(length) for length in (4, 16, 32, 128)] == [15, 7, 3, 0]
+
+
+def test_the_states_that_most_rollouts_reach_become_branches():
+    rollouts = 3 * [[[1, -1, -1], [1, 2, -1], [1, 2, 3]]] + [
+        [[-1, 2, -1], [1, 2, 3], [1, 2, 3]],
+        [[-1, 2, -1], [4, 2, -1], [4, 2, 3]],
+    ]
+    paths, steps = jnp.int32(rollouts).swapaxes(0, 1), jnp.int32([1, 2, 3])
+    choose = jax.jit(choose_branches, static_argnums=3)
+    tokens, own_steps, count = choose(paths, steps, jnp.ones((3, 5), bool), 7)
+    unfinished = [[1, -1, -1], [1, 2, -1], [-1, 2, -1], [4, 2, -1]]
+    assert tokens[:6].tolist() == [*unfinished[:3], [1, 2, 3], [-1, -1, -1], unfinished[3]]
+    # The last finished state has no room for the next block.
+    assert (own_steps[:6].tolist(), count) == ([1, 2, 1, 3, 0, 2], 6)
+    tokens, _, count = choose(paths, steps, (paths < 0).any(axis=2), 7)
+    assert tokens[:count].tolist() == unfinished
 
 
 def loudest_logit(block):
