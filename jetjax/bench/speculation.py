@@ -1,15 +1,23 @@
-"""What speculation gains with trained weights: `python -m jetjax.bench.speculation demo|chat`."""
+"""What speculation gains: `python -m jetjax.bench.speculation demo|chat|lookahead|pass-cost`."""
 
 import argparse
 import dataclasses
 import itertools
+import json
+import math
 import statistics
 import time
 from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
 
 import jetjax
 from jetjax import Completion, Engine, EngineConfig, GenerationConfig
+from jetjax.bench.workloads import SDAR_4B, Workload
+from jetjax.runtime.background import wait_until_quiet
+from jetjax.speculation import Lookahead
 
+_CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _NOTICE = (
     "The Harbour Street library closes on 3 March while its roof is repaired, and reopens on 28 "
     "April. Until then, books can be returned to the box at the town hall. No fines are charged "
@@ -91,6 +99,59 @@ def chat_rows(model: str, runs: int) -> Iterator[str]:
             )
 
 
+def lookahead_rows(
+    params: jetjax.Params, prompts: list[Any], base: GenerationConfig, given: argparse.Namespace
+) -> Iterator[str]:
+    """Tokens a pass and the time of a pass, with the default sampler, without and with `Lookahead`.
+
+    `guessing` is the share of passes that had branches. `same bits` compares log-probabilities too.
+    """
+    yield (
+        "block  temperature  branches  tokens/pass  with them   gain  ms/pass  with them   cost"
+        "  guessing  speed-up  same output  same bits"
+    )
+    method = Lookahead(branches=given.branches)
+    limits = EngineConfig(
+        max_sequences=given.at_once, speculation_tokens=given.speculation_tokens, prefix_cache=False
+    )
+    for length, temperature in itertools.product(given.block_lengths, given.temperatures):
+        cfg = dataclasses.replace(base, block_length=length, temperature=temperature)
+        configs = [cfg, dataclasses.replace(cfg, speculation=method)]
+        with Engine.for_prompts(params, prompts, configs[1], engine_config=limits) as engine:
+            if given.runs:
+                engine.warm_up(configs)
+            plain, ahead = (engine.generate(prompts, each, progress=False) for each in configs)
+            guessing = engine.stats.acceptance["Lookahead"].passes / _passes(ahead)
+            wait_until_quiet()
+            times = [
+                [_pass_seconds(engine, prompts, c) for c in configs] for _ in range(given.runs)
+            ]
+        before, after = map(statistics.median, zip(*times or [[math.nan] * 2], strict=True))
+        rates = [_tokens(each) / _passes(each) for each in (plain, ahead)]
+        gain, cost = rates[1] / rates[0], after / before
+        same_bits = sum(a.logprobs == b.logprobs for a, b in zip(plain, ahead, strict=True))
+        yield (
+            f"{length:>5}{temperature:>13g}{method.branches_for(length):>10}{rates[0]:>13.2f}"
+            f"{rates[1]:>11.2f}{gain:>7.2f}{before * 1e3:>9.2f}{after * 1e3:>11.2f}{cost:>7.2f}"
+            f"{guessing:>10.0%}{gain / cost:>10.2f}"
+            f"{f'{_count_same(ahead, plain)} of {len(plain)}':>13}{same_bits:>11}"
+        )
+
+
+def _pass_seconds(engine: Engine, prompts: list[Any], cfg: GenerationConfig) -> float:
+    """The time that a request waits for each of its passes, prefill included."""
+    done: Any = engine.generate(prompts, cfg, progress=False)
+    return sum(each.metrics.seconds - each.metrics.queue_seconds for each in done) / _passes(done)
+
+
+def _read_prompts(path: Path | None) -> list[Any]:
+    """Chats from lines of `{"prompt": ...}`, or else the built-in ones."""
+    given = PROMPTS["chat"]
+    if path is not None:
+        given = [json.loads(line)["prompt"] for line in path.read_text().splitlines() if line]
+    return [[{"role": "user", "content": p}] if isinstance(p, str) else p for p in given]
+
+
 def _seconds(engine: Engine, prompts: list[list[dict[str, str]]], cfg: GenerationConfig) -> float:
     start = time.perf_counter()
     engine.generate(prompts, cfg, progress=False)
@@ -110,18 +171,47 @@ def _count_same(completions: list[Completion], others: list[Completion]) -> int:
     return sum((one.token_ids, one.steps) == (other.token_ids, other.steps) for one, other in pairs)
 
 
+def _rows(given: argparse.Namespace) -> Iterator[str]:
+    if given.what == "demo":
+        return demo_rows(given.count)
+    if given.what == "chat":
+        return chat_rows(given.model or _CHAT_MODEL, given.runs)
+    if given.what == "lookahead":
+        params = jetjax.load(given.model or "demo")
+        is_quiz = given.model in (None, "demo") and given.prompts is None
+        prompts = jetjax.demo.quiz(given.count).prompts if is_quiz else _read_prompts(given.prompts)
+        base = GenerationConfig(max_tokens=given.max_tokens, seed=0)
+        return lookahead_rows(params, list(prompts[: given.count]), base, given)
+    params = jetjax.init(given.model or SDAR_4B)
+    workload = Workload(given.at_once, (given.prompt_tokens,) * 2, (given.max_tokens,) * 2)
+    token_ids, configs = workload.sample(0, params.config)
+    return lookahead_rows(params, token_ids, configs[0], given)
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("what", choices=("demo", "chat"))
-    parser.add_argument("--count", type=int, default=500, help="problems of the demo's quiz")
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="for chat")
-    parser.add_argument("--runs", type=int, default=3, help="timed runs; the median is reported")
+    add = parser.add_argument
+    add(
+        "what",
+        choices=("demo", "chat", "lookahead", "pass-cost"),
+        help="pass-cost is lookahead with random weights, by default at SDAR-4B's shape",
+    )
+    add("--count", type=int, default=500, help="the most prompts, or problems of the demo's quiz")
+    add("--model", help=f"default: {_CHAT_MODEL} for chat, and the demo model for lookahead")
+    add("--runs", type=int, default=3, help="timed runs; the median is reported")
+    add = parser.add_argument_group("for lookahead and pass-cost").add_argument
+    add("--prompts", type=Path, metavar="FILE", help='lines of {"prompt": a text or a chat}')
+    add("--prompt-tokens", type=int, default=256, help="for pass-cost")
+    add("--max-tokens", type=int, default=256)
+    add("--block-lengths", type=int, nargs="+", default=[4, 32])
+    add("--temperatures", type=float, nargs="+", default=[0, 1])
+    add("--branches", type=int, help="default: as Lookahead chooses")
+    add("--at-once", type=int, default=1, help="sequences in a batch")
+    add("--speculation-tokens", type=int, help="the engine's setting")
     given = parser.parse_args(argv)
-    if min(given.count, given.runs) < 1:
-        parser.error("--count and --runs must be at least 1")
-    for row in (
-        demo_rows(given.count) if given.what == "demo" else chat_rows(given.model, given.runs)
-    ):
+    if given.count < 1 or given.runs < (given.what == "chat"):
+        parser.error("--count and --runs must be at least 1. Only Lookahead can be left untimed")
+    for row in _rows(given):
         print(row, flush=True)
 
 
