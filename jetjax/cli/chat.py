@@ -58,7 +58,7 @@ def run(arguments: argparse.Namespace) -> None:
                 half = engine.max_length // 2
                 room = engine.max_length - min(config.max_tokens or half, half)
                 asked = _latest_turns(params, system, asked, room, **variables)
-                answer = _answer(engine, system + asked, config)
+                answer = _answer(engine, system + asked, config, arguments.speculation is None)
                 if answer is not None and remembers:
                     turns = [*asked, answer]
 
@@ -110,15 +110,19 @@ def _latest_turns(
 
 
 def _answer(
-    engine: jetjax.Engine, messages: Messages, config: jetjax.GenerationConfig
+    engine: jetjax.Engine, messages: Messages, config: jetjax.GenerationConfig, looks_ahead: bool
 ) -> dict[str, Any] | None:
     """Streams the model's reply, and returns it as a message.
 
-    None if there is no reply to remember. In a terminal the conversation then goes on.
+    It returns None if there is no reply to remember. In a terminal the conversation then goes on.
+    With `looks_ahead`, the reply uses `Lookahead` where that applies.
     """
     shown = Parts("", "", [])
     try:
         [request] = engine.process_requests([messages], config, warn=False)
+        if looks_ahead:
+            method = engine.with_lookahead(request).config.speculation
+            config = dataclasses.replace(config, speculation=method)
         parser = request.reply_parser(0)
         for update in engine.stream([messages], config):
             done = update.completion

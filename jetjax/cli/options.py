@@ -163,6 +163,8 @@ def sampling_settings(arguments: argparse.Namespace) -> dict[str, Any]:
     settings = {name: value for name, value in flags.items() if value is not None}
     if settings.get("max_tokens") == _TO_THE_END:
         settings["max_tokens"] = None
+    if arguments.speculation == speculation.NO_METHOD:
+        settings["speculation"] = None
     if names_a_module(arguments.sampler):
         settings["sampler"] = import_sampler("--sampler", arguments.sampler)
     for name, example in _JSON_EXAMPLES.items():
@@ -222,6 +224,8 @@ def _argument_keywords(setting: dataclasses.Field[Any]) -> dict[str, Any]:
         help += f': one of {names}, or JSON with that "name" and its numbers'
         if name == "sampler":
             help += ", or module:name for your own"
+        else:
+            help += f", or {speculation.NO_METHOD}"
         return {"type": _name_or_json, "help": help}
     return {"type": metadata.get("type"), "choices": metadata.get("choices"), "help": help}
 
@@ -229,6 +233,8 @@ def _argument_keywords(setting: dataclasses.Field[Any]) -> dict[str, Any]:
 def _default_help(setting: dataclasses.Field[Any], *, for_tasks: bool, for_chat: bool) -> str:
     if setting.name == "seed":
         return "0" if for_tasks else "a fresh one"
+    if setting.name == "speculation" and for_chat:
+        return "lookahead where it applies, except on a CPU"
     if setting.name in ("stop", "speculation", *_JSON_EXAMPLES):
         return "none"
     if setting.name == "max_tokens" and for_chat:

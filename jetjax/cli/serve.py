@@ -17,6 +17,7 @@ from jetjax.extras import require_extra
 from jetjax.runtime.background import wait_until_quiet
 from jetjax.runtime.process import claim_memory_share, memory_share, share_the_interpreter
 from jetjax.sampling.block import Sampler
+from jetjax.sampling.speculation import NO_METHOD
 
 logger = logging.getLogger("jetjax.server")
 
@@ -27,6 +28,7 @@ DEMO_EXAMPLES = (
     "JSON: Send 12 red kites to Lisbon on Friday.",
 )
 _KEY_VARIABLE = "JETJAX_API_KEY"
+_LOOKAHEAD = {"lookahead": True, NO_METHOD: False}
 _EXIT_SECONDS = 5  # From the last connection's end until the process exits by force.
 
 
@@ -57,6 +59,11 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         default=[],
         metavar="NAME=MODULE:OBJECT",
         help="a sampler of your own, which requests can then choose by NAME; may be repeated",
+    )
+    add(
+        "--speculation",
+        choices=_LOOKAHEAD,
+        help="for requests that do not say (default: lookahead where it applies, except on a CPU)",
     )
     served_model.add_options(parser)
 
@@ -116,6 +123,7 @@ def _serve(arguments: argparse.Namespace) -> None:
         ),
         examples=DEMO_EXAMPLES if is_demo else (),
         samplers=_registered_samplers(arguments.register_sampler),
+        lookahead=_LOOKAHEAD.get(arguments.speculation),
     )
     settings = vllm_flags.engine_settings(arguments)
     limits = options.engine_config(arguments, **settings)

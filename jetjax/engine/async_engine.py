@@ -189,6 +189,12 @@ class AsyncEngine:
         self._require_open()
         return self._engine.process_requests(prompts, cfg)
 
+    def with_lookahead(
+        self, request: ProcessedRequest, *, on_cpu_too: bool = False
+    ) -> ProcessedRequest:
+        """As `Engine.with_lookahead`."""
+        return self._engine.with_lookahead(request, on_cpu_too=on_cpu_too)
+
     async def run(
         self, requests: Sequence[ProcessedRequest], *, streaming: bool, every_step: bool = False
     ) -> AsyncGenerator[Update]:

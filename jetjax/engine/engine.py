@@ -18,6 +18,7 @@ import jax
 from jetjax import checks
 from jetjax.config import EngineConfig, GenerationConfig
 from jetjax.engine.core import CLOSED, EngineCore
+from jetjax.engine.default_speculation import DefaultSpeculation
 from jetjax.engine.intake import Configs, Intake, LazyConfigs
 from jetjax.engine.outputs import Failure, OutputQueue
 from jetjax.engine.request import ProcessedRequest
@@ -61,6 +62,7 @@ class Engine:
         self._dtype = params.dtype
         self._keep_draft_factors(params)
         self._is_sized = demand is not None
+        self._default_speculation = DefaultSpeculation(params, self._core.config)
         self._submitted = OutputQueue(streaming=True)
         self._ids = itertools.count()
 
@@ -291,6 +293,12 @@ class Engine:
     ) -> list[ProcessedRequest]:
         """Checks and tokenises the prompts, for `run`. It changes nothing in the engine."""
         return self._intake(warn).process_all(prompts, cfg)
+
+    def with_lookahead(
+        self, request: ProcessedRequest, *, on_cpu_too: bool = False
+    ) -> ProcessedRequest:
+        """Adds `Lookahead` to a request without speculation, if that changes only its speed."""
+        return self._default_speculation.add_to(request, on_cpu_too=on_cpu_too)
 
     def run(self, requests: Sequence[ProcessedRequest], max_active: int | None = None) -> "Call":
         """Prepares to run requests from `process_requests`. Nothing starts until the first step."""

@@ -562,7 +562,7 @@ def _conflicts(request: ProcessedRequest) -> Iterator[tuple[str, str, str, str]]
             yield "grammar", "grammar", "allowed_token_ids", "together they could allow no token"
     if isinstance(config.speculation, METHODS):
         method = f"speculation={name_of(config.speculation)}"
-        for other, reason in _speculation_conflicts(request):
+        for other, reason in speculation_conflicts(request):
             yield "speculation", method, other, reason
     if mode.sub_block:
         reason = "it needs each sub-block to fill once, from masks"
@@ -583,7 +583,7 @@ def _conflicts(request: ProcessedRequest) -> Iterator[tuple[str, str, str, str]]
             yield "prompt", template, f"cache={config.cache!r}", advice
 
 
-def _speculation_conflicts(request: ProcessedRequest) -> Iterator[tuple[str, str]]:
+def speculation_conflicts(request: ProcessedRequest) -> Iterator[tuple[str, str]]:
     config, sampler = request.config, request.sampler.traced
     if sampler.keeps_state or sampler.samples_filled or request.sampler.extra_steps:
         stateful = "a sampler that keeps state, revises or takes extra steps"

@@ -37,6 +37,7 @@ class Admission:
         self._usual_sampler = jax.tree.structure(
             BY_NAME[usual] if isinstance(usual, str) else usual
         )
+        self.usual_method: object = None  # The speculation that the warm-up has compiled.
         self.state_budget = min(engine.free_bytes // 2, _MOST_STATE_BYTES)
         self._state_bytes = 0
         self._running = Counter[Hashable]()  # Requests by variant. None stands for the defaults.
@@ -71,9 +72,10 @@ class Admission:
         length = self._block_length
         # Dream has no block length: its block is the completion, padded to a power of two.
         usual_length = traced.width == length if length else traced.width.bit_count() == 1
-        if usual_length and traced.structure == self._usual_sampler and not method:
+        usual_method = method in (None, self.usual_method)
+        if usual_length and traced.structure == self._usual_sampler and usual_method:
             return None
-        return traced, method and (method, request.num_steps)
+        return traced, method
 
     def _has_room(self, variant: Hashable, state_bytes: int) -> bool:
         others = self._running.keys() - {None, variant}

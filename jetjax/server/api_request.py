@@ -14,6 +14,7 @@ from jetjax.errors import CONTEXT_LENGTH_EXCEEDED
 from jetjax.grammar.grammar import Grammar
 from jetjax.model.params import Params
 from jetjax.sampling.block import Sampler
+from jetjax.sampling.speculation import NO_METHOD
 from jetjax.server import protocol, tools
 from jetjax.server.errors import ApiError, bad_request, refusing
 from jetjax.server.input_limits import require_small_input
@@ -78,6 +79,7 @@ class ApiRequest:
     logprobs: bool
     prompt_logprobs: int | None
     scoring: Scoring | None
+    chooses_speculation: bool  # If not, the server's default applies.
     generates: bool = True  # False for a `max_tokens` of 0.
     include_reasoning: bool = True
     echoes: list[str] | None = None  # With `echo`, the text of each prompt.
@@ -189,6 +191,7 @@ def _api_request(
         return_tokens_as_token_ids=body.return_tokens_as_token_ids,
         include_stop_string=body.include_stop_str_in_output,
         prompt_logprobs=body.prompt_logprobs,
+        chooses_speculation=body.speculation is not None,
         **own,
     )
 
@@ -289,7 +292,7 @@ def _settings(body: protocol.GenerationBody) -> tuple[Json, dict[str, str]]:
     settings: Json = {}
     fields: dict[str, str] = {}
     for setting, field, value in _given_settings(body):
-        if value is None:
+        if value is None or (setting, value) == ("speculation", NO_METHOD):
             continue
         if setting in settings and settings[setting] != value:
             raise bad_request(field, f"cannot be combined with {fields[setting]}")

@@ -41,6 +41,8 @@ class ServerConfig:
     # The operator's own samplers, which requests can choose by name.
     samplers: Mapping[str, Sampler] = dataclasses.field(default_factory=dict)
     aliases: Sequence[str] = ()  # Other names that requests may give for the model.
+    # Whether requests get `Lookahead` by default, where it applies. None means except on a CPU.
+    lookahead: bool | None = None
 
     def __post_init__(self) -> None:
         if taken := self.samplers.keys() & {*BY_NAME, *WRAPPERS}:
@@ -67,6 +69,7 @@ async def open_server(
             client_seconds=config.client_seconds,
             samplers=config.samplers,
             aliases=config.aliases,
+            lookahead=config.lookahead,
         )
         del params
         progress.log_engine(service, limits.page_size)

@@ -60,6 +60,7 @@ class Service:
         client_seconds: float = CLIENT_SECONDS,
         samplers: Registered = None,
         aliases: Sequence[str] = (),
+        lookahead: bool | None = None,
     ) -> None:
         self.engine = engine
         self.name = name
@@ -72,6 +73,7 @@ class Service:
         self.readers = Readers()
         self.admission = Admission(engine, params)
         self.warm = False
+        self._lookahead = lookahead  # As in `ServerConfig`.
         self.model = ServedModel(self.params, engine.max_length, self._process, self.samplers)
         self._capacity = engine.max_sequences + max_queue  # Places in the queue, one per sample.
         self._room = self._capacity  # The places that are free.
@@ -81,6 +83,10 @@ class Service:
         """Compiles every bucket for the default settings, and for top-p with and without top-k."""
         usual = GenerationConfig.recommended(self.params)
         length = min(usual.max_tokens or 1, self.engine.max_length // 2)
+        usual = dataclasses.replace(usual, max_tokens=length)
+        token = int(self.params.config.drawable_ids().argmax())
+        [request] = await asyncio.to_thread(self.engine.process_requests, [[token]], usual)
+        method = self.admission.usual_method = self._with_default(request).config.speculation
         filters: list[Any] = [
             {},
             {"top_k": 0, "top_p": 1},
@@ -88,7 +94,7 @@ class Service:
             {"top_k": 20},
         ]
         await self.engine.warm_up(
-            [dataclasses.replace(usual, max_tokens=length, **f) for f in filters],
+            [dataclasses.replace(usual, speculation=method, **f) for f in filters],
             background=background,
         )
         self.warm = True
@@ -173,7 +179,16 @@ class Service:
         api_request = read(content, self.model)
         limits.require_affordable(api_request, self.engine.max_sequences)
         limits.require_scorable(api_request, self.params.config)
-        return dataclasses.replace(api_request, requests=limits.with_bounded_jumps(api_request))
+        requests = limits.with_bounded_jumps(api_request)
+        if not api_request.chooses_speculation:
+            requests = [*map(self._with_default, requests)]
+        return dataclasses.replace(api_request, requests=requests)
+
+    def _with_default(self, request: ProcessedRequest) -> ProcessedRequest:
+        """The request with the server's default speculation, where that applies."""
+        if self._lookahead is False:
+            return request
+        return self.engine.with_lookahead(request, on_cpu_too=bool(self._lookahead))
 
     def _require_room(self, samples: int, status_if_full: int = 429) -> None:
         if self.engine.stats.asleep:

@@ -1,5 +1,6 @@
 """`jetjax chat`."""
 
+import functools
 import io
 import re
 import sys
@@ -8,6 +9,7 @@ import pytest
 
 import jetjax
 from jetjax.cli import main
+from jetjax.speculation import Lookahead
 from tests.helpers import GOLDEN, config, intercept
 from tests.scripted import script
 
@@ -125,3 +127,16 @@ def test_an_answer_without_a_limit_runs_to_the_end_of_the_context(monkeypatch, c
     monkeypatch.setattr("sys.stdin", io.StringIO("a\n"))
     assert main(["chat", *FLAGS, "--engine", "max_length=320", "--denoising-steps", "1"]) == 0
     assert int(re.search(r"cut at (\d+) tokens", capsys.readouterr().err)[1]) > 290
+
+
+@pytest.mark.parametrize(
+    ("flags", "method"),
+    [((), Lookahead()), (("--speculation", "none"), None), (("--cfg-scale", "1"), None)],
+)
+def test_lookahead_is_the_default_where_it_applies(chat, monkeypatch, flags, method):
+    configs = []
+    as_on_a_gpu = functools.partialmethod(jetjax.Engine.with_lookahead, on_cpu_too=True)
+    monkeypatch.setattr(jetjax.Engine, "with_lookahead", as_on_a_gpu)
+    monkeypatch.setattr(jetjax.Engine, "stream", lambda _, __, cfg: configs.append(cfg) or [])
+    chat("hi\n", *flags)
+    assert [cfg.speculation for cfg in configs] == [method]

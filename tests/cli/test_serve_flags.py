@@ -88,6 +88,14 @@ def test_the_model_names_the_server_and_auto_leaves_the_defaults(start, flags):
     assert (started.config.name, started.limits) == ("a/b", EngineConfig())
 
 
+@pytest.mark.parametrize(
+    ("flags", "lookahead"),
+    [("", None), ("--speculation none", False), ("--speculation lookahead", True)],
+)
+def test_the_default_speculation_can_be_chosen(start, flags, lookahead):
+    assert start(flags).config.lookahead is lookahead
+
+
 @pytest.mark.parametrize(("method", "quantize"), [("int4", "int4"), ("awq_marlin", None)])
 def test_quantization_names_a_method_or_the_checkpoints_own_format(start, capsys, method, quantize):
     started = start(f"a/b --quantization {method}")
