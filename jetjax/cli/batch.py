@@ -59,6 +59,8 @@ def run(
         raise ValueError(f"--output: {path} is a folder, not a file")
     if path is not None and path.suffix.lower() in NOT_JSON_SUFFIXES:
         raise ValueError(f"--output is plain JSON Lines, so it cannot be a {path.suffix} file")
+    if arguments.for_replay and config.cache == "focus":
+        raise ValueError("--for-replay cannot be combined with --cache focus, which replay refuses")
     with (
         closing(_read_prompts(arguments, config)) as prompts,
         closing(Output(path, prompts.samples)) as output,

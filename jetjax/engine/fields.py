@@ -10,11 +10,13 @@ import numpy as np
 from jaxtyping import Bool, Int, Int32, UInt32
 
 from jetjax.runtime.buckets import MAX_LOGIT_ROWS
+from jetjax.sampling.cache_modes import sub_block_range
 from jetjax.sampling.outcome import MASKED
 
 type Column = Int[Any, "*slots"]  # A NumPy array on the host, and a JAX array on the device.
 
 ANY_BLOCK = -1
+_FEWEST_FOCUS_MASKS = 4
 _SAMPLED = [("id", "i4"), ("logprob", "f4"), ("entropy", "f4"), ("step", "i4")]
 REPORTED_TOKEN = np.dtype([*_SAMPLED, ("row", "i4")])  # A position in a step's report.
 TOKEN_RECORD = np.dtype([*_SAMPLED, ("forced", "i4")])  # A position in the host's table.
@@ -32,9 +34,10 @@ class Progress(NamedTuple):
     cached: int = 0  # Positions whose keys and values the next pass can reuse.
     num_speculative: int = 0  # Speculative tokens that are ready for the next pass.
     verifying: int = 0  # Whether those tokens verify a draft, so that the pass must include them.
-    sub_block_end: int = 0  # The end of the sub-block that the next step runs alone, or 0.
-    sub_block_masks: int = 0  # Masked positions in that sub-block.
     frontier_only: int = 0  # Under a grammar: report all that a step reveals, but keep one token.
+    narrow_start: int = 0  # The part of the block that the next step runs alone.
+    narrow_end: int = 0  # 0 if the step is not narrowed.
+    narrow_masks: int = 0  # Masked positions in that part.
     done: int = 0  # Whether it has reached a stop token or the end of its last block.
 
 
@@ -50,9 +53,10 @@ class SlotFields(NamedTuple):
     cached: Column = 0
     num_speculative: Column = 0
     verifying: Column = 0
-    sub_block_end: Column = 0
-    sub_block_masks: Column = 0
     frontier_only: Column = 0
+    narrow_start: Column = 0
+    narrow_end: Column = 0
+    narrow_masks: Column = 0
     done: Column = 0
 
     # Its shape. These and the next two groups are written once, when it is admitted.
@@ -76,6 +80,7 @@ class SlotFields(NamedTuple):
     seeded: Column = 0
     self_draft: Column = 0
     sub_block: Column = 0
+    focus: Column = 0
 
     # Its sampling settings.
     denoising_steps: Column = 0
@@ -128,10 +133,41 @@ class SlotFields(NamedTuple):
         return self.stream_high.view(np.uint32), self.stream_low.view(np.uint32)
 
     @property
-    def sub_block_start(self) -> Column:
-        """The start of the sub-block that ends at `sub_block_end`. The last one may be short."""
-        last = self.sub_block_end - 1
-        return last - (last - self.block_start) % self.sub_block_length.clip(1)
+    def focus_masks(self) -> Column:
+        """How many masks the next step runs under `cache="focus"`.
+
+        That is twice what a step is expected to reveal, by the quota or by the sequence's own
+        record. A block's last step runs them all.
+        """
+        xp = self.block_step.__array_namespace__()
+        revealed = self.block_end - self.num_masks - self.prompt_length
+        by_record = -(-2 * revealed // xp.maximum(self.total_steps, 1))
+        by_quota = 2 * -(-self.block_length // xp.maximum(self.denoising_steps, 1))
+        wanted = xp.maximum(xp.maximum(by_record, by_quota), _FEWEST_FOCUS_MASKS)
+        return xp.where(self.on_last_step, self.num_masks, xp.minimum(wanted, self.num_masks))
+
+    @property
+    def step_masks(self) -> Column:
+        """The masked positions that the next step runs."""
+        xp = self.block_step.__array_namespace__()
+        masks = self.num_masks
+        if xp is not np or self.focus.any():  # The host asks several times in every step.
+            masks = xp.where(self.focus, self.focus_masks, masks)
+        return xp.where(self.narrow_end, self.narrow_masks, masks)
+
+    @property
+    def step_end(self) -> Column:
+        """Where the next step's tokens end. Unless `narrow_end` is set, the masks come last."""
+        xp = self.block_step.__array_namespace__()
+        left_out = self.num_masks - self.step_masks
+        return xp.where(self.narrow_end, self.narrow_end, self.block_end - left_out)
+
+    def shown_end(self, first_mask: Column) -> Column:
+        """How far into the block the next step's sampler sees masks. `first_mask` counts alike."""
+        xp = self.block_step.__array_namespace__()
+        size = xp.where(self.seeding, 1, self.sub_block_length)
+        _, end = sub_block_range(first_mask, size, self.block_length)
+        return xp.minimum(end, self.step_end - self.block_start)
 
     @property
     def seeding(self) -> Bool[Any, "*slots"]:
@@ -160,8 +196,7 @@ class SlotFields(NamedTuple):
     def block_rows(self) -> Column:
         """How many rows of logits the current block needs."""
         xp = self.block_step.__array_namespace__()
-        masks = xp.where(self.sub_block_end, self.sub_block_masks, self.num_masks)
-        rows = xp.where(self.samples_filled, self.block_end - self.first_sampled, masks)
+        rows = xp.where(self.samples_filled, self.block_end - self.first_sampled, self.step_masks)
         return xp.where(self.seeding, 1, rows)
 
     @property
@@ -219,10 +254,9 @@ def spans_of(slots: SlotFields, size: int) -> Spans:
     start = xp.where(has_chunk, slots.chunk_start, slots.cached)
     end = xp.where(slots.seeding, slots.block_start, slots.block_end - slots.causal)
     end = xp.where(has_chunk, slots.chunk_end, end)
-    narrow = slots.sub_block_end > 0
-    start = xp.where(narrow, slots.sub_block_start, start)
-    end = xp.where(narrow, slots.sub_block_end, end)
     samples = decoding | (slots.chunk_samples != 0)
+    start = xp.where(slots.narrow_end, slots.narrow_start, start)
+    end = xp.where(samples & ((slots.sub_block | slots.focus) != 0), slots.step_end, end)
     # A causal model's speculative tokens are drafts, which the host writes along with their room.
     room = slots.speculative_room
     # If the block has ended since the room was given, the next block takes a branch's place.

@@ -564,14 +564,15 @@ def _conflicts(request: ProcessedRequest) -> Iterator[tuple[str, str, str, str]]
         method = f"speculation={name_of(config.speculation)}"
         for other, reason in speculation_conflicts(request):
             yield "speculation", method, other, reason
-    if mode.sub_block:
-        reason = "it needs each sub-block to fill once, from masks"
+    if mode.narrows:
+        cache = f"cache={config.cache!r}"
+        reason = f"it needs each {'sub-' * mode.sub_block}block to fill once, from masks"
         if sampler.samples_filled:
-            yield "cache", "cache='sub_block'", revising, reason
-        if config.grammar is not None:
-            yield "cache", "cache='sub_block'", "grammar", reason
+            yield "cache", cache, revising, reason
+        if config.grammar is not None and mode.sub_block:
+            yield "cache", cache, "grammar", reason
         if request.holes:
-            yield "cache", "cache='sub_block'", "a Template", reason
+            yield "cache", cache, "a Template", reason
     if request.holes and not request.prompt:
         template = "a Template that starts with a hole"
         advice = "put a token before the hole"

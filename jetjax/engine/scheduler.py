@@ -107,7 +107,7 @@ class _Forecast(NamedTuple):
     """What each slot will need in the next pass, whatever the step in flight does."""
 
     decoding: SlotMask
-    num_tokens: BySlot  # Tokens that a decoding slot is certain to run.
+    num_tokens: BySlot  # Tokens that a decoding slot will run, or is likely to under `focus`.
     extra_tokens: BySlot  # Tokens that it also runs if the step in flight ends its block early.
     end: BySlot  # The position at which its speculative tokens would start.
     plans_next_block: SlotMask  # Whether to find pages, or a chunk, for the following block.
@@ -496,6 +496,9 @@ def _forecast(fields: SlotFields, in_flight: SlotMask) -> _Forecast:
         num_tokens = np.where(self_draft, 1 + fields.required_speculative, num_tokens)
         furthest = np.minimum(end + fields.due_speculative * must_end, fields.canvas_end - 1)
         end, next_tokens = np.where(self_draft, furthest, end), next_tokens * ~self_draft
+    if fields.focus.any():
+        likely = np.where(fields.focus, _tokens_in_focus(fields, in_flight, must_end), num_tokens)
+        num_tokens, next_tokens = likely, next_tokens + (num_tokens - likely) * in_flight
     return _Forecast(
         decoding=decoding,
         num_tokens=num_tokens * decoding,
@@ -503,6 +506,24 @@ def _forecast(fields: SlotFields, in_flight: SlotMask) -> _Forecast:
         end=end,
         plans_next_block=np.where(decoding, next_block > 0, must_end),
     )
+
+
+def _tokens_in_focus(fields: SlotFields, in_flight: SlotMask, must_end: SlotMask) -> BySlot:
+    """The tokens of each slot's next pass under `cache="focus"`.
+
+    While a step is in flight this is an estimate: about as many as that step runs.
+    """
+    start = np.where(in_flight, fields.block_start, fields.cached)
+    now = fields.step_end - np.where(fields.narrow_end, fields.narrow_start, start)
+    estimate = np.minimum(np.maximum(now, 3 * fields.focus_masks // 2), fields.block_length)
+    in_next_block = fields._replace(
+        block_start=fields.block_end,
+        block_step=0 * fields.block_step,
+        total_steps=fields.total_steps + 1,
+        num_masks=fields.block_length,
+    )
+    committing = fields.block_length + in_next_block.focus_masks
+    return np.select([must_end, in_flight], [committing, estimate], now)
 
 
 def _window(sequence: Sequence, cached: int, block_start: int, step: int) -> Window:

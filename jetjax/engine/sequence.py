@@ -73,11 +73,11 @@ class Sequence:
     def repeats_block(self) -> bool:
         """Whether it must start its current block again after a preemption.
 
-        A sampler's state and self-conditioning are lost with the slot. The `sub_block` cache mode
+        A sampler's state and self-conditioning are lost with the slot. A cache mode that narrows
         reads keys of earlier steps, which are lost with the pages. So is a draft.
         """
         sampler, mode = self.request.sampler.traced, self.cache_mode
-        return sampler.keeps_state or sampler.conditions or mode.sub_block or mode.self_draft
+        return sampler.keeps_state or sampler.conditions or mode.narrows or mode.self_draft
 
     def initial_masks(self, block_start: int) -> int:
         """How many positions of a block are masked before its first step."""

@@ -243,7 +243,7 @@ class SlotTable:
             cached=0,
             num_speculative=0,
             verifying=0,
-            sub_block_end=0,
+            narrow_end=0,
             # The draft is lost, so the pass that sampled it will be repeated.
             forward_passes=progress.forward_passes - progress.verifying,
         )
@@ -515,6 +515,7 @@ def _settings_of(sequence: Sequence) -> SlotFields:
         "seeded": mode.seeded,
         "self_draft": mode.self_draft,
         "sub_block": mode.sub_block,
+        "focus": mode.focus,
         "denoising_steps": request.num_steps,
         "extra_steps": request.sampler.extra_steps,
         "self_conditioning": request.sampler.traced.conditions,

@@ -62,7 +62,12 @@ _QWEN3: dict[str, Any] = {"qk_norm": True, "head_dim": 128}
 _QWEN3_MOE: dict[str, Any] = {"qk_norm": True, "experts": "softmax"}
 
 _CAUSAL = Family(attention="causal", shifted=True, block_length=1, sampler="sequential")
-_SDAR = Family(attention="block_causal", block_length=4, sampler="low_confidence_dynamic")
+_SDAR = Family(
+    attention="block_causal",
+    block_length=4,
+    sampler="low_confidence_dynamic",
+    caches=("block", "focus"),
+)
 _FAST_DLLM = Family(
     attention="block_causal",
     shifted=True,
@@ -70,7 +75,7 @@ _FAST_DLLM = Family(
     sub_block_length=8,
     sampler="confidence_threshold",
     confidence="filtered",
-    caches=("block", "sub_block"),
+    caches=("block", "sub_block", "focus"),
     loss="complementary",
     recommended=_GREEDY | {"top_p": 0.95},
     own_settings=True,
@@ -115,7 +120,7 @@ def _a2d(kind: str, architecture: str, network: dict[str, Any]) -> dict[str, Fam
     mdlm = replace(
         _LLADA, architecture=architecture, chat_variables=variables, loss="bound", **network
     )
-    bd3lm = replace(mdlm, attention="block_causal", caches=("anchored", "block"))
+    bd3lm = replace(mdlm, attention="block_causal", caches=("anchored", "block", "focus"))
     return {kind: mdlm, f"{kind}-bd3lm": replace(bd3lm, tuned_from=kind, called="bd3lm")}
 
 

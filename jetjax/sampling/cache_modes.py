@@ -66,10 +66,16 @@ class CacheMode(abc.ABC):
     whole_canvas: ClassVar[bool] = False  # A block sees the masks of all later blocks.
     exact: ClassVar[bool] = False  # No key depends on a later block, so prefixes can be shared.
     sub_block: ClassVar[bool] = False  # A step may run a single sub-block: see `runs_sub_block`.
+    focus: ClassVar[bool] = False  # See `FocusCache`.
     causal: ClassVar[bool] = False
     encodes: ClassVar[bool] = False  # Text before the block is causal, so it can be cut anywhere.
     seeded: ClassVar[bool] = False  # See `SeededCache`.
     self_draft: ClassVar[bool] = False  # See `SelfDraftCache`.
+
+    @property
+    def narrows(self) -> bool:
+        """Whether a step may run part of its block, and read the rest as earlier steps left it."""
+        return self.sub_block or self.focus
 
     @property
     def first_alone(self) -> bool:
@@ -152,6 +158,17 @@ class SubBlockCache(BlockCache):
     """
 
     sub_block = True
+
+
+class FocusCache(BlockCache):
+    """`"focus"`: like `"block"`, but a step runs the block only as far as its first few masks.
+
+    It starts at the previous step's first mask, so it runs every token that that step revealed.
+    Tokens to its left keep their keys, and positions to its right are not seen. The block is
+    committed whole, so later blocks see exact keys.
+    """
+
+    focus = True
 
 
 class CausalCache(CacheMode):
@@ -284,6 +301,7 @@ _MODES: dict[str, type[CacheMode]] = {
     "var": VarCache,
     "sub_block": SubBlockCache,
     "anchored": AnchoredCache,
+    "focus": FocusCache,
 }
 # Where a name has another meaning under a family's attention pattern.
 _BY_ATTENTION: dict[tuple[str, str], type[CacheMode]] = {

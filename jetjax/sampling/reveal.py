@@ -8,7 +8,6 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from jetjax.sampling.block import Block, Decision
-from jetjax.sampling.cache_modes import sub_block_range
 from jetjax.sampling.samplers import time_share
 from pallas_kernels.remask import Samples
 
@@ -27,7 +26,7 @@ class BlockState(NamedTuple):
     step: Int[Array, "*blocks"]
     num_steps: Int[Array, "*blocks"]
     extra_steps: Int[Array, "*blocks"]
-    sub_block_length: Int[Array, "*blocks"]
+    shown_end: Int[Array, "*blocks"]  # The sampler sees no mask from this place in the block on.
     first_index: Int[Array, "*blocks"]  # The block's start, counted from the end of the prompt.
     outside_quota: Int[Array, "*blocks"]  # Positions that the steps' even shares leave out.
     confidence: Int[Array, "*blocks"]  # An index into CONFIDENCES.
@@ -51,10 +50,9 @@ def make_block(
     logits: Float[Array, "block_length vocab"],
     current_probability: Float[Array, "rows"],
 ) -> Block:
-    """What a sampler is shown. It sees only the masks of the first unfinished sub-block."""
+    """What a sampler is shown."""
     masks = (state.row >= 0) & ~state.editable
-    _, sub_block_end = sub_block_range(masks.argmax(), state.sub_block_length, len(masks))
-    sampled = masks & (jnp.arange(len(masks)) < sub_block_end) | state.editable
+    sampled = masks & (jnp.arange(len(masks)) < state.shown_end) | state.editable
     own = Samples(*(jnp.where(sampled, field[state.row], 0) for field in samples))
     confidences = (jnp.exp(own.logprob), own.filtered_probability, own.untempered_probability)
     masked, filtered = sampled & ~state.editable, state.confidence == CONFIDENCES.index("filtered")

@@ -163,6 +163,10 @@ def why_unsuited(method: Method, model: ModelConfig, cache: str, block_length: i
         problem = "it is for block diffusion. A causal model takes NGram or a Drafter"
     elif model.family.shifted and not model.full_attention:
         problem = "each position is read off the one before it, so states cannot branch"
+    elif cache == "focus":
+        problem = (
+            "under cache='focus' a step reads keys from earlier steps, so states cannot branch"
+        )
     elif isinstance(method, Lookahead):
         if cache in WHOLE_CANVAS:
             problem = f"under cache={cache!r} a block sees what follows it, so states cannot branch"

@@ -9,6 +9,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int, Int32
 
 from jetjax.config import MOST_TOP_LOGPROBS
+from jetjax.engine.fields import SlotFields
 from jetjax.engine.hooks import Correction, Hook
 from jetjax.engine.request import ProcessedRequest
 from jetjax.engine.sequence import Sequence
@@ -17,7 +18,6 @@ from jetjax.engine.step.sample import SCORED, ScoredRows
 from jetjax.engine.step.state import LogitRows, SampleTable
 from jetjax.model.shards import Shards
 from jetjax.runtime.program import program
-from jetjax.sampling.cache_modes import sub_block_range
 from jetjax.sampling.outcome import MASKED
 from pallas_kernels.invariance import row_sum
 from pallas_kernels.remask import Allowed, Samples
@@ -88,11 +88,8 @@ class RecordingHook(Hook):
     def _record(self, sequence: Sequence, block: list[tuple[int, float, float, int, int]]) -> None:
         config, history = sequence.request.config, sequence.history
         progress, ids = self.table.progress(sequence), self.table.token_ids(sequence)
-        start, size = progress.block_start, config.sub_block_length or len(block)
-        if self.table.fields.seeding[self.table.slot_of(sequence)]:
-            size = 1
-        first_mask = int((ids[start:] == MASKED).argmax())
-        shown_end = start + sub_block_range(first_mask, size, len(block))[1]
+        start, own = progress.block_start, self.table.array[:, self.table.slot_of(sequence)]
+        shown_end = start + SlotFields(*own).shown_end((ids[start:] == MASKED).argmax())
         for position, (token, _, _, step, row) in enumerate(block, start):
             if step and token != MASKED and config.top_logprobs:
                 pairs = self._statistics[row][len(_TRACED) :]

@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Int32
+from jaxtyping import Array, Int32
 
 from jetjax.engine.fields import FIRST_REPORTED_TOKEN, PROGRESS, REPORTED_TOKEN, STOPS, SlotFields
 from jetjax.engine.step.decide import (
@@ -168,7 +168,7 @@ def apply_outcome(
     def stack(columns: tuple[Any, ...]) -> Int32[Array, "members columns"]:
         return jnp.stack([jnp.broadcast_to(each, count) for each in columns], 1, dtype=jnp.int32)
 
-    progress = stack(_narrowed(own, after, tokens == MASKED)[PROGRESS])
+    progress = stack(_narrowed(own, after, outcome)[PROGRESS])
     slot = jnp.where(members.real != 0, members.slot, len(slots.tokens))
     slots = slots._replace(
         fields=slots.fields.at[PROGRESS, slot].set(progress.T, mode="drop"),
@@ -234,20 +234,28 @@ def _apply_choices(
     return *apply_outcome(slots, members, outcome, length), states, choices.decision.record
 
 
-def _narrowed(
-    own: SlotFields, after: SlotFields, masked: Bool[Array, "members width"]
-) -> SlotFields:
-    """Under `cache="sub_block"`, records the sub-block that the next step runs alone, if any."""
+def _narrowed(own: SlotFields, after: SlotFields, outcome: Outcome) -> SlotFields:
+    """Records the part of the block that the next step runs alone, under a mode that narrows."""
+    masked, was_masked = outcome.tokens == MASKED, outcome.rows >= 0
     first_mask, index = masked.argmax(axis=1), jnp.arange(masked.shape[1])[None]
-    _, end = sub_block_range(first_mask, own.sub_block_length, own.block_length)
-    narrow = runs_sub_block(
+    start, end = sub_block_range(first_mask, own.sub_block_length, own.block_length)
+    narrow = (own.sub_block != 0) & runs_sub_block(
         first_mask,
         own.sub_block_length,
         step=after.block_step,
         last_step=own.denoising_steps + own.extra_steps - 1,
         after_prompt=own.block_start >= own.prompt_length,
     )
+
+    # Where logits are shifted, the token before the first mask must run too.
+    focus_start = jnp.minimum(was_masked.argmax(axis=1), first_mask - own.first_alone)
+    focus_end = (masked.cumsum(axis=1) < after.focus_masks[:, None]).sum(axis=1) + 1
+    focus_end = jnp.where(after.focus_masks == after.num_masks, own.block_length, focus_end)
+    start, end = jnp.where(own.focus, focus_start, start), jnp.where(own.focus, focus_end, end)
+    # A grammar may force tokens on the host, so its steps run from the start of the block.
+    narrow |= (own.focus != 0) & (after.block_step > 0) & (own.constrained == 0)
     return after._replace(
-        sub_block_end=own.sub_block * narrow * (own.block_start + end),
-        sub_block_masks=(masked & (index < end[:, None])).sum(axis=1),
+        narrow_start=own.block_start + start,
+        narrow_end=narrow * (own.block_start + end),
+        narrow_masks=(masked & (index < end[:, None])).sum(axis=1),
     )

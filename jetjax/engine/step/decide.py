@@ -72,7 +72,7 @@ def read_blocks(
     editable = jnp.zeros(tokens.shape, bool)
     if traced and traced.samples_filled:
         row = (first_row - own.first_sampled)[:, None] + position
-    # Masks past a seed, or past a sub-block that ran alone, have no rows and are not shown.
+    # Masks past a seed, or past the part of the block that ran, have no rows and are not shown.
     row = jnp.minimum(row, (first_row + own.block_rows - 1)[:, None])
     if traced and traced.revises:
         editable = (tokens != MASKED) & (position >= own.first_sampled[:, None])
@@ -105,7 +105,7 @@ def read_blocks(
         step=step,
         num_steps=own.denoising_steps,
         extra_steps=own.extra_steps,
-        sub_block_length=jnp.where(own.seeding, 1, own.sub_block_length),
+        shown_end=own.shown_end((tokens == MASKED).argmax(axis=1)),
         first_index=start - own.prompt_length,
         outside_quota=own.quota_from_masks * jnp.maximum(own.prompt_length - start, 0),
         confidence=own.confidence,

@@ -132,6 +132,7 @@ def visible_keys(tokens: PassTokens) -> tuple[ByToken, ByToken, ByToken, ByToken
     grid = jnp.where((own.seeded != 0) & (position < own.block_start), 1, grid)
     block_end = masks.block_end(position, grid, own.block_start)
     block_end = jnp.where(tokens.in_draft, own.block_start + own.required_speculative, block_end)
+    block_end = jnp.where(own.focus, jnp.minimum(block_end, own.step_end), block_end)
     prefix_end = jnp.maximum(block_end, own.kv_len) * tokens.real
 
     # A draft takes the block's place in the cache, so that a prefix can end inside it.
@@ -171,8 +172,7 @@ def logit_rows(
     is_speculative = speculative_index >= 0
     predicts_next = (own.causal != 0) | own.seeding | bool(shift)
     position = tokens.position + (predicts_next & ~(own.drafting & is_speculative))
-    end = jnp.where(own.sub_block_end, own.sub_block_end, own.block_end)
-    in_block = (position >= own.block_start) & (position < end)
+    in_block = (position >= own.block_start) & (position < own.step_end)
     masked = slots.tokens[tokens.slot, position] == MASKED
     sampled = jnp.where(own.samples_filled, position >= own.first_sampled, masked)
     sampled &= in_block & ~tokens.unconditional
