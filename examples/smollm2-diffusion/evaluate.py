@@ -5,6 +5,7 @@ The judge is the causal model that it was made from. Each table is printed in Ma
 
 import argparse
 import dataclasses
+import itertools
 import json
 from collections.abc import Iterator
 from pathlib import Path
@@ -46,23 +47,26 @@ class Trial:
         for name, curve in CURVES.items():
             for sampler in curve:
                 yield f"{name}({dataclasses.astuple(sampler)[0]})", self.run(sampler=sampler)
+        for penalty in (1.05, 1.1):
+            varied = self.run(sampler=samplers.CausalWaterfall(0.6), repetition_penalty=penalty)
+            yield f"CausalWaterfall(0.6), repetition_penalty={penalty}", varied
         for steps in (4, 2):
             halved = self.run(sampler="low_confidence_static", denoising_steps=steps)
             yield f"low_confidence_static in {steps} steps", halved
 
     def blocks(self) -> Iterator[Row]:
         for length in (4, 8, 16, 32):
-            yield f"Blocks of {length}, the default sampler", self.run(block_length=length)
+            anywhere = self.run(block_length=length, sampler="low_confidence_dynamic")
+            yield f"Blocks of {length}, low_confidence_dynamic", anywhere
             waterfall = self.run(block_length=length, sampler=samplers.CausalWaterfall(0.6))
             yield f"Blocks of {length}, CausalWaterfall(0.6)", waterfall
 
-    def speculation(self) -> Iterator[Row]:
-        """Speculation backs off in a batch, so each prompt runs alone."""
-        for length in (4, 32):
-            for method in (None, "lookahead", "self_verify"):
-                settings = {"block_length": length, "speculation": method}
-                alone = [self.run([chat], **settings)[0] for chat in self.chats[:20]]
-                yield f"Blocks of {length}, {method or 'no speculation'}", alone
+    def focus(self) -> Iterator[Row]:
+        for sampler, cache in itertools.product(
+            (None, "low_confidence_dynamic"), ("block", "focus")
+        ):
+            name = f"Blocks of 32, {sampler or 'causal_waterfall'}, cache={cache}"
+            yield name, self.run(block_length=32, sampler=sampler, cache=cache)
 
     def grammar(self) -> Iterator[Row]:
         schema = {"properties": FORM, "required": list(FORM), "additionalProperties": False}
@@ -84,7 +88,11 @@ class Trial:
         scores = jetjax.score(self.judge, [each.prompt_token_ids for each in completions], texts)
         loss = -sum(score.logprob for score in scores) / tokens
         speed = tokens / sum(each.forward_passes for each in completions)
-        return f"{speed:.2f} | {loss:.3f} | {repeated_share(texts):.1%}"
+        metrics = [(each.metrics, len(each.prompt_token_ids)) for each in completions]
+        rows = sum(
+            own.forward_tokens + own.cached_tokens - prompt for own, prompt in metrics if own
+        )
+        return f"{speed:.2f} | {rows / tokens:.1f} | {loss:.3f} | {repeated_share(texts):.1%}"
 
 
 def repeated_share(texts: list[list[int]]) -> float:
@@ -94,7 +102,7 @@ def repeated_share(texts: list[list[int]]) -> float:
 
 
 def main() -> None:
-    tables = ("samplers", "blocks", "speculation", "grammar", "quantization")
+    tables = ("samplers", "blocks", "focus", "grammar", "quantization")
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tables", nargs="+", choices=tables)
     parser.add_argument("--model", type=Path, default=HERE, help="an adapter from convert.py")
@@ -107,8 +115,10 @@ def main() -> None:
     chats = [[{"role": "user", "content": json.loads(line)["prompt"]}] for line in lines]
     trial = Trial(args.model, jetjax.load(args.model), jetjax.load(base), chats)
     for table in args.tables:
-        print("\n| Decoding | Tokens a pass | The causal model's loss | Repeated 4-grams |")
-        print("| --- | --- | --- | --- |")
+        print(
+            "\n| Decoding | Tokens a pass | Rows a token | The causal model's loss | Repeated 4-grams |"
+        )
+        print("| --- " * 5 + "|")
         for name, completions in getattr(trial, table)():
             print(f"| {name} | {trial.figures(completions)} |", flush=True)
 

@@ -20,7 +20,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("out", type=Path, help="the JSONL file to write")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--tries", type=int, default=60_000, help="before repeats are dropped")
+    parser.add_argument("--tries", type=int, default=44_000, help="before repeats are dropped")
     args = parser.parse_args()
 
     params = jetjax.load(args.model)
