@@ -75,7 +75,8 @@ def find_candidates(
     groups, first_token = min(_GROUPS, width), shards.index("tensor") * width
 
     def noise_of(tokens: Int32[Array, "#rows #depth n"]) -> Float[Array, "rows depth n"]:
-        noise = gumbel(tokens, (keys[..., :1], keys[..., 1:]))
+        tokens = jnp.broadcast_to(tokens, (rows, depth, tokens.shape[2]))
+        noise = jax.vmap(jax.vmap(gumbel))(tokens, (keys[..., 0], keys[..., 1]))
         return jnp.where(is_sampled[:, None, None], noise, 0)
 
     padded = jnp.pad(logprobs, ((0, 0), (0, -width % groups)), constant_values=-jnp.inf)
