@@ -112,8 +112,9 @@ def multiply_tiles(
         table,
         out=jax.ShapeDtypeStruct((splits, len(rows), columns), dtype),
         grid=(tiles * triton.cdiv(columns, width), splits),
-        # Converting weights takes so many registers that a tall tile needs more warps.
-        num_warps=8 if height > 64 and (scales or packed or wide or table is not None) else 4,
+        # A tall tile needs the registers of more warps. But with packed weights on a Hopper GPU,
+        # Triton 3.6's pipeline has a race between two warpgroups, which gives wrong sums.
+        num_warps=8 if height > 64 and not packed and (scales or wide or table is not None) else 4,
         num_stages=min(stages, _MOST_STAGES),
         DEPTH=depth,
         SPLIT_UNIT=unit,
