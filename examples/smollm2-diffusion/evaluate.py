@@ -115,9 +115,7 @@ def main() -> None:
     chats = [[{"role": "user", "content": json.loads(line)["prompt"]}] for line in lines]
     trial = Trial(args.model, jetjax.load(args.model), jetjax.load(base), chats)
     for table in args.tables:
-        print(
-            "\n| Decoding | Tokens a pass | Rows a token | The causal model's loss | Repeated 4-grams |"
-        )
+        print("\n| Decoding | Tokens a pass | Rows a token | The judge's loss | Repeated 4-grams |")
         print("| --- " * 5 + "|")
         for name, completions in getattr(trial, table)():
             print(f"| {name} | {trial.figures(completions)} |", flush=True)

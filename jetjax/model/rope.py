@@ -5,6 +5,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
@@ -140,6 +141,10 @@ def apply_rope(
     cos_sin: CosSin,
 ) -> Float[Array, "*tokens kv_heads group head_dim"]:
     """Rotates each of a head's first `pairs` features with its partner among the next `pairs`."""
+    if heads.dtype.itemsize == 2:
+        # With 13 bits, every product below is exact in float32. So it does not matter which of them
+        # a compiler fuses into a multiply-add, and that can change with the size of the pass.
+        cos_sin = jax.lax.reduce_precision(cos_sin, exponent_bits=8, mantissa_bits=12)
     (cos, sin), pairs = cos_sin[..., None, None, :], cos_sin.shape[-1]
     first, second, rest = jnp.split(heads.astype(jnp.float32), [pairs, 2 * pairs], axis=-1)
     rotated = [first * cos - second * sin, second * cos + first * sin, rest]

@@ -5,6 +5,7 @@ Each kind of layer appears once or twice. More layers would add no kernel and no
 
 import itertools
 import re
+from pathlib import Path
 
 import jax
 import pytest
@@ -12,8 +13,24 @@ import pytest
 from jetjax.bench import workloads
 from jetjax.engine.sizing import pass_bytes
 from pallas_kernels import triton_launch
-from tests.cards.cards import CARDS, compile_call, record_triton_kernels, runner_on, sampling_calls
-from tests.pallas_kernels.cases import attention_call, experts_call, rejection_call, remask_call
+from pallas_kernels.attention.mosaic_short_spans import attend
+from tests.cards.cards import (
+    CARDS,
+    absent_devices,
+    compile_call,
+    record_triton_kernels,
+    runner_on,
+    sampling_calls,
+    shape_on,
+)
+from tests.pallas_kernels.cases import (
+    attention_call,
+    block_causal,
+    experts_call,
+    make_case,
+    rejection_call,
+    remask_call,
+)
 
 LLADA_MOE = {
     "model_type": "llada_moe",
@@ -142,6 +159,28 @@ def test_a_mesh(check, card, family, mesh, experts):
     # A sum of more than two terms needs a fixed order, which an all-reduce does not give.
     assert ("all-to-all" in program) == (mesh.get("tensor", 1) * mesh.get("expert", 1) > 2)
     assert "all-reduce" in program or "all-gather" in program
+
+
+@pytest.mark.parametrize("splits", [1, 2])
+@pytest.mark.usefixtures("check_kernels")
+def test_mosaics_attention_fuses_every_product_that_it_adds(monkeypatch, tmp_path, splits):
+    """A sum that is fused in one kernel and not in another would break batch invariance."""
+    monkeypatch.setenv("MOSAIC_GPU_DUMP_TO", str(tmp_path))
+    monkeypatch.setenv("MOSAIC_GPU_DUMP_PTX", "1")
+    # No other test has this shape, since a process compiles each kernel only once.
+    case = make_case([block_causal(1996, 2000, 4)], dtype="bfloat16", head_dim=128, padding=60)
+    on_card = jax.sharding.Mesh(absent_devices("H100", 1), ("cards",))
+    shapes = jax.tree.map(lambda a: shape_on(a, jax.NamedSharding(on_card, jax.P())), case)
+    jax.jit(lambda *case: attend(*case, None, splits)).lower(*shapes).compile()
+    files = list(tmp_path.glob("*.ptx"))
+    assert len(files) == splits  # The second one merges.
+    for code in map(Path.read_text, files):
+        # The assembler fuses a product into a sum, unless either has `.rn`.
+        products = dict(re.findall(r"\bmul(?=(?:\.rn)?\.f32\s+(%\w+))(\.rn)?", code))
+        sums = re.findall(r"\b(?:add|sub)(\.rn)?\.f32\s+%\w+, (\S+), (\S+);", code)
+        assert sums
+        for rounds, *terms in sums:
+            assert not [each for each in terms if each in products and (rounds or products[each])]
 
 
 @pytest.mark.slow

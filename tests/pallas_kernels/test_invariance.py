@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from jetjax.model.rope import apply_rope
 from jetjax.runtime.program import CUBLAS
 from pallas_kernels import invariance, rejection, remask
 from pallas_kernels.attention import (
@@ -87,6 +88,16 @@ def test_a_fixed_point_sum_is_accurate_in_any_order():
     np.testing.assert_array_equal(invariance.fixed_point_sum(jnp.asarray(faults))[:, 0], expected)
     gradient = jax.grad(lambda x: invariance.fixed_point_sum(x * x)[0])(np.float32([1, 2]))
     assert gradient.tolist() == [2, 4]
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_rope_in_xla_rounds_once_whichever_product_is_fused(dtype):
+    heads, angles = normal((4096, 1, 4, 128), dtype), normal((4096, 64), "float32", 100)
+    cos_sin = jnp.stack([jnp.cos(angles), jnp.sin(angles)])
+    cos, sin = np.float64(jax.lax.reduce_precision(cos_sin, 8, 12))[:, :, None, None]
+    first, second = np.split(np.float64(heads), 2, axis=-1)
+    exact = np.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
+    assert_same_bits(jax.jit(apply_rope)(heads, cos_sin), np.float32(exact).astype(dtype), dtype)
 
 
 def test_fixed_blocks_give_every_row_its_result(monkeypatch):
