@@ -40,6 +40,7 @@ nav:
       - docs/glossary.md
       - docs/recipes.md
       - docs/demo.md
+      - examples/smollm2-diffusion/README.md
   - Generating and serving:
       - docs/generating.md
       - docs/engine.md

@@ -53,8 +53,9 @@ def find_threshold(
     Top-p keeps the fewest tokens whose share reaches `top_p`. Tokens that tie with the last one
     kept are kept too. With `top_p_first`, that share is of all tokens and not of the top k.
 
-    On a GPU, XLA asks the host after each pass whether the search is over. With `fixed_passes` it
-    need not: it starts as many as any search could take, and the kernels skip the finished rows.
+    Unless loops are compiled into the CUDA graph, XLA asks the host after each pass whether the
+    search is over. With `fixed_passes` it need not: it starts as many as any search could take, and
+    the kernels skip the finished rows.
     """
     usable = (allowed[settings.mask] != 0) & (logits > -jnp.inf)
     top = lax.pmax(jnp.where(usable, logits.astype(jnp.float32), LOWEST).max(axis=1), axes)
