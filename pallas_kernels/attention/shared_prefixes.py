@@ -60,11 +60,11 @@ def join_tiles(layout: Layout, group: int, page_size: int, tiles_at_once: float)
     if layout.displacement is not None:
         can_join &= layout.displacement.at[first].get(mode="clip") == 0
     joins = can_join & jnp.roll(can_join, 1) & (sequence == jnp.roll(sequence, 1) + 1)
-    joins &= joined < steps * jnp.maximum(waves, 1)
+    joins &= (joined < steps * jnp.maximum(waves, 1)) & (jnp.arange(len(steps)) > 0)
 
     # A run of old tiles that join is cut as one span is.
     old_tile = jnp.searchsorted(first + count, jnp.arange(tokens), "right", method="compare_all")
-    run = (~joins.at[0].set(False)).cumsum() - 1
+    run = (~joins).cumsum() - 1
     run_lengths = ((run[None] == jnp.arange(len(run))[:, None]) * count[None]).sum(axis=1)
     _, first, count, key_end = cut_tiles(run_lengths, key_end[old_tile], group)[: len(run)].T
 
