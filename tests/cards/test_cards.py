@@ -68,10 +68,21 @@ def on_each_card(families, quick):
 def assert_weights_are_stored(program):
     """A matmul reads its weights before earlier kernels end, so none of those may write them."""
     sources = dict(re.findall(r"(%\S+) = \S+ bitcast\((%[^)]+)\)", program))
+    # XLA wraps a kernel that reads a slice in a fusion, whose parameters stand for its operands.
+    for operands, name in re.findall(
+        r" fusion\(([^)]*)\).* calls=(%dynamic-slice[^,\s]*)", program
+    ):
+        [header] = re.findall(rf"^{re.escape(name)} .*", program, re.MULTILINE)
+        parameters = [f"%{each}" for each in re.findall(r"([\w.]+): ", header)]
+        sources |= zip(parameters, re.findall(r"%[^,]+", operands), strict=True)
+
+    def origin(name):
+        return origin(sources[name]) if name in sources else name
+
     inputs = set(re.findall(r"(%\S+) = \S+ parameter\(", program.partition("\nENTRY")[2]))
     calls = re.findall(r"custom-call\(%\S+, (%[^,)]+).*jit\(matmul\)", program)
     assert calls
-    assert {sources.get(weights, weights) for weights in calls} <= inputs
+    assert set(map(origin, calls)) <= inputs
 
 
 @pytest.fixture
