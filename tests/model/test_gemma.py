@@ -281,4 +281,5 @@ def test_canvases_that_fill_one_draw_need_the_head_only_once(gemma, monkeypatch)
         calls = record_programs(monkeypatch)
         assert_same(engine.generate(prompts, configs), alone)
     names = [call.name for call in calls]
-    assert names.count("head") == names.count("advance_with_logits") == 3
+    assert names.count("head") == names.count("advance") == 3
+    assert "advance_with_logits" not in names
