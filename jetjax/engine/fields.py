@@ -163,7 +163,7 @@ class SlotFields(NamedTuple):
         return xp.where(self.narrow_end, self.narrow_end, self.block_end - left_out)
 
     def shown_end(self, first_mask: Column) -> Column:
-        """How far into the block the next step's sampler sees masks. `first_mask` counts alike."""
+        """Where the masks that the sampler sees end. It and `first_mask` are block offsets."""
         xp = self.block_step.__array_namespace__()
         size = xp.where(self.seeding, 1, self.sub_block_length)
         _, end = sub_block_range(first_mask, size, self.block_length)

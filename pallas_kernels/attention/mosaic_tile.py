@@ -309,7 +309,7 @@ def spill_shape(rows: int, columns: int) -> tuple[int, int]:
 def _normalise(running: _Running, key_axis: int) -> Partial:
     (peak, totals, out), spread = running, across if key_axis else down
     total = jnp.maximum(totals.max(axis=key_axis), _TINY)  # The copies are all equal.
-    # The maximum parts the product from the sum. Otherwise jax 0.12 fuses the two into a
+    # The maximum separates the product from the sum. Otherwise jax 0.12 fuses the two into a
     # multiply-add in some kernels and not in others, and the segments then weigh differently.
     log_total = jnp.maximum(jnp.log(total) * math.log2(math.e), math.log2(_TINY))
     return out * spread(1 / total, out), peak + log_total
