@@ -118,8 +118,8 @@ def _mosaic_obstacle(operation: str, capability: int, card: str, problem: Proble
         return f"needs a Hopper GPU, not {card}"
     if (dtype := jnp.dtype(problem.dtype).name) not in ("bfloat16", "float16"):
         return f"needs bfloat16 or float16 weights, not {dtype}"
-    if operation in ("matmul", "experts") and problem.quantize == "int4":
-        return "has no kernel for 4-bit weights"
+    if operation == "experts" and problem.quantize == "int4" and 32 in problem.expert_shape:
+        return f"needs sizes of at least 64 for 4-bit experts, not {problem.expert_shape}"
     if operation == "experts" and any(size % 32 for size in problem.expert_shape):
         return f"needs expert sizes that are multiples of 32, not {problem.expert_shape}"
     if operation != "attention":

@@ -33,8 +33,10 @@ def operand(dtype: DTypeLike, *shape: int, features: int = 0) -> Any:
     """Shared memory as the tensor cores read it. `features` is the width of its source."""
     itemsize = jnp.dtype(dtype).itemsize
     span = math.gcd(shape[-1], features, 128 // itemsize)
-    swizzled = (plgpu.TilingTransform((8, span)), plgpu.SwizzleTransform(span * itemsize))  # type: ignore[abstract]
-    return plgpu.SMEM(shape, dtype, transforms=swizzled)
+    transforms: list[Any] = [plgpu.TilingTransform((8, span))]  # type: ignore[abstract]
+    if span * itemsize > 16:  # Narrower rows have no bank conflicts.
+        transforms.append(plgpu.SwizzleTransform(span * itemsize))  # type: ignore[abstract]
+    return plgpu.SMEM(shape, dtype, transforms=transforms)
 
 
 def limit_registers(programs: int) -> None:
@@ -76,6 +78,11 @@ def store(ref: Ref, values: Shaped[Array, "..."], *, optimized: bool = False) ->
         plgpu.store(ref, values, optimized=optimized)
     else:
         ref[...] = values
+
+
+def store_transposed(ref: Ref, values: Float[Array, "columns rows"], *, optimized: bool) -> None:
+    values = plgpu.layout_cast(values.astype(ref.dtype), plgpu.Layout.WGMMA_TRANSPOSED)
+    store(ref.transpose((1, 0)), values, optimized=optimized)
 
 
 def finished(sums: Float[Array, "rows columns"]) -> Float[Array, "rows columns"]:

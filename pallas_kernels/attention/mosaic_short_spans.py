@@ -44,7 +44,6 @@ from pallas_kernels.attention.mosaic_tile import (
     fill_ones,
     ones_type,
     spill_shape,
-    store_transposed,
 )
 from pallas_kernels.attention.pages import Biases, Float8Pages, Pages
 from pallas_kernels.attention.shared_prefixes import join_tiles
@@ -62,6 +61,7 @@ from pallas_kernels.mosaic_parts import (
     overlap_launch,
     rem,
     store,
+    store_transposed,
 )
 
 _STAGES = 2  # Fetches in flight. With two, two programs fit in one multiprocessor's shared memory.

@@ -40,6 +40,7 @@ from pallas_kernels.mosaic_parts import (
     load,
     operand,
     store,
+    store_transposed,
 )
 
 _TINY = 1e-30  # In place of the sum of no weights.
@@ -349,9 +350,3 @@ def product(left: Float[Array, "rows inner"] | Ref, right: Ref) -> Float[Array, 
         return finished(accumulator[...])
 
     return pl.run_scoped(run, plgpu.ACC((left.shape[0], right.shape[1]), jnp.float32))
-
-
-def store_transposed(ref: Ref, values: Float[Array, "columns rows"], *, optimized: bool) -> None:
-    layout = plgpu.Layout.WGMMA_TRANSPOSED
-    values = plgpu.layout_cast(values.astype(ref.dtype), layout)
-    store(ref.transpose((1, 0)), values, optimized=optimized)

@@ -17,15 +17,17 @@ from pallas_kernels.backends import count_cores
 from pallas_kernels.grouped_matmul.reference import Scales
 from pallas_kernels.grouped_matmul.tiling import Tiles
 from pallas_kernels.matmul.activation import Activation
-from pallas_kernels.matmul.mosaic_blocks import Block, Operands, Serve, multiply_blocks
-from pallas_kernels.matmul.tiling import PIECE, Tiling, widest_tiling
+from pallas_kernels.matmul.mosaic_blocks import Serve, multiply_blocks
+from pallas_kernels.matmul.mosaic_product import Block, Operands
+from pallas_kernels.matmul.packed import Packed
+from pallas_kernels.matmul.tiling import PIECE, Tiling, can_tile_packed, widest_tiling
 from pallas_kernels.mosaic_parts import Index, div, rem
 
 
 @functools.partial(jax.jit, static_argnums=(4, 5))  # So that each shape is lowered once.
 def grouped_matmul(
     rows: Float[Array, "rows features"],
-    weights: Float[Array, "groups parts columns features"],
+    weights: Float[Array, "groups parts columns features"] | Packed,
     tiles: Tiles,
     scales: Scales,
     dtype: DTypeLike,
@@ -33,12 +35,19 @@ def grouped_matmul(
 ) -> Float[Array, "rows columns"]:
     """Columns and features must be multiples of 32."""
     _, parts, columns, features = weights.shape
-    tiling = widest_tiling(tiles.size, parts, columns, features, rows.dtype.itemsize)
+    if isinstance(weights, Packed) and not can_tile_packed(columns, features, weights.group_size):
+        weights = weights.dequantize(rows.dtype)
+    if isinstance(weights, Packed):
+        group_size = weights.group_size
+        weights = weights._replace(values=lax.collapse(weights.values, 0, 2))
+    else:
+        weights, group_size = lax.collapse(weights, 0, 2), 0
+    tiling = widest_tiling(tiles.size, parts, columns, features, rows.dtype.itemsize, group_size)
     programs = min(len(tiles.table) * pl.cdiv(columns, tiling.columns), count_cores())
     scales = scales and (scales[0], lax.collapse(scales[1], 0, 2))
     return multiply_blocks(
         "grouped_matmul",
-        Operands(rows, lax.collapse(weights, 0, 2), scales, tiles.table),
+        Operands(rows, weights, scales, tiles.table),
         functools.partial(_each_block, parts, tiling, programs),
         out=jax.ShapeDtypeStruct((1, len(rows), columns), dtype),
         parts=parts,

@@ -1,4 +1,4 @@
-"""Multiplies rows by a dense layer's weights, in 16 bits or in float8."""
+"""Multiplies rows by a dense layer's weights, which have 16 bits or fewer on the kernels."""
 
 from typing import Any
 
@@ -12,7 +12,13 @@ from pallas_kernels.matmul import reference
 from pallas_kernels.matmul.activation import SILU, Activation
 from pallas_kernels.matmul.packed import Packed
 from pallas_kernels.matmul.reference import Scales
-from pallas_kernels.matmul.tiling import PIECE, can_tile, choose_splits, choose_tiling
+from pallas_kernels.matmul.tiling import (
+    PIECE,
+    can_tile,
+    can_tile_packed,
+    choose_splits,
+    choose_tiling,
+)
 
 __all__ = ["Activation", "Packed", "Scales", "matmul"]
 
@@ -44,15 +50,20 @@ def matmul(
     if backend == "triton" and narrow:
         module = implementation(__name__, backend)
         return module.matmul(rows, weights, scales, dtype, split, activation)
-    if isinstance(weights, Packed):
-        weights, stored = weights.dequantize(rows.dtype), False
-    if backend == "xla" or not narrow:
-        return reference.matmul(rows, weights, scales, dtype, activation)[None]
+    on_mosaic = backend == "mosaic" and narrow
+    group_size = weights.group_size if isinstance(weights, Packed) else 0
+    if isinstance(weights, Packed) and not (
+        on_mosaic and can_tile_packed(columns, features, group_size)
+    ):
+        weights, group_size, stored = weights.dequantize(rows.dtype), 0, False
+    plain: Any = weights
+    if not on_mosaic:
+        return reference.matmul(rows, plain, scales, dtype, activation)[None]
     if not can_tile(columns, features, itemsize):
 
         def multiply(block: Float[Array, "block features"], *row_scales: Any) -> Any:
             own_scales: Any = (*row_scales, *scales[1:])
-            return reference.matmul(block, weights, own_scales, dtype, activation)
+            return reference.matmul(block, plain, own_scales, dtype, activation)
 
         return in_fixed_blocks(multiply, rows, *scales[:1])[None]
 
@@ -60,7 +71,7 @@ def matmul(
     rows = jnp.pad(rows, ((0, padding), (0, 0)))
     if scales:
         scales = (jnp.pad(scales[0], (0, padding)), scales[1])
-    splits = choose_splits(columns, features, itemsize, cores) if split else 1
+    splits = choose_splits(columns, features, itemsize, cores, group_size) if split else 1
     tiling = choose_tiling(
         len(rows),
         parts,
@@ -70,6 +81,7 @@ def matmul(
         splits,
         cores,
         jnp.dtype(dtype).itemsize,
+        group_size,
     )
     module = implementation(__name__, backend)
     return module.matmul(rows, weights, scales, dtype, tiling, activation, stored)[:, :count]

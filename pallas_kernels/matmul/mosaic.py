@@ -12,7 +12,9 @@ from jaxtyping import Array, Float
 
 from pallas_kernels.backends import count_cores
 from pallas_kernels.matmul.activation import SILU, Activation
-from pallas_kernels.matmul.mosaic_blocks import Block, Operands, Serve, multiply_blocks
+from pallas_kernels.matmul.mosaic_blocks import Serve, multiply_blocks
+from pallas_kernels.matmul.mosaic_product import Block, Operands
+from pallas_kernels.matmul.packed import Packed
 from pallas_kernels.matmul.reference import Scales
 from pallas_kernels.matmul.tiling import PIECE, Tiling
 from pallas_kernels.mosaic_parts import Index, div, rem
@@ -21,7 +23,7 @@ from pallas_kernels.mosaic_parts import Index, div, rem
 @functools.partial(jax.jit, static_argnums=(3, 4, 5, 6))  # So that each shape is lowered once.
 def matmul(
     rows: Float[Array, "rows features"],
-    weights: Float[Array, "parts columns features"],
+    weights: Float[Array, "parts columns features"] | Packed,
     scales: Scales,
     dtype: DTypeLike,
     tiling: Tiling,
@@ -30,6 +32,8 @@ def matmul(
 ) -> Float[Array, "splits rows columns"]:
     parts, columns, _ = weights.shape
     programs = min(tiling.blocks(len(rows), columns), count_cores())
+    if isinstance(weights, Packed):  # The kernel takes its scales and zeros by expert.
+        weights = Packed(weights.values, *jax.tree.map(lambda each: each[None], weights[1:]))
     return multiply_blocks(
         "matmul",
         Operands(rows, weights, scales),

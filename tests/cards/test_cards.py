@@ -65,8 +65,11 @@ def on_each_card(families, quick):
     return pytest.mark.parametrize(("card", "family"), cases)
 
 
-def assert_weights_are_stored(program):
-    """A matmul reads its weights before earlier kernels end, so none of those may write them."""
+def assert_weights_are_stored(program, arrays):
+    """A matmul reads its weights before earlier kernels end, so none of those may write them.
+
+    A 4-bit weight has three `arrays`, and a layer's matmul then has four operands.
+    """
     sources = dict(re.findall(r"(%\S+) = \S+ bitcast\((%[^)]+)\)", program))
     # XLA wraps a kernel that reads a slice in a fusion, whose parameters stand for its operands.
     for operands, name in re.findall(
@@ -80,9 +83,10 @@ def assert_weights_are_stored(program):
         return origin(sources[name]) if name in sources else name
 
     inputs = set(re.findall(r"(%\S+) = \S+ parameter\(", program.partition("\nENTRY")[2]))
-    calls = re.findall(r"custom-call\(%\S+, (%[^,)]+).*jit\(matmul\)", program)
-    assert calls
-    assert set(map(origin, calls)) <= inputs
+    calls = re.findall(r"custom-call\(%\S+, ([^)]+)\).*jit\(matmul\)", program)
+    weights = [re.findall(r"%[^,]+", operands)[:arrays] for operands in calls]
+    assert max(map(len, weights)) == arrays
+    assert set(map(origin, itertools.chain(*weights))) <= inputs
 
 
 @pytest.fixture
@@ -119,7 +123,7 @@ def check(monkeypatch, check_kernels):
         kernels = check_kernels(card)
         assert bool(kernels) == ("triton" in config.backends)
         if config.backends.matmul == "mosaic":
-            assert_weights_are_stored(largest.as_text())
+            assert_weights_are_stored(largest.as_text(), 3 if params.quantize == "int4" else 1)
         return config.backends, largest.as_text()
 
     return check
@@ -141,10 +145,10 @@ def test_float8_weights_are_never_converted_whole(check, card, family):
     assert "__cublas" not in program
 
 
-@on_each_card(["sdar_moe", "gemma"], quick=[("RTX 4090", "sdar_moe")])
+@on_each_card(["sdar_moe", "gemma"], quick=[("RTX 4090", "sdar_moe"), ("H100", "sdar_moe")])
 def test_4_bit_weights_are_never_unpacked_whole(check, card, family):
     backends, program = check(card, family, quantize="int4")
-    assert backends.matmul == backends.experts == "triton"
+    assert backends.matmul == backends.experts == ("mosaic" if card == "H100" else "triton")
     assert "__cublas" not in program
 
 

@@ -135,10 +135,11 @@ def test_float8_weights_and_cache(family, backend):
     check_schedules(make_params(family, "fp8"), backend, settings, "fp8", speculation)
 
 
+@pytest.mark.parametrize("backend", ["mosaic", "triton"])
 @pytest.mark.parametrize("family", ["sdar", "sdar_moe"])
-def test_4_bit_weights(family):
-    require_backend("triton")
-    check_schedules(make_params(family, "int4"), "triton", [{"sampler": "random"}])
+def test_4_bit_weights(family, backend):
+    require_backend(backend)
+    check_schedules(make_params(family, "int4"), backend, [{"sampler": "random"}])
 
 
 @pytest.mark.parametrize("backend", ["mosaic", "triton"])

@@ -1,5 +1,6 @@
 """The `backend` fixture: every kernel test runs on each backend, interpreted and for real."""
 
+import collections
 import functools
 
 import jax
@@ -10,6 +11,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import mosaic_registers, triton_launch
 from pallas_kernels.attention import mosaic_tile
+from pallas_kernels.matmul import mosaic_blocks, mosaic_packed, mosaic_product
 from tests.conftest import ON_GPU
 from tests.helpers import require_backend
 
@@ -55,6 +57,34 @@ def add_product(total, left, right):
     return total + in_order(left, right)
 
 
+class PackedThroughShared(mosaic_packed.PackedProduct):
+    """Passes the unpacked weights to the interpreter's wgmma through a spare buffer."""
+
+    Buffers = collections.namedtuple("Buffers", [*mosaic_product.Buffers._fields, "spare"])
+
+    @classmethod
+    def buffer_types(cls, operands, tiling, parts, dtype):
+        shape = (tiling.warpgroups, 64, mosaic_packed._run_length(tiling, parts))
+        spare = plgpu.SMEM(shape, operands.rows.dtype)
+        return cls.Buffers(*super().buffer_types(operands, tiling, parts, dtype), spare)
+
+    def _add_product(self, accumulator, left, right):
+        spare = self.buffers.spare.at[self.group]
+        spare[...] = left
+        plgpu.commit_smem()
+        plgpu.wgmma(accumulator, spare, right)
+        plgpu.wgmma_wait(0)
+
+
+def unpack(values, scales, zeros):
+    nibbles = jax.lax.bitcast_convert_type(values, jnp.int4 if zeros else jnp.float4_e2m1fn)
+    levels = nibbles.astype(jnp.float32).reshape(len(values), len(scales), -1)
+    if zeros:
+        levels -= jnp.stack(zeros, axis=1)[..., None]
+    weights = levels * jnp.stack(scales, axis=1)[..., None].astype(jnp.float32)
+    return weights.astype(scales[0].dtype).reshape(len(values), -1)
+
+
 @jax.jit
 def in_order(left, right):
     add = lambda total, pair: (total + jnp.outer(*pair), None)  # noqa: E731
@@ -90,6 +120,8 @@ def backend(request, monkeypatch):
         monkeypatch.setattr(mosaic_tile, "product", functools.partial(add_product, 0))
         monkeypatch.setattr(mosaic_registers, "any_above", lambda array, most: (array > most).any())
         monkeypatch.setattr(mosaic_registers, "reorder", lambda array, order, *_: order(array))
+        monkeypatch.setattr(mosaic_registers, "unpack", unpack)
+        monkeypatch.setattr(mosaic_blocks, "PackedProduct", PackedThroughShared)
         for name_of_signal in ("griddepcontrol_launch_dependents", "griddepcontrol_wait"):
             monkeypatch.setattr(plgpu, name_of_signal, lambda: None)  # Kernels run one at a time.
         with plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams()):

@@ -37,7 +37,6 @@ from tests.pallas_kernels.cases import (
     normal,
     on_kernels,
     on_mosaic,
-    on_triton,
     packed_weights,
     products,
 )
@@ -187,11 +186,13 @@ def test_a_matmul(backend, monkeypatch, shape, options):
     check_rows(run, rows, weights, counts=counts)
 
 
-@on_triton
+@on_kernels
 @pytest.mark.parametrize("parts", [1, 2])
-def test_a_matmul_of_four_bits(backend, parts):
+def test_a_matmul_of_four_bits(backend, monkeypatch, parts):
     dtype, counts = half_precision(backend), COUNTS if ON_GPU else (3, 70)
-    shape = (parts, 2560, 4224) if ON_GPU else (parts, 8, 2176)
+    shape = (parts, 2560, 4224) if ON_GPU else (parts, 64, 2176)
+    if not ON_GPU:
+        monkeypatch.setattr("pallas_kernels.matmul.choose_splits", lambda *_: 2)
 
     def run(rows, weights):
         return matmul(rows, weights, dtype=dtype, backend=backend, split=True).swapaxes(0, 1)
@@ -219,7 +220,7 @@ def test_a_grouped_matmul(backend, float8):
     check_rows(run, rows, normal(shape, dtype, 0.05), counts=counts)
 
 
-@on_triton
+@on_kernels
 @pytest.mark.gpu
 @pytest.mark.parametrize("shape", [(16, 2, 96, 512), (16, 1, 512, 96), (16, 1, 2816, 704)])
 def test_a_grouped_matmul_of_four_bits(backend, shape):

@@ -9,9 +9,17 @@ from pallas_kernels.matmul import Packed, matmul
 from pallas_kernels.matmul.activation import SILU
 from pallas_kernels.matmul.packed import to_int4
 from tests.conftest import ON_GPU
-from tests.pallas_kernels.cases import TRITON, half_precision, normal, packed_weights, products
+from tests.pallas_kernels.cases import (
+    MOSAIC,
+    TRITON,
+    half_precision,
+    normal,
+    on_kernels,
+    packed_weights,
+    products,
+)
 
-on_xla_and_triton = pytest.mark.parametrize("backend", ["xla", *TRITON], indirect=True)
+on_all = pytest.mark.parametrize("backend", ["xla", *MOSAIC, *TRITON], indirect=True)
 
 
 def exact_product(rows, matrices):
@@ -46,19 +54,32 @@ def test_rounding_errs_by_half_a_step_at_most_and_keeps_zeros_and_faults():
     assert np.isnan(to_int4(jnp.asarray(weights), 32, "float32").dequantize("float32")[1, 0, 0, 40])
 
 
-@on_xla_and_triton
+@on_kernels
+@pytest.mark.parametrize("e2m1", [False, True])
+@pytest.mark.parametrize("dtype", ["float16", pytest.param("bfloat16", marks=pytest.mark.gpu)])
+def test_a_kernel_unpacks_every_weight_exactly(backend, dtype, e2m1):
+    weights = packed_weights((1, 80, 96), dtype, 16, e2m1=e2m1)
+    if not e2m1:  # GPTQ's zeros can lie one step above the highest nibble.
+        weights = weights._replace(zeros=weights.zeros.at[0, 0, 0].set(8))
+    run = jax.jit(lambda *both: matmul(*both, dtype=dtype, backend=backend))
+    got = run(jnp.eye(96, dtype=dtype), weights)[0].T
+    np.testing.assert_array_equal(np.float32(got), np.float32(weights.dequantize(dtype)[0]))
+
+
+@on_all
 @pytest.mark.parametrize(
     ("count", "shape", "group_size", "e2m1"),
     [
-        (3, (1, 72, 2080), 32, False),
-        (70, (2, 24, 256), 128, False),
-        (20, (2, 24, 48), 16, True),
+        (3, (1, 80, 2080), 32, False),
+        (70, (2, 144, 256), 128, False),
+        (20, (2, 24, 48), 16, True),  # Mosaic unpacks a shape this small beforehand.
         *(
             pytest.param(*case, marks=pytest.mark.gpu)
             for case in [
                 (16, (2, 12_288, 4096), 32, False),
                 (640, (1, 4096, 12_288), 128, False),
                 (200, (1, 2816, 2112), 16, True),
+                (4096, (1, 1056, 128), 128, False),
             ]
         ),
     ],
@@ -72,11 +93,11 @@ def test_a_dense_product(backend, count, shape, group_size, e2m1):
     assert_near(got, exact_product(rows, weights.dequantize(dtype)))
 
 
-@on_xla_and_triton
+@on_all
 @pytest.mark.parametrize(("parts", "e2m1"), [(2, False), (1, True)])
 def test_a_grouped_product(backend, parts, e2m1):
     dtype = half_precision(backend)
-    count, shape = (600, (8, parts, 704, 704)) if ON_GPU else (9, (3, parts, 24, 96))
+    count, shape = (600, (8, parts, 704, 704)) if ON_GPU else (9, (3, parts, 96, 96))
     rows, weights = normal((count, shape[-1]), dtype), packed_weights(shape, dtype, 32, e2m1=e2m1)
     groups = np.int32(np.random.default_rng(0).random((count, shape[0])).argsort()[:, :2])
     got = jax.jit(products, static_argnums=0)(backend, rows, weights, groups)
