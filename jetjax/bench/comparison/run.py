@@ -24,7 +24,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jetjax.bench.comparison.workloads import Group, groups_of, rounds_of
+from jetjax.bench.comparison.workloads import Group, groups_of, is_exact, rounds_of
 from jetjax.bench.workloads import Workload, random_prompt
 from jetjax.model.config import ModelConfig
 from jetjax.runtime import process
@@ -56,10 +56,10 @@ class Comparison(NamedTuple):
 class Mean(NamedTuple):
     workload: str
     ratio: float
-    of: list[str]  # The workloads in 16 bits that both engines ran.
+    of: list[str]  # The exact workloads that both engines ran.
 
     def row(self) -> str:
-        return f"{f'{self.workload} of {len(self.of)} in 16 bits':<43}{self.ratio:>8.2f}"
+        return f"{f'{self.workload} of {len(self.of)} exact ones':<43}{self.ratio:>8.2f}"
 
 
 def worker_commands(engines: Collection[str], lmdeploy_python: str | None) -> dict[str, list[str]]:
@@ -107,9 +107,7 @@ def compare(
                     yield results[-1]
     if not any(result.runs for result in results):
         raise ValueError("no engine could run any workload")
-    ratios = {
-        r.workload: r.ratio for r in results if r.ratio and not workloads[r.workload].quantize
-    }
+    ratios = {r.workload: r.ratio for r in results if r.ratio and is_exact(workloads[r.workload])}
     if ratios:
         yield Mean("geometric mean", statistics.geometric_mean(ratios.values()), list(ratios))
 

@@ -39,9 +39,16 @@ WORKLOADS = {
     "single-block-32": _workload(1, 256, 512, _BLOCKS_OF_32),
     "moe-greedy": _workload(128, 256, 512, _GREEDY, model=_MOE),
     "moe-single": _workload(1, 256, 256, _GREEDY, model=_MOE),
+    # LMDeploy has no such mode, and runs this one as `block-32`.
+    "focus-32": _workload(64, 256, 256, _BLOCKS_OF_32 | {"cache": "focus"}),
     "fp8-nucleus": _workload(128, 256, 128, _NUCLEUS, quantize="fp8"),
     "fp8-single": _workload(1, 256, 256, _GREEDY, quantize="fp8"),
 }
+
+
+def is_exact(workload: Workload) -> bool:
+    """Whether a workload counts towards the mean, because it approximates nothing."""
+    return not workload.quantize and "cache" not in workload.settings
 
 
 class Setup(NamedTuple):
