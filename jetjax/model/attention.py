@@ -1,7 +1,7 @@
-"""The three ways to compute attention. A layer calls any of them alike.
+"""The four ways to compute attention. A layer calls any of them alike.
 
-`PagedAttention` uses the kernels and the paged cache, for generation and scoring. `DenseAttention`
-and `BranchAttention` run on XLA, and can be differentiated.
+`PagedAttention` uses the kernels and the paged cache, for generation and scoring. The other kinds
+run on XLA, and can be differentiated.
 """
 
 import functools
@@ -15,9 +15,12 @@ from flax import struct
 from jaxtyping import Array, Bool, Float, Int, Shaped
 
 from jetjax.model import recompute
+from jetjax.model.config import ModelConfig
 from jetjax.model.masks import KeyRanges
 from jetjax.model.rope import CosSin
 from jetjax.model.shards import Shards
+from jetjax.model.weights import Weights
+from jetjax.runtime.devices import default_device
 from pallas_kernels.attention import (
     Biases,
     Layout,
@@ -30,6 +33,7 @@ from pallas_kernels.attention import (
 )
 from pallas_kernels.attention.layout import HIDDEN_SCORE
 from pallas_kernels.backends import Backends
+from pallas_kernels.triton_launch import compute_capability
 
 # Scores are computed in one piece up to this many times the size of the queries, which is about the
 # size of a layer's other arrays. Chunks would save little there, and a gradient recomputes them.
@@ -174,6 +178,38 @@ class DenseAttention(_OnXla):
 
 
 @struct.dataclass
+class FlashAttention(_OnXla):
+    """Attention under any mask among a batch's own tokens, by cuDNN, which stores no scores."""
+
+    visible: Bool[Array, "batch length length"]
+
+    @staticmethod
+    def can_run(config: ModelConfig, weights: Weights, length: int) -> bool:
+        """Whether cuDNN takes this model's heads. Weights on a mesh are left to XLA."""
+        types = [jax.typeof(weight) for weight in jax.tree.leaves(weights)]
+        return (
+            compute_capability(default_device()) >= 80
+            and all(each.sharding.mesh.empty for each in types)
+            and weights["embedding"].dtype.itemsize == 2
+            and config.head_dim <= 128
+            and config.head_dim % 8 == length % 2 == 0
+        )
+
+    def __call__(
+        self,
+        queries: Float[Array, "batch length kv_heads group head_dim"],
+        keys: Float[Array, "batch length kv_heads head_dim"],
+        values: Float[Array, "batch length kv_heads head_dim"],
+        cache: LayerCache,
+    ) -> tuple[Float[Array, "batch length kv_heads group head_dim"], LayerCache]:
+        heads, mask = jax.lax.collapse(queries, 2, 4), self.visible[:, None]
+        attended = jax.nn.dot_product_attention(
+            heads, keys, values, mask=mask, implementation="cudnn"
+        )
+        return attended.reshape(queries.shape), cache
+
+
+@struct.dataclass
 class BranchAttention(_OnXla):
     """Attention over a trunk of text, followed by branches of equal width.
 
@@ -221,7 +257,7 @@ class BranchAttention(_OnXla):
         return together(own), together(log_sums)
 
 
-type Attention = PagedAttention | DenseAttention | BranchAttention
+type Attention = PagedAttention | DenseAttention | FlashAttention | BranchAttention
 
 
 def _write(

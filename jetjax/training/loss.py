@@ -10,7 +10,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
 from jetjax import checks
 from jetjax.model import masks, transformer
-from jetjax.model.attention import DenseAttention
+from jetjax.model.attention import DenseAttention, FlashAttention
 from jetjax.model.config import ModelConfig
 from jetjax.model.inputs import as_array, is_bad_mask, padded_rows
 from jetjax.model.params import Params, check_weights
@@ -62,6 +62,7 @@ def diffusion_loss(
     masked: Bool[ArrayLike, "batch length"] | Int[ArrayLike, "batch length"] | None = None,
     reduce: bool = True,
     targets: Float[ArrayLike, "batch length vocab"] | None = None,
+    flash_attention: bool = True,
 ) -> Float[Array, ""] | Float[Array, "batch length"]:
     """Masks some of the answers' tokens, and returns the family's loss on them in nats per token.
 
@@ -87,6 +88,8 @@ def diffusion_loss(
             masked token and 0 elsewhere.
         targets: Probabilities, as `[batch, length, vocab]`, such as a teacher's. Each masked
             position's cross-entropy is then taken against its row of these, and not its token.
+        flash_attention: Whether to use cuDNN's attention where it applies, which docs/training.md
+            describes. Turn it off for forward-mode or second derivatives.
     """
     check_weights(params)
     config = params.config
@@ -107,6 +110,7 @@ def diffusion_loss(
         block_lengths = config.resolve_block_length(block_length)  # type: ignore[arg-type]
     weighting = checks.one_of("weighting", weighting or config.family.loss, _WEIGHTINGS)
     reduce = checks.flag("reduce", reduce)
+    flash = checks.flag("flash_attention", flash_attention)
     segments = np.zeros(tokens.shape, np.int32)
     if segment_ids is not None:
         segments = as_array("segment_ids", segment_ids, int, tokens.shape)
@@ -129,7 +133,7 @@ def diffusion_loss(
 
     with memory.advising("Pass fewer or shorter rows of token_ids at a time"):
         rows = _rows(config, tokens, real, answer, segments, block_lengths)
-        loss = _loss(config, weighting, reduce, params.weights, rows, chosen, key, soft)
+        loss = _loss(config, weighting, reduce, flash, params.weights, rows, chosen, key, soft)
     return loss * jnp.where(bad, jnp.nan, 1)
 
 
@@ -169,11 +173,12 @@ def _rows(
 
 
 @releasable
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
 def _loss(
     config: ModelConfig,
     weighting: str,
     reduce: bool,
+    flash: bool,
     weights: Weights,
     rows: _Rows,
     masked: Flags | None,
@@ -188,7 +193,7 @@ def _loss(
         masked = jnp.concatenate([masked, rows.answer & ~masked])
         rows, targets = jax.tree.map(lambda array: jnp.concatenate([array] * 2), (rows, targets))
     rows, masked, targets = split_rows((rows, masked, targets), weights)
-    hidden = split_rows(_denoise(config, weights, rows, masked), weights)
+    hidden = split_rows(_denoise(config, weights, rows, masked, flash), weights)
     if config.family.shifted:  # A segment's first token has none before it, and keeps its own.
         hidden = jnp.where(rows.positions[..., None] == 0, hidden, jnp.roll(hidden, 1, axis=1))
 
@@ -252,7 +257,7 @@ def _token_weights(weighting: str, rows: _Rows, masked: Flags) -> Float[Array, "
 
 
 def _denoise(
-    config: ModelConfig, weights: Weights, rows: _Rows, masked: Flags
+    config: ModelConfig, weights: Weights, rows: _Rows, masked: Flags, flash: bool
 ) -> Float[Array, "batch length hidden"]:
     """The hidden states of the rows with their masks.
 
@@ -277,6 +282,8 @@ def _denoise(
         visible = jnp.concatenate([copies.dense(keys), text.dense(keys)], axis=1)
     # Only padding attends to padding, since a token with no visible key gives NaN.
     visible &= _same(segments) & (real[:, None] | ~real[:, :, None])
-    inputs = transformer.ModelInputs(tokens, positions, DenseAttention(visible))
+    flash = flash and FlashAttention.can_run(config, weights, tokens.shape[1])
+    attention = FlashAttention(visible) if flash else DenseAttention(visible)
+    inputs = transformer.ModelInputs(tokens, positions, attention)
     recompute = should_recompute(config, tokens.size, tokens.shape[1])
     return transformer.apply_model(config, weights, inputs, recompute=recompute).hidden[:, :length]

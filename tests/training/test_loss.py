@@ -11,7 +11,7 @@ from flax import serialization
 from flax.training.train_state import TrainState
 
 import jetjax
-from tests.helpers import GOLDEN, MASK, assert_same_model, golden_model, ids
+from tests.helpers import GOLDEN, GPU_FAMILIES, MASK, assert_same_model, golden_model, ids
 
 TOKENS = np.array([ids(8), ids(8, 1)]) % 200
 ANSWER, LENGTHS = np.arange(8)[None] >= np.array([[3], [5]]), [8, 7]
@@ -218,3 +218,23 @@ def test_under_jit_forward_gives_nan_for_a_mask_that_is_not_zeros_and_ones(sdar)
     expected = jetjax.logits(sdar, [ids(4)], block_length=1)
     np.testing.assert_allclose(run(sdar, causal), expected, atol=1e-4)
     assert np.isnan(run(sdar, (causal - 1) * 10_000)).all()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("family", "length"), [("sdar", 150), ("llada", 202), ("fast_dllm", 64)])
+def test_flash_attention_gives_the_same_loss_and_gradient(family, length):
+    params = jetjax.init(GPU_FAMILIES[family], dtype="bfloat16")
+    tokens = np.random.default_rng(0).integers(0, 9_000, (3, length))
+    options = {"lengths": [length, 40, 7], "segment_ids": np.tile(np.arange(length) // 37, (3, 1))}
+
+    def loss(params, flash):
+        answer, key = np.ones(tokens.shape, bool), jax.random.key(0)
+        return jetjax.diffusion_loss(params, tokens, answer, key, flash_attention=flash, **options)
+
+    step = jax.jit(jax.value_and_grad(loss), static_argnums=1)
+    assert ["cudnn" in step.lower(params, on).as_text() for on in (True, False)] == [True, False]
+    got, expected = (jax.tree.leaves(step(params, on)) for on in (True, False))
+    assert got[0] == pytest.approx(expected[0], rel=0.002)
+    for ours, theirs in zip(got, expected, strict=True):
+        ours, theirs = np.float32(ours), np.float32(theirs)
+        assert np.linalg.norm(ours - theirs) <= 0.05 * np.linalg.norm(theirs)
