@@ -18,6 +18,7 @@ from jetjax.jobs.layouts import Layout
 from jetjax.jobs.output import Output
 from jetjax.jobs.prompts import PromptFile, Shard
 from jetjax.jobs.readers import FORMATS, NOT_JSON_SUFFIXES, read_items
+from jetjax.sampling.cache_modes import replayable
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -59,8 +60,10 @@ def run(
         raise ValueError(f"--output: {path} is a folder, not a file")
     if path is not None and path.suffix.lower() in NOT_JSON_SUFFIXES:
         raise ValueError(f"--output is plain JSON Lines, so it cannot be a {path.suffix} file")
-    if arguments.for_replay and config.cache == "focus":
-        raise ValueError("--for-replay cannot be combined with --cache focus, which replay refuses")
+    if arguments.for_replay and not replayable(config.cache):
+        raise ValueError(
+            f"--for-replay cannot be combined with --cache {config.cache}, which replay refuses"
+        )
     with (
         closing(_read_prompts(arguments, config)) as prompts,
         closing(Output(path, prompts.samples)) as output,

@@ -71,6 +71,7 @@ class CacheMode(abc.ABC):
     encodes: ClassVar[bool] = False  # Text before the block is causal, so it can be cut anywhere.
     seeded: ClassVar[bool] = False  # See `SeededCache`.
     self_draft: ClassVar[bool] = False  # See `SelfDraftCache`.
+    replayable: ClassVar[bool] = True  # `replay` can reproduce what each step saw.
 
     @property
     def narrows(self) -> bool:
@@ -169,6 +170,7 @@ class FocusCache(BlockCache):
     """
 
     focus = True
+    replayable = False
 
 
 class CausalCache(CacheMode):
@@ -339,6 +341,11 @@ def on_grid(cache: str | None) -> bool:
 def from_zero(cache: str | None) -> bool:
     """`CacheMode.from_zero`, for callers that know only the mode's name."""
     return _MODES[cache or "block"].from_zero
+
+
+def replayable(cache: str | None) -> bool:
+    """`CacheMode.replayable`, for callers that know only the mode's name."""
+    return _MODES[cache or "block"].replayable
 
 
 def first_block_start(

@@ -23,6 +23,7 @@ from jetjax.sampling.cache_modes import (
     first_block_start,
     from_zero,
     on_grid,
+    replayable,
     runs_sub_block,
     sub_block_range,
 )
@@ -145,9 +146,8 @@ class ReplayBatch:
         length = checks.whole_number("block_length", block_length, 1, _MAX_NUMBER)
         temperature = checks.real_number("temperature", temperature, 0)
         if cache is not None:
-            checks.one_of(
-                "cache", cache, [name for name in CACHES if name not in ("sub_block", "focus")]
-            )
+            modes = [name for name in CACHES if replayable(name) and name != "sub_block"]
+            checks.one_of("cache", cache, modes)
         ids, written = _integer_rows("token_ids", token_ids), _integer_rows("steps", steps)
         if list(map(len, ids)) != list(map(len, written)):
             raise ValueError("steps must have a number for each of token_ids")
@@ -250,8 +250,8 @@ def _row_of_completion(completion: Completion) -> Row:
     revealed_at = [0] * start + completion.steps + [step or _NEVER for step in cut_steps]
     forced = np.array(completion.forced or [False] * kept, bool)
     name = f"the completion of prompt {completion.prompt_index}"
-    if config.cache == "focus":
-        raise ValueError(f"{name} has cache='focus', whose steps replay cannot reproduce")
+    if not replayable(config.cache):
+        raise ValueError(f"{name} has cache={config.cache!r}, whose steps replay cannot reproduce")
     if (
         not kept == len(completion.steps) == len(completion.logprobs) == len(forced)
         or len(revealed_at) != len(tokens)
