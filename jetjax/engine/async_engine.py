@@ -133,20 +133,20 @@ class AsyncEngine:
         programs compile while the engine is idle. That needs one GPU and batch-invariant kernels.
         Anywhere else, `background` has no effect.
         """
-        engine, requests = self._engine, list[ProcessedRequest]()
-        background = checks.flag("background", background) and engine._core.config.any_bucket_serves
+        background = checks.flag("background", background)
+        compile_next = None
 
         def warm_up() -> None:
+            nonlocal compile_next
             self._busy_since = None
-            if not background:
-                engine.warm_up(cfg)
-            elif dummies := engine._dummy_requests(cfg):
-                engine._core.warm_up(dummies, first_only=True)
-                requests.extend(dummies)
+            if background:
+                compile_next = self._engine.start_warm_up(cfg)
+            else:
+                self._engine.warm_up(cfg)
 
         await self._in_engine_thread(warm_up)
-        if requests:
-            self._tasks.append(asyncio.create_task(self._compile_when_idle(requests)))
+        if compile_next:
+            self._tasks.append(asyncio.create_task(self._compile_when_idle(compile_next)))
 
     async def update_params(self, params: Params | NamedTensors) -> None:
         """As `Engine.update_params`."""
@@ -188,6 +188,11 @@ class AsyncEngine:
         """Checks and tokenises the prompts, for `run`. This can be slow: call it in a thread."""
         self._require_open()
         return self._engine.process_requests(prompts, cfg)
+
+    def dummy_requests(self, cfg: Configs) -> list[ProcessedRequest]:
+        """As `Engine.dummy_requests`. It traces samplers, which is slow: call it in a thread."""
+        self._require_open()
+        return self._engine.dummy_requests(cfg)
 
     def with_lookahead(
         self, request: ProcessedRequest, *, on_cpu_too: bool = False
@@ -284,20 +289,20 @@ class AsyncEngine:
         finally:
             self._waiting.discard(call)
 
-    async def _compile_when_idle(self, requests: Sequence[ProcessedRequest]) -> None:
+    async def _compile_when_idle(self, compile_next: Callable[[], bool]) -> None:
         """Starts one bucket at a time. Lowering holds the interpreter's lock, which slows steps."""
         unfinished = True
 
-        def compile_next() -> None:
+        def start_one() -> None:
             nonlocal unfinished
-            unfinished = self._engine._core.compile_next(requests)
+            unfinished = compile_next()
 
         while unfinished and not self.problem:
             passes = self.stats.forward_passes
             await asyncio.sleep(_IDLE_SECONDS)
             if not self._waiting and self.stats.forward_passes == passes:
                 with contextlib.suppress(ValueError, EngineUnavailableError):  # It may be asleep.
-                    await self._in_engine_thread(compile_next)
+                    await self._in_engine_thread(start_one)
 
     async def _watch(self) -> None:
         while True:

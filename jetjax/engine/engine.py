@@ -5,11 +5,12 @@ A `Call` hands one caller's requests to the engine's core, takes steps and colle
 """
 
 import dataclasses
+import functools
 import itertools
 import sys
 import threading
 from array import array
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from typing import Any, Literal, NamedTuple, Self, overload
 
@@ -208,7 +209,7 @@ class Engine:
 
         Cached prefixes are dropped, and unfinished requests repeat their current block.
         """
-        if requests := self._dummy_requests(cfg):
+        if requests := self.dummy_requests(cfg):
             self._core.warm_up(requests)
 
     def update_params(self, params: Params | NamedTensors) -> None:
@@ -314,7 +315,20 @@ class Engine:
             for requests in calls:
                 self.run(requests).generate(progress=False)
 
-    def _dummy_requests(self, cfg: Configs) -> list[ProcessedRequest]:
+    def start_warm_up(self, cfg: Configs) -> Callable[[], bool] | None:
+        """Compiles one bucket that can serve the first config, and leaves the others for later.
+
+        Each call of the returned function starts to compile another bucket, and returns False once
+        all are ready. If one bucket cannot serve every pass, this is `warm_up`, and returns None.
+        """
+        if not self._core.config.any_bucket_serves:
+            self.warm_up(cfg)
+        elif requests := self.dummy_requests(cfg):
+            self._core.warm_up(requests, first_only=True)
+            return functools.partial(self._core.compile_next, requests)
+        return None
+
+    def dummy_requests(self, cfg: Configs) -> list[ProcessedRequest]:
         """A short request for each config, to compile with."""
         token = int(self._require_open().config.drawable_ids().argmax())
         count = len(cfg) if isinstance(cfg, list | tuple) else 1

@@ -84,8 +84,7 @@ class Service:
         usual = GenerationConfig.recommended(self.params)
         length = min(usual.max_tokens or 1, self.engine.max_length // 2)
         usual = dataclasses.replace(usual, max_tokens=length)
-        token = int(self.params.config.drawable_ids().argmax())
-        [request] = await asyncio.to_thread(self.engine.process_requests, [[token]], usual)
+        [request] = await asyncio.to_thread(self.engine.dummy_requests, usual)
         method = self.admission.usual_method = self._with_default(request).config.speculation
         filters: list[Any] = [
             {},
