@@ -51,7 +51,6 @@ class Cursor:
         self._closing = closing  # The stop id to write once the grammar is complete.
         self.finish_reason: FinishReason | None = None
         self.by_stop_token = False
-        self.doubt = 1  # The engine's count, from 0 to 3, of how badly parallel reveals have fared.
         for token in output:
             self.matcher.advance(token)
 
@@ -79,10 +78,15 @@ class Cursor:
             self._advance(forced)
         return kept
 
-    def after(self, token_ids: Iterable[int]) -> "Cursor | None":
-        """A copy that has read these guessed tokens. None if they are invalid or end the output."""
+    def fork(self) -> "Cursor":
+        """A copy that can read on without changing this cursor."""
         other = copy.copy(self)
         other.matcher = self.matcher.fork()
+        return other
+
+    def after(self, token_ids: Iterable[int]) -> "Cursor | None":
+        """A copy that has read these guessed tokens. None if they are invalid or end the output."""
+        other = self.fork()
         for token in token_ids:
             if not other._admits(token, other._next_forced()):
                 return None

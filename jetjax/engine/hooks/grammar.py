@@ -8,6 +8,7 @@ grammar has been refusing such tokens, the device reports them but goes on witho
 """
 
 import contextlib
+import dataclasses
 import itertools
 from collections.abc import Iterator
 from typing import Any
@@ -34,6 +35,14 @@ from jetjax.sampling.outcome import MASKED
 WORTH_WAITING = {"cpu": 0.0, "gpu": 0.25}
 
 
+@dataclasses.dataclass
+class _State:
+    cursor: Cursor
+    # From 0 to 3. It rises when the grammar refuses the token that a step revealed after the
+    # frontier, and falls when the grammar keeps it. From 2, the device goes on without such tokens.
+    doubt: int = 1
+
+
 class GrammarHook(Hook):
     _masks: UInt32[np.ndarray, "rows words"] = np.zeros((0, 0), np.uint32)
     _num_sampling = 1
@@ -42,20 +51,21 @@ class GrammarHook(Hook):
     def applies_to(self, request: ProcessedRequest) -> bool:
         return request.grammar is not None
 
-    def new_state(self, sequence: Sequence) -> Cursor:
+    def new_state(self, sequence: Sequence) -> _State:
         request, output = sequence.request, []
         assert request.grammar
         assert request.tokenizer
         if count := self.table.num_final(sequence):
             output = self.table.token_ids(sequence)[sequence.prompt_length :][:count].tolist()
         closing = closing_token(request.prompt, request.tokenizer.eos_token_id, request.stop_ids)
-        return Cursor(
+        cursor = Cursor(
             request.grammar, request.config, request.max_tokens, request.stop_ids, closing, output
         )
+        return _State(cursor)
 
     def start(self, sequence: Sequence) -> Correction | None:
         """Writes the tokens that the grammar forces before any is sampled."""
-        cursor = self.state(sequence)
+        cursor = self._cursor(sequence)
         first = sequence.prompt_length + cursor.length
         if not (forced := cursor.take([], sequence.request.most_forced)):
             return Correction(sequence, ending=_ending_of(cursor))
@@ -72,7 +82,7 @@ class GrammarHook(Hook):
         if not (running := self.sequences(sampling)):
             return []
         guessed = dict(self._guessed_frontiers(batch, running))
-        cursors = [*(self.state(sequence) for _, sequence in running), *guessed.values()]
+        cursors = [*(self._cursor(sequence) for _, sequence in running), *guessed.values()]
         vocabulary, size = cursors[0].grammar.vocabulary, _padded(len(cursors))
         if len(self._masks) < size:
             self._masks = np.zeros((size, vocabulary.words), np.uint32)
@@ -119,7 +129,7 @@ class GrammarHook(Hook):
             if write:
                 if not write.device_agrees:
                     self._corrected_share += 0.1 / self._num_sampling
-                yield Correction(sequence, write, _ending_of(self.state(sequence)))
+                yield Correction(sequence, write, _ending_of(self._cursor(sequence)))
 
     def warm_up(self, request: ProcessedRequest) -> None:
         if not request.grammar:
@@ -134,13 +144,17 @@ class GrammarHook(Hook):
         if guesses:
             self._assign_masks([], [])
 
+    def _cursor(self, sequence: Sequence) -> Cursor:
+        state: _State = self.state(sequence)
+        return state.cursor
+
     def _follow_frontier(self, sequence: Sequence, token: Token) -> HostWrite | None:
         """Follows a step that revealed the frontier alone, which is what most steps do.
 
         That token was sampled under the grammar's mask. So unless the grammar forces tokens or
         ends, the device's report is right as it is, and this returns None.
         """
-        cursor = self.state(sequence)
+        cursor = self._cursor(sequence)
         kept = cursor.take([token], sequence.request.most_forced)
         if kept == [token] and not cursor.finish_reason:
             return None
@@ -152,7 +166,8 @@ class GrammarHook(Hook):
 
     def _follow_steps(self, sequence: Sequence, block: list[Any], reported: Progress) -> HostWrite:
         """Keeps what the grammar allows of the steps in a reported block, with forced tokens."""
-        cursor, progress = self.state(sequence), self.table.progress(sequence)
+        state: _State = self.state(sequence)
+        cursor, progress = state.cursor, self.table.progress(sequence)
         start, first = progress.block_start, sequence.prompt_length + cursor.length
         device_ids = [token for token, *_ in block]
         host_ids = self.table.token_ids(sequence)[start : start + len(block)].tolist()
@@ -187,7 +202,7 @@ class GrammarHook(Hook):
             )
         if not sequence.request.config.speculation and len(contiguous) > 1:
             refused = len(records) < 2 or records[1][0] != device_ids[written[1]]
-            cursor.doubt = min(max(cursor.doubt + (1 if refused else -1), 0), 3)
+            state.doubt = min(max(state.doubt + (1 if refused else -1), 0), 3)
             written = written[:1] if reported.frontier_only else written
         agrees = not written or (
             not overtaken
@@ -197,14 +212,14 @@ class GrammarHook(Hook):
         progress = progress._replace(
             num_speculative=reported.num_speculative * agrees,
             verifying=reported.verifying * agrees,
-            frontier_only=reported.frontier_only if agrees else cursor.doubt >= 2,
+            frontier_only=reported.frontier_only if agrees else state.doubt >= 2,
         )
         return HostWrite(_after_pass(cursor, progress), first, records, agrees)
 
     def _allow_ending(
         self, sequence: Sequence, mask: UInt32[np.ndarray, "words"]
     ) -> Correction | None:
-        cursor = self.state(sequence)
+        cursor = self._cursor(sequence)
         try:
             cursor.allow_ending(mask)
         except ValueError as error:
@@ -221,7 +236,7 @@ class GrammarHook(Hook):
             return
         speculative_tokens = np.array(self.runner.state.slots.speculative_tokens)
         for slot, sequence in running:
-            cursor, length = self.state(sequence), sequence.block_length
+            cursor, length = self._cursor(sequence), sequence.block_length
             progress = self.table.progress(sequence)
             tokens = speculative_tokens[slot, : batch.num_speculative[slot]].tolist()
             filled = length - progress.num_masks
@@ -229,11 +244,12 @@ class GrammarHook(Hook):
             first_row += progress.num_masks
             if sequence.cache_mode.causal:  # Each draft follows the one before.
                 for index, token in enumerate(tokens):
-                    if not (cursor := cursor.after([token])):
+                    if not (ahead := cursor.after([token])):
                         break
+                    cursor = ahead
                     yield first_row + index, cursor
             elif progress.verifying:  # Later verified tokens are checked as parallel reveals are.
-                yield first_row + length + filled, cursor.after([])
+                yield first_row + length + filled, cursor.fork()
             else:
                 for index, branch in enumerate(itertools.batched(tokens, length)):
                     frontier = branch.index(MASKED) if MASKED in branch else None
