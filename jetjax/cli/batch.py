@@ -16,9 +16,8 @@ from jetjax.cli import options
 from jetjax.jobs.job import Job
 from jetjax.jobs.layouts import Layout
 from jetjax.jobs.output import Output
-from jetjax.jobs.prompts import PromptFile, Shard
+from jetjax.jobs.prompts import PromptFile, Shard, require_replayable
 from jetjax.jobs.readers import FORMATS, NOT_JSON_SUFFIXES, read_items
-from jetjax.sampling.cache_modes import replayable
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -60,10 +59,8 @@ def run(
         raise ValueError(f"--output: {path} is a folder, not a file")
     if path is not None and path.suffix.lower() in NOT_JSON_SUFFIXES:
         raise ValueError(f"--output is plain JSON Lines, so it cannot be a {path.suffix} file")
-    if arguments.for_replay and not replayable(config.cache):
-        raise ValueError(
-            f"--for-replay cannot be combined with --cache {config.cache}, which replay refuses"
-        )
+    if arguments.for_replay:
+        require_replayable(config)
     with (
         closing(_read_prompts(arguments, config)) as prompts,
         closing(Output(path, prompts.samples)) as output,
@@ -94,7 +91,7 @@ def _read_prompts(arguments: argparse.Namespace, config: jetjax.GenerationConfig
         name = "standard input" if name == "-" else name
         csv.field_size_limit(2**30)  # The default is 128 KiB, and a prompt may be longer.
         items = read_items(file, name, arguments.input_format, layout.names)
-        return PromptFile(name, items, config, layout, shard)
+        return PromptFile(name, items, config, layout, shard, for_replay=arguments.for_replay)
 
 
 def _shard(arguments: argparse.Namespace) -> Shard | None:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from jetjax import checks
 from jetjax.config import GenerationConfig
 from jetjax.jobs.layouts import Layout, item_config
+from jetjax.sampling.cache_modes import replayable
 
 logger = logging.getLogger("jetjax")
 
@@ -35,6 +36,14 @@ class Shard(NamedTuple):
     count: int = 1  # type: ignore[assignment]
 
 
+def require_replayable(config: GenerationConfig) -> None:
+    """Refuses settings under which a job with `--for-replay` would write unusable lines."""
+    if not replayable(config.cache):
+        raise ValueError(
+            f"--for-replay cannot be combined with cache={config.cache!r}, which replay refuses"
+        )
+
+
 class PromptFile:
     """Copies the input once, so the input may be a pipe, or be edited while the job runs."""
 
@@ -45,11 +54,14 @@ class PromptFile:
         base: GenerationConfig,
         layout: Layout | None = None,
         shard: Shard | None = None,
+        *,
+        for_replay: bool = False,
     ) -> None:
         self.name = name
         self.shard = shard
         self.samples = array("Q")  # The `n` of each entry, or 0 if it is another shard's.
         self._layout = layout or Layout()
+        self._for_replay = for_replay
         self._copy = tempfile.TemporaryFile("w+", encoding="ascii")  # noqa: SIM115
         # The digest covers values and not bytes, so saving the file in another way keeps it.
         digest = hashlib.sha256()
@@ -101,6 +113,8 @@ class PromptFile:
                 raise ValueError(f"expected an object or a string, not {json.dumps(fields):.60}")
             reading = self._layout.read(fields)
             config = item_config(base, reading.settings, reading.tools)
+            if self._for_replay:
+                require_replayable(config)
             samples = checks.whole_number("n", config.n, 1, 2**20)
         except ValueError as error:
             raise ValueError(f"{place}: {error}") from None

@@ -125,3 +125,12 @@ def test_what_it_cannot_do_is_refused(sdar, capsys):
         jetjax.ReplayBatch.from_completions(small_engine(sdar).generate([ids(4)], focused()))
     assert main(["generate", "hello", "--cache=focus", "--for-replay"]) != 0
     assert "which replay refuses" in capsys.readouterr().err
+
+
+def test_a_job_for_replay_refuses_a_line_with_this_mode(tmp_path, capsys):
+    path = tmp_path / "prompts.jsonl"
+    path.write_text('{"prompt": "a"}\n{"prompt": "b", "cache": "focus"}\n')
+    assert main(["generate", f"--input={path}", "--for-replay"]) != 0
+    out, err = capsys.readouterr()
+    assert not out
+    assert "line 2: --for-replay cannot be combined with cache='focus'" in err
