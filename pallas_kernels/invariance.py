@@ -14,9 +14,12 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Shaped
 
-# By default XLA skips a rounding to 16 bits between two operations where it can. Where it can
-# depends on the shapes, so a program that must be invariant is compiled with these options.
-COMPILER_OPTIONS = {"xla_allow_excess_precision": False}
+# A program that must be invariant is compiled with these options. By default, depending on the
+# shapes, XLA skips a rounding to 16 bits between two operations, and has Triton compile a softmax.
+COMPILER_OPTIONS = {
+    "xla_allow_excess_precision": False,
+    "xla_disable_hlo_passes": "triton-softmax-rewriter",
+}
 
 _FLOAT32_BITS = 24
 _EXPONENT_MASK = 0x7F800000
@@ -63,6 +66,14 @@ def fixed_point_sum(terms: Float[Array, "*rows n"]) -> Float[Array, "*rows 1"]:
 def _differentiate_plain_sum(primals: Any, tangents: Any) -> tuple[Array, Array]:
     """Training does not need a fixed order, so it takes the cheaper sum."""
     return primals[0].sum(axis=-1, keepdims=True), tangents[0].sum(axis=-1, keepdims=True)
+
+
+def rounded(array: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+    """Keeps XLA from fusing the product that made `array` into a later sum, as a multiply-add.
+
+    On an accelerator, whether it does so depends on the number of rows.
+    """
+    return array if jax.default_backend() == "cpu" else lax.optimization_barrier(array)
 
 
 def device_sum(array: Shaped[Array, "*shape"], axes: tuple[str, ...]) -> Shaped[Array, "*shape"]:

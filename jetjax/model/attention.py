@@ -182,6 +182,8 @@ class FlashAttention(_OnXla):
     """Attention under any mask among a batch's own tokens, by cuDNN, which stores no scores."""
 
     visible: Bool[Array, "batch length length"]
+    # The tokens from here on attend only to one another, so their other scores are skipped.
+    apart_from: int = struct.field(pytree_node=False, default=0)
 
     @staticmethod
     def can_run(config: ModelConfig, weights: Weights, length: int) -> bool:
@@ -202,10 +204,15 @@ class FlashAttention(_OnXla):
         values: Float[Array, "batch length kv_heads head_dim"],
         cache: LayerCache,
     ) -> tuple[Float[Array, "batch length kv_heads group head_dim"], LayerCache]:
-        heads, mask = jax.lax.collapse(queries, 2, 4), self.visible[:, None]
-        attended = jax.nn.dot_product_attention(
-            heads, keys, values, mask=mask, implementation="cudnn"
-        )
+        def attend(own: slice, seen: slice) -> Array:
+            heads, mask = jax.lax.collapse(queries[:, own], 2, 4), self.visible[:, None, own, seen]
+            return jax.nn.dot_product_attention(
+                heads, keys[:, seen], values[:, seen], mask=mask, implementation="cudnn"
+            )
+
+        attended = attend(rest := slice(self.apart_from, None), rest)
+        if self.apart_from:
+            attended = jnp.concatenate([attend(slice(self.apart_from), slice(None)), attended], 1)
         return attended.reshape(queries.shape), cache
 
 

@@ -19,7 +19,7 @@ from jetjax.model.linear import Linear, TokenRows
 from jetjax.model.rope import CosSin, Rope
 from pallas_kernels.backends import Backends
 from pallas_kernels.matmul import Activation
-from pallas_kernels.norm import Quantized, rms_norm
+from pallas_kernels.norm import Quantized, add_and_norm
 
 _GELU = Activation(gelu=True)
 
@@ -52,10 +52,15 @@ def global_cos_sin(config: ModelConfig, positions: Int[Array, "*tokens"]) -> Cos
 
 
 class _GemmaModule(Module):
-    def norm(self, x: Float[Array, "*rows n"], name: str | None = None) -> Float[Array, "*rows n"]:
-        """The RMS norm with the weight `name`, or without a weight."""
+    def norm(
+        self, name: str | None, x: TokenRows, backends: Backends, plus: TokenRows | None = None
+    ) -> TokenRows:
+        """The RMS norm of `x` or of its sum with `plus`, with the weight `name` or with none."""
         gain = jnp.ones(x.shape[-1]) if name is None else self.weights[name]
-        return rms_norm(x, gain, self.config.rms_norm_eps)
+        updates, epsilon = None if plus is None else plus[None], self.config.rms_norm_eps
+        _, normed = add_and_norm(x, updates, gain, epsilon, float8=False, backend=backends.norm)
+        assert not isinstance(normed, Quantized)
+        return normed
 
     def mlp(
         self,
@@ -82,11 +87,14 @@ class GemmaEmbedding(_GemmaModule):
     def __call__(self, rows: TokenRows, canvas: CanvasInputs, backends: Backends) -> TokenRows:
         # The scale is rounded to the model's dtype, as in transformers.
         scale = jnp.asarray(self.config.hidden_size**0.5, rows.dtype)
-        signal = self.norm(canvas.conditioning.reshape(rows.shape) * scale, "conditioning_norm")
+        signal = self.norm(
+            "conditioning_norm", canvas.conditioning.reshape(rows.shape) * scale, backends
+        )
         rows *= scale
         gate_up = self.linear("conditioning_gate_up")
         down = self.linear("conditioning_down")
-        conditioned = self.norm(rows + self.mlp(gate_up, down, signal, rows.dtype, backends))
+        update = self.mlp(gate_up, down, signal, rows.dtype, backends)
+        conditioned = self.norm(None, rows, backends, plus=update)
         return jnp.where(canvas.in_canvas.reshape(-1, 1), conditioned, rows)
 
 
@@ -100,13 +108,15 @@ class GemmaLayer(_GemmaModule):
         with jax.named_scope("attention"):
             attended, cache = self._attention(x, inputs, cache, backends)
             update = self.project(self.linear("out"), attended.reshape(len(x), -1), backends)
-            x += self.norm(update, "after_attention_norm")
+            stream = Residual(x, self.norm("after_attention_norm", update, backends)[None])
         with jax.named_scope("mlp"):
             gate_up, down = self.linear("gate_up"), self.linear("down")
-            _, normed = self.add_and_norm("mlp_norm", Residual(x), backends, feeds=gate_up)
-            dense = self.norm(self.mlp(gate_up, down, normed, x.dtype, backends), "after_mlp_norm")
+            x, normed = self.add_and_norm("mlp_norm", stream, backends, feeds=gate_up)
+            dense = self.mlp(gate_up, down, normed, x.dtype, backends)
+            dense = self.norm("after_mlp_norm", dense, backends)
             sparse, experts_hit = self._experts(x, inputs.attention)
-            x += self.norm(dense + self.norm(sparse, "after_experts_norm"), "after_both_norm")
+            sparse = self.norm("after_experts_norm", sparse, backends)
+            x += self.norm("after_both_norm", dense, backends, plus=sparse)
         in_canvas = inputs.in_canvas.reshape(-1, 1)
         gain = jnp.where(in_canvas, weights["decoder_gain"][0], weights["encoder_gain"][0])
         return LayerOutput(Residual((x * gain).astype(x.dtype)), cache, experts_hit)
@@ -144,11 +154,11 @@ class GemmaLayer(_GemmaModule):
     def _experts(self, x: TokenRows, attention: Attention) -> tuple[TokenRows, Int[Array, ""]]:
         config, weights, backend = self.config, self.weights, attention.backends.experts
         assert config.experts is not None
-        router_input = self.norm(x, "router_norm")
+        router_input = self.norm("router_norm", x, attention.backends)
         logits = router_logits(router_input, weights["router"], attention.backends.matmul)
         logits *= config.hidden_size**-0.5
         chosen, shares = route(logits, None, attention.real, config.experts, backend)
         shares *= weights["expert_gain"][chosen].astype(jnp.float32)
-        normed = self.norm(x, "experts_norm")
+        normed = self.norm("experts_norm", x, attention.backends)
         update, hit = run_experts(normed, chosen, shares, weights, self.shards, backend, _GELU)
         return self.shards.sum(update, "expert", "tensor"), hit

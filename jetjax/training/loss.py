@@ -10,7 +10,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
 from jetjax import checks
 from jetjax.model import masks, transformer
-from jetjax.model.attention import DenseAttention, FlashAttention
+from jetjax.model.attention import Attention, DenseAttention, FlashAttention
 from jetjax.model.config import ModelConfig
 from jetjax.model.inputs import as_array, is_bad_mask, padded_rows
 from jetjax.model.params import Params, check_weights
@@ -282,8 +282,9 @@ def _denoise(
         visible = jnp.concatenate([copies.dense(keys), text.dense(keys)], axis=1)
     # Only padding attends to padding, since a token with no visible key gives NaN.
     visible &= _same(segments) & (real[:, None] | ~real[:, :, None])
-    flash = flash and FlashAttention.can_run(config, weights, tokens.shape[1])
-    attention = FlashAttention(visible) if flash else DenseAttention(visible)
+    attention: Attention = DenseAttention(visible)
+    if flash and FlashAttention.can_run(config, weights, length):
+        attention = FlashAttention(visible, apart_from=tokens.shape[1] - length)
     inputs = transformer.ModelInputs(tokens, positions, attention)
     recompute = should_recompute(config, tokens.size, tokens.shape[1])
     return transformer.apply_model(config, weights, inputs, recompute=recompute).hidden[:, :length]

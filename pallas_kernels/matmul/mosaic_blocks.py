@@ -90,7 +90,7 @@ def _run_program(
             stage = rem(done + step, stages)
             product.fetch_weights(block, step, stage, filled.at[stage])
 
-        ahead = jnp.where(stored & (done == 0), jnp.minimum(block.steps, stages), 0)
+        ahead = jnp.where(stored & (done == 0), jnp.minimum(block.steps, product.stages_ahead), 0)
         if stored:
             pl.loop(jnp.int32(0), ahead)(fetch_weights)
             wait_for_earlier_kernels()

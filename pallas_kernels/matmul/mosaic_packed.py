@@ -61,6 +61,11 @@ class PackedProduct(Product):
     def shape(self) -> tuple[int, int]:
         return PACKED_COLUMNS, self.tiling.rows
 
+    @property
+    def stages_ahead(self) -> int:
+        """Unpacking is slower than fetching, and more stages would only delay the first rows."""
+        return 2
+
     def fetch_weights(self, block: Block, step: Index, stage: Index, barrier: Ref) -> None:
         weights, buffers, depth = self.operands.weights, self.buffers.weights, self.tiling.depth
         columns, step = pl.ds(block.column, self.tiling.columns), block.first_step + step

@@ -88,6 +88,11 @@ class Product:
         """The shape of each accumulator."""
         return self.buffers.result.shape[1], self.tiling.columns
 
+    @property
+    def stages_ahead(self) -> int:
+        """The stages whose weights may be fetched while earlier kernels still run."""
+        return self.tiling.stages
+
     def fetch_weights(self, block: Block, step: Index, stage: Index, barrier: Ref) -> None:
         columns, depth = pl.ds(block.column, self.tiling.columns), self.tiling.depth
         along = pl.ds((block.first_step + step) * depth, depth)

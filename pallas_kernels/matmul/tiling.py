@@ -14,6 +14,7 @@ _SPAN_BYTES = 128  # Of a row, in one fetch: what the swizzle covers.
 _MOST_SPLITS = 8
 _TYPICAL_ROWS = (8, 128, 256, 512, 640, 1024, 8192)  # The passes that `choose_splits` weighs.
 _MOST_STAGES = 8
+_TALLEST_PACKED = {1: 256, 2: 160}  # The rows whose sums fit in registers, by the number of parts.
 _WIDEST_LONG_FETCH = 192  # Columns. Three stages of two spans each then fit in shared memory.
 
 # In microseconds on one multiprocessor, for 16-bit operands. Fitted to an H200 under sustained
@@ -21,7 +22,7 @@ _WIDEST_LONG_FETCH = 192  # Columns. Three stages of two spans each then fit in 
 _PER_PRODUCT = 2.3e-7
 _PER_FETCHED_VALUE = 1.25e-5
 _PER_WEIGHT_FROM_MEMORY = 6.3e-5
-_PER_UNPACKED_WEIGHT = {1: 2.4e-5, 2: 1.7e-5}  # By the number of warpgroups.
+_PER_UNPACKED_WEIGHT = {1: 2.2e-5, 2: 1.7e-5}  # By the number of warpgroups.
 _PACKED_SIZE = 0.3  # Of 4-bit weights with their scales, relative to 16 bits.
 _PER_RESULT = 4e-5
 _PER_BLOCK = 0.5
@@ -111,7 +112,7 @@ def choose_tiling(
     """
     fitting: Sequence[Tiling | None]
     if group_size:
-        heights = [*range(PIECE, min(rows, 256 // parts) + 1, PIECE)]
+        heights = [*range(PIECE, min(rows, _TALLEST_PACKED[parts]) + 1, PIECE)]
         fitting = [
             _fit_packed(height, width, splits, parts, features, group_size)
             for height, width in itertools.product(heights, _packed_widths(columns))
@@ -135,9 +136,9 @@ def _microseconds(
     fetched = width * (_PACKED_SIZE if tiling.packed else 1)
     compute = _PER_PRODUCT * height * width + _PER_FETCHED_VALUE * (tiling.rows + fetched)
     memory = _PER_WEIGHT_FROM_MEMORY * fetched * tiling.rows / rows
-    unpack = tiling.packed * _PER_UNPACKED_WEIGHT[tiling.warpgroups] * width
+    compute += tiling.packed * _PER_UNPACKED_WEIGHT[tiling.warpgroups] * width
     steps = -(-features // (tiling.depth * tiling.splits))
-    block = steps * tiling.depth * itemsize / 2 * (compute**4 + memory**4 + unpack**4) ** 0.25
+    block = steps * tiling.depth * itemsize / 2 * (compute**4 + memory**4) ** 0.25
     # Each partial sum is read again by the kernel that adds them up.
     block += _PER_BLOCK + _PER_RESULT * tiling.rows * width * (2 if tiling.splits > 1 else 1)
     return math.ceil(tiling.blocks(rows, columns) / cores) * block + 0.02 * tiling.splits

@@ -41,18 +41,22 @@ def add_and_norm(
         total, weights = load_row(rows_ref.at[row]), load_row(scale_ref)
         for split in range(0 if updates is None else len(updates)):
             total += load_row(updates_ref.at[split, row])
-        out[0][row] = narrow = total.astype(rows.dtype)
-        total = narrow.astype(jnp.float32)
+        if updates is not None:
+            out[0][row] = narrow = total.astype(rows.dtype)
+            total, out = narrow.astype(jnp.float32), out[1:]
         normed = total * lax.rsqrt((total * total).sum() * (1 / len(total)) + epsilon) * weights
         if float8:
-            _store_quantized(row, normed, *out[1:])
+            _store_quantized(row, normed, *out)
         else:
-            out[1][row] = normed.astype(rows.dtype)
+            out[0][row] = normed.astype(rows.dtype)
 
     same = jax.ShapeDtypeStruct(rows.shape, rows.dtype)
-    results = (same, *_quantized_types(rows)) if float8 else (same, same)
-    inputs = (rows, rows if updates is None else updates, scale)
-    total, *normed = _for_each_row("add_and_norm", kernel, results, *inputs)
+    results = _quantized_types(rows) if float8 else (same,)
+    if updates is None:
+        total, normed = rows, _for_each_row("norm", kernel, results, rows, None, scale)
+    else:
+        results = (same, *results)
+        total, *normed = _for_each_row("add_and_norm", kernel, results, rows, updates, scale)
     return total, Quantized(*normed) if float8 else normed[0]
 
 
@@ -97,7 +101,7 @@ def _for_each_row(
     name: str,
     kernel: Callable[..., None],
     results: Any,
-    *inputs: Float[Array, "..."],
+    *inputs: Any,
     at_once: int = 1,
 ) -> Any:
     def run(*refs: Ref) -> None:

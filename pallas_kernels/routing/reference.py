@@ -8,7 +8,7 @@ from jaxtyping import Array, Float, Int
 
 from pallas_kernels.backends import Backend
 from pallas_kernels.grouped_matmul import Tiles, sort_into_tiles
-from pallas_kernels.invariance import row_sum
+from pallas_kernels.invariance import rounded, row_sum
 from pallas_kernels.norm import Quantized, quantize_rows
 
 
@@ -46,6 +46,7 @@ def choose_experts(
     scores: Float[Array, "tokens experts"], bias: Float[Array, "experts"] | None, rule: Rule
 ) -> tuple[Int[Array, "tokens choices"], Float[Array, "tokens choices"]]:
     if bias is None:
+        scores = rounded(scores)
         weights = jnp.exp(scores - jax.lax.stop_gradient(scores.max(axis=1, keepdims=True)))
         shares, chosen = jax.lax.top_k(weights / row_sum(weights), rule.choices)
     else:
