@@ -2,7 +2,9 @@
 
 import functools
 import math
+from collections import deque
 from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
@@ -20,6 +22,7 @@ type Values = Float[np.ndarray, "..."]
 _FLOATS = ("F32", "F16", "BF16")
 # transformers 5 can store all of a layer's experts in one tensor.
 _FUSED = {"experts_gate_up": "gate_up_proj", "experts_down": "down_proj"}
+_READ_AHEAD = 4  # Weights that are read while an earlier one is copied to its device.
 
 
 class Packing(NamedTuple):
@@ -192,20 +195,35 @@ def read_weights(
             )
     check_names("checkpoint", tensors, shapes, config, lambda name: tensors[name].read())
 
+    def read(path: Any, place: jax.ShapeDtypeStruct) -> np.ndarray:
+        *layer, leaf = (entry.key for entry in path)
+        weight, part = PARTS.get(leaf, (leaf, ""))
+        source = wanted[*layer, weight]
+        own = [tensors[name] for name in source.tensors]
+        if part or place.dtype.kind in "iu":
+            packings = [tensor.packing for tensor in own if tensor.packing]
+            return _join_packed(source, packings, part, group_axis(weight), place)
+        if len(own) == source.groups == 1:  # There is nothing to join, so a copy is spared.
+            return own[0].read().astype(place.dtype, copy=False).reshape(source.shape)
+        return source.join((tensor.read() for tensor in own), place.dtype)
+
     total = sum(place.size * place.dtype.itemsize for _, place in places)
     with progress_bar(progress, desc="Loading", total=total, unit="B", unit_scale=True) as bar:
-        for path, place in places:
-            *layer, leaf = (entry.key for entry in path)
-            weight, part = PARTS.get(leaf, (leaf, ""))
-            source = wanted[*layer, weight]
-            own = [tensors[name] for name in source.tensors]
-            if part or place.dtype.kind in "iu":
-                packings = [tensor.packing for tensor in own if tensor.packing]
-                joined = _join_packed(source, packings, part, group_axis(weight), place)
-            else:
-                joined = source.join((tensor.read() for tensor in own), place.dtype)
+        for (_, place), joined in zip(places, _read_ahead(read, places), strict=True):
             yield put(joined, place.sharding).block_until_ready()
             bar.update(joined.nbytes)
+
+
+def _read_ahead(read: Callable[..., np.ndarray], items: Iterable[Any]) -> Iterator[np.ndarray]:
+    """Yields `read(*item)` for each item in order, while other threads read the next few."""
+    pending: deque[Future[np.ndarray]] = deque()
+    with ThreadPoolExecutor(_READ_AHEAD, "jetjax-load") as pool:
+        for item in items:
+            pending.append(pool.submit(read, *item))
+            if len(pending) > _READ_AHEAD:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
 
 
 def _join_packed(
