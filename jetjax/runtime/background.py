@@ -7,6 +7,7 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any, NamedTuple
 
 import jax
+from jax.interpreters import mlir
 
 from jetjax.runtime.jax_settings import own_settings
 from jetjax.runtime.process import share_the_interpreter
@@ -89,6 +90,11 @@ def compiler_for(device: Any, *_shapes: Hashable) -> BackgroundCompiler:
 
 
 def start_compiling(lowered: jax.stages.Lowered) -> Future[Any]:
+    """Compiles in another thread. Call it from the thread that has just lowered the program."""
+    # JAX lowers several programs in one MLIR context. Lowering and compiling both add dialects to
+    # it, which can crash the process if they happen at once. So the context is used up first.
+    while mlir.make_ir_context() is lowered.compiler_ir().context:  # type: ignore[union-attr]
+        pass
     job = _compiling.submit(lowered.compile)
     _under_way.add(job)
     job.add_done_callback(_under_way.discard)

@@ -284,3 +284,12 @@ def test_each_distinct_kernel_is_compiled_as_a_program_of_its_own(monkeypatch):
     wanted = attributes(exported.mlir_module())
     assert len(wanted) == 2
     assert sorted(attributes(each.as_text()) for each in started) == sorted([[a] for a in wanted])
+
+
+def test_a_program_that_another_thread_compiles_shares_its_mlir_context_with_no_later_one():
+    contexts = []
+    for power in range(2, 5):
+        lowered = jax.jit(lambda x, power=power: x**power).lower(1.0)
+        contexts.append(lowered.compiler_ir().context)
+        assert background.start_compiling(lowered).result()(2.0) == 2**power
+    assert len(set(map(id, contexts))) == 3
