@@ -1,7 +1,6 @@
 """Joins the layers' small weights into one array, since each program argument costs host time.
 
-This is done only where Mosaic runs the norms. XLA builds a slice's offset into its own kernels,
-so each layer would get kernels of its own, which are slow to compile.
+`gains_from_joining` says where this is done.
 """
 
 import math
@@ -16,9 +15,19 @@ from jetjax.model.quantization import formats_for, quantization_of, stored_shape
 from jetjax.model.sharding import is_replicated
 from jetjax.model.shards import Shards
 from jetjax.model.weights import PARTS, Weights
+from pallas_kernels.backends import Backend
 
 # XLA passes a slice to a kernel as a bare offset, which Mosaic needs aligned to 256 bytes.
 _ALIGNMENT = 64
+
+
+def gains_from_joining(norm_backend: Backend) -> bool:
+    """Whether Mosaic runs the norms, under a jax whose CUDA graphs overlap no launches.
+
+    A kernel that reads a slice becomes a graph of its own, and cannot overlap with its neighbours.
+    XLA's own kernels have a slice's offset built in, so each layer's would be compiled separately.
+    """
+    return norm_backend == "mosaic" and jax.__version_info__ < (0, 12)
 
 
 def join_vectors(weights: Weights, config: ModelConfig, shards: Shards) -> Weights:
