@@ -109,16 +109,20 @@ def in_fixed_blocks(
 ) -> Float[Array, "rows columns"]:
     """Applies a matmul to blocks of a fixed number of rows, so cuBLAS always picks one kernel.
 
-    The program must leave its matmuls to cuBLAS, untuned. XLA's own matmul kernels take in the
-    padding, and so differ with the number of rows.
+    The program must leave its matmuls to cuBLAS, untuned and unmerged. XLA's own matmul kernels
+    take in the padding, and so differ with the number of rows. Under jax 0.12, a call gets more
+    workspace if it is in a loop or reads a slice, which changes cuBLAS's choice. So the blocks are
+    unrolled, and each is an array of its own.
     """
     if jax.default_backend() == "cpu":
         return multiply(*operands)
     rows = len(operands[0])
 
-    def as_blocks(operand: Float[Array, "rows ..."]) -> Float[Array, "blocks block ..."]:
-        widths = [(0, -rows % _BLOCK_ROWS)] + [(0, 0)] * (operand.ndim - 1)
-        return jnp.pad(operand, widths).reshape(-1, _BLOCK_ROWS, *operand.shape[1:])
+    def block(operand: Float[Array, "rows ..."], start: int) -> Float[Array, "block ..."]:
+        own = operand[start : start + _BLOCK_ROWS]
+        widths = [(0, _BLOCK_ROWS - len(own))] + [(0, 0)] * (own.ndim - 1)
+        return lax.optimization_barrier(jnp.pad(own, widths))
 
-    blocks = lax.map(lambda block: multiply(*block), [as_blocks(each) for each in operands])
-    return lax.collapse(blocks, 0, 2)[:rows]
+    starts = range(0, rows, _BLOCK_ROWS)
+    products = [multiply(*(block(each, start) for each in operands)) for start in starts]
+    return jnp.concatenate(products)[:rows]

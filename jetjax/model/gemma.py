@@ -4,6 +4,8 @@ One stack of weights runs in two modes, which one pass can mix. The *encoder* re
 The *decoder* reads a canvas of noisy tokens, which sees the text and all of itself.
 """
 
+import functools
+import math
 from typing import NamedTuple
 
 import jax
@@ -22,6 +24,7 @@ from pallas_kernels.matmul import Activation
 from pallas_kernels.norm import Quantized, add_and_norm
 
 _GELU = Activation(gelu=True)
+_VOCABULARY_SPLITS = 8
 
 
 class CanvasInputs(NamedTuple):
@@ -36,7 +39,16 @@ def soft_embeddings(
 ) -> Float[Array, "*rows hidden"]:
     """The expected embedding. Where the vocabulary is sharded, this is one shard's partial sum."""
     narrow = probabilities.astype(embedding.dtype)
-    return jnp.matmul(narrow, embedding, precision="highest", preferred_element_type=jnp.float32)
+    # The product has few outputs and a long sum, so cuBLAS fills the card only if that is split.
+    splits = math.gcd(len(embedding), _VOCABULARY_SPLITS) if narrow.dtype.itemsize == 2 else 1
+    sums = jnp.einsum(
+        "...sv,svh->s...h",
+        narrow.reshape(*narrow.shape[:-1], splits, -1),
+        embedding.reshape(splits, -1, embedding.shape[1]),
+        precision="highest",
+        preferred_element_type=jnp.float32,
+    )
+    return functools.reduce(jnp.add, sums)
 
 
 def global_cos_sin(config: ModelConfig, positions: Int[Array, "*tokens"]) -> CosSin:

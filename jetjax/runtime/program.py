@@ -20,7 +20,12 @@ MOST_SAMPLER_PROGRAMS = 192
 # Compiler options for a GPU.
 # XLA's own matmul kernels are slow to tune, and are not batch invariant. Tuning cuBLAS gains
 # nothing, and takes a scratch copy of each weight, for which a small card has no room.
-CUBLAS = {"xla_gpu_enable_triton_gemm": False, "xla_gpu_autotune_level": 0}
+# Merging matmuls that share a weight would undo `in_fixed_blocks`.
+CUBLAS = {
+    "xla_gpu_enable_triton_gemm": False,
+    "xla_gpu_autotune_level": 0,
+    "xla_gpu_dot_merger_threshold_mb": 0,
+}
 # Puts loops into the CUDA graph. Otherwise the GPU waits for the host in each of their turns.
 LOOPS_IN_GRAPH = {"xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUSTOM_CALL,WHILE"}
 # A short program's buffers move between calls, so its CUDA graph would be updated each time.

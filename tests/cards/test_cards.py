@@ -12,6 +12,8 @@ import pytest
 
 from jetjax.bench import workloads
 from jetjax.engine.sizing import pass_bytes
+from jetjax.engine.step import canvas
+from jetjax.model.vectors import gains_from_joining
 from pallas_kernels import triton_launch
 from pallas_kernels.attention.mosaic_short_spans import attend
 from tests.cards.cards import (
@@ -124,6 +126,8 @@ def check(monkeypatch, check_kernels):
         assert bool(kernels) == ("triton" in config.backends)
         if config.backends.matmul == "mosaic":
             assert_weights_are_stored(largest.as_text(), 3 if params.quantize == "int4" else 1)
+            if not gains_from_joining("mosaic"):  # Such a fusion keeps launches from overlapping.
+                assert "calls=%dynamic-slice" not in largest.as_text()
         return config.backends, largest.as_text()
 
     return check
@@ -174,6 +178,19 @@ def test_a_mesh(check, card, family, mesh, experts):
     # A sum of more than two terms needs a fixed order, which an all-reduce does not give.
     assert ("all-to-all" in program) == (mesh.get("tensor", 1) * mesh.get("expert", 1) > 2)
     assert "all-reduce" in program or "all-gather" in program
+
+
+@pytest.mark.usefixtures("check_kernels")
+def test_cublas_gets_the_same_call_for_any_number_of_rows(monkeypatch):
+    model = MODELS["gemma"] | {"num_hidden_layers": 2, "vocab_size": 8192, "hidden_size": 512}
+    runner, _ = runner_on(monkeypatch, "H100", model)
+    state, embedding, calls = runner.state, runner.weights.on_device()["embedding"], []
+    for rows in (128, 256, 512):
+        scored = sampling_calls(runner, rows)[1][2]
+        call = (canvas.condition, state.slots, state.samples, scored, embedding)
+        pattern = r'= (\(.*\)) custom-call.*("gemm_backend_config".*)'
+        calls += re.findall(pattern, compile_call(runner, call).as_text())
+    assert calls == calls[:1] * 4
 
 
 @pytest.mark.parametrize("splits", [1, 2])
