@@ -10,6 +10,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int, Shaped
 
+from pallas_kernels.slices import ALIGNMENT, Slice
+
 type Ref = Any
 type Index = Int[Array, ""]
 
@@ -92,6 +94,13 @@ def finished(sums: Float[Array, "rows columns"]) -> Float[Array, "rows columns"]
     and the compiler may use it earlier, without its last products.
     """
     return lax.optimization_barrier(sums)
+
+
+def vector_ref(operand: Any) -> Ref:
+    """The flat reference to an operand that was a `Vector`. This may come before any wait."""
+    if not isinstance(operand, Slice):
+        return operand
+    return operand.whole.at[pl.ds(pl.multiple_of(operand.start[0], ALIGNMENT), operand.size)]
 
 
 def load_row(ref: Ref) -> Float[Array, "features"]:

@@ -18,6 +18,7 @@ from jetjax.engine.core import EngineCore
 from jetjax.engine.loop import Loop
 from jetjax.engine.model_runner import ModelRunner
 from jetjax.engine.sampling_runner import SamplingRunner
+from jetjax.model.placed import PlacedWeights
 from pallas_kernels.backends import Problem, choose_backend
 
 GOLDEN = Path(__file__).parent / "golden"
@@ -178,7 +179,10 @@ def record_programs(monkeypatch):
 
 
 def join_vectors_as_for_mosaic(monkeypatch):
-    monkeypatch.setattr("jetjax.model.placed.gains_from_joining", lambda _: True)
+    monkeypatch.setattr(
+        "jetjax.engine.model_runner.PlacedWeights",
+        lambda params, placement, _: PlacedWeights(params, placement, "mosaic"),
+    )
 
 
 def with_fixed_logits(params, logits):

@@ -33,6 +33,7 @@ from pallas_kernels.attention import (
 )
 from pallas_kernels.attention.layout import HIDDEN_SCORE
 from pallas_kernels.backends import Backends
+from pallas_kernels.slices import Vector
 from pallas_kernels.triton_launch import compute_capability
 
 # Scores are computed in one piece up to this many times the size of the queries, which is about the
@@ -113,7 +114,7 @@ class PagedAttention:
     def fused(
         self,
         heads: Float[Array, "tokens kv_heads heads head_dim"],
-        gains: Sequence[Float[Array, "head_dim"]],
+        gains: Sequence[Vector],
         epsilon: float,
         rope: CosSin,
         pages: LayerCache,

@@ -22,6 +22,7 @@ from jetjax.model.rope import CosSin, Rope
 from pallas_kernels.backends import Backends
 from pallas_kernels.matmul import Activation
 from pallas_kernels.norm import Quantized, add_and_norm
+from pallas_kernels.slices import read
 
 _GELU = Activation(gelu=True)
 _VOCABULARY_SPLITS = 8
@@ -138,7 +139,7 @@ class GemmaLayer(_GemmaModule):
     ) -> tuple[QueryHeads, LayerCache]:
         weights, tokens, size = self.weights, inputs.rope.shape[1:-1], 2 * inputs.rope.shape[-1]
         # Gemma does not scale its scores, so this gain undoes the scale that attention applies.
-        query_gain = weights["query_norm"].astype(jnp.float32) * size**0.5
+        query_gain = read(weights["query_norm"]).astype(jnp.float32) * size**0.5
         gains = (query_gain, weights["key_norm"], jnp.ones(size))
         if "qkv" in weights:  # A sliding layer.
             qkv = self.linear("qkv")

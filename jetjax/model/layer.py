@@ -19,10 +19,11 @@ from jetjax.model.weights import Weights
 from pallas_kernels.attention import Biases, Float8Pages
 from pallas_kernels.backends import Backends
 from pallas_kernels.norm import Quantized, add_and_norm, rms_norm
+from pallas_kernels.slices import Vector, read
 
 type Updates = Float[Array, "splits rows features"]  # Partial sums.
 type QueryHeads = Float[Array, "*tokens kv_heads group head_dim"]
-type Gains = Sequence[Float[Array, "head_dim"]]
+type Gains = Sequence[Vector]
 
 
 class Residual(NamedTuple):
@@ -111,7 +112,7 @@ class Module(nn.Module):
         """Like `attend`, for separate heads. XLA applies the norms and RoPE."""
         heads = [queries, keys, values]
         for index, gain in enumerate(gains):
-            heads[index] = rms_norm(heads[index], gain, self.config.rms_norm_eps)
+            heads[index] = rms_norm(heads[index], read(gain), self.config.rms_norm_eps)
         queries = apply_rope(heads[0], inputs.rope)
         keys = apply_rope(heads[1], inputs.rope)
         return inputs.attention(queries, keys[..., 0, :], heads[2][..., 0, :], cache)

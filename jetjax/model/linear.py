@@ -1,6 +1,6 @@
 """`Linear`: a layer's weight matrix, quantized or not, and the matmuls that apply it."""
 
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import jax.numpy as jnp
 from jax.typing import DTypeLike
@@ -10,9 +10,10 @@ from jetjax.model.shards import WHOLE, Shards
 from jetjax.model.weights import Weights, axes_of, group_axis, part_name, splits_features
 from pallas_kernels.backends import Backend, Backends
 from pallas_kernels.grouped_matmul import Tiles, grouped_matmul
-from pallas_kernels.matmul import Activation, Packed, Scales, matmul
+from pallas_kernels.matmul import Activation, Packed, matmul
 from pallas_kernels.matmul.activation import SILU
 from pallas_kernels.norm import Quantized, quantize_rows
+from pallas_kernels.slices import Vector
 
 type TokenRows = Float[Array, "rows features"]  # One row for each token of the pass.
 
@@ -25,7 +26,7 @@ class Linear(NamedTuple):
     """
 
     values: Float[Array, "*experts parts columns features"] | Packed
-    scales: Float[Array, "*experts parts columns"] | None  # Of float8 values.
+    scales: Vector | None  # Of float8 values, as [*experts, parts, columns].
     order: Int[Array, "*experts features"] | None  # The input that each feature multiplies.
     input_shards: Shards  # How the inputs are divided among devices.
 
@@ -36,7 +37,7 @@ class Linear(NamedTuple):
         experts, parts = values.shape[: group_axis(name)], 2 if "pair" in axes_of(name) else 1
         values = values.reshape(*experts, parts, -1, values.shape[-1])
 
-        def part(kind: str, *groups: int) -> Array | None:
+        def part(kind: str, *groups: int) -> Any:
             array = weights.get(part_name(name, kind))
             return None if array is None else array.reshape(*experts, *groups, *values.shape[-3:-1])
 
@@ -101,7 +102,7 @@ class Linear(NamedTuple):
         whole = self.input_shards.gather(rows, "tensor", axis=1)
         return jnp.take_along_axis(whole, order, axis=1, mode="clip")
 
-    def _operands(self, x: TokenRows | Quantized, backend: Backend) -> tuple[TokenRows, Scales]:
+    def _operands(self, x: TokenRows | Quantized, backend: Backend) -> tuple[TokenRows, Any]:
         """The rows in the weight's format, and the scales of both operands."""
         if self.scales is None:
             assert not isinstance(x, Quantized)

@@ -9,7 +9,7 @@ import numpy as np
 from jetjax.model.params import Params, is_deleted, require_concrete
 from jetjax.model.quantization import formats_of, quantization_of, quantize_in_place
 from jetjax.model.sharding import Placement, bytes_on_a_device, is_placed, place
-from jetjax.model.vectors import gains_from_joining, join_vectors
+from jetjax.model.vectors import join_vectors
 from jetjax.model.weights import Weights, dtype_of, weight_names
 from pallas_kernels.backends import Backend, Choice, Problem, choose_backend, converts_weights
 
@@ -108,7 +108,7 @@ class PlacedWeights:
             # This copies nothing. It commits all arrays to their devices, in one quick call.
             self._leaves = jax.device_put(self._leaves, [sharding for _, sharding in self._targets])
             weights = jax.tree.unflatten(self._structure, self._leaves)
-            if gains_from_joining(self._backend):
+            if self._backend == "mosaic":
                 weights = join_vectors(weights, self._config, self._placement.shards)
             self._placed = jax.block_until_ready(weights)
         return self._placed

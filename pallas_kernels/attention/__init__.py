@@ -7,6 +7,7 @@ from jaxtyping import Array, Float, Int
 from pallas_kernels.attention.layout import HEADS_AT_ONCE, Layout, cut_tiles, spread
 from pallas_kernels.attention.pages import Biases, Float8Pages, Pages, page_shapes, write_pages
 from pallas_kernels.backends import Backend, implementation
+from pallas_kernels.slices import Vector, read
 
 __all__ = [
     "Biases",
@@ -60,7 +61,7 @@ def can_prepare(
 
 def prepare_heads(
     heads: Float[Array, "tokens kv_heads group_and_kv head_dim"],
-    norms: tuple[Float[Array, "head_dim"], ...],
+    norms: tuple[Vector, ...],
     epsilon: float,
     rope: Float[Array, "2 tokens pairs"],
     pages: Pages,
@@ -75,4 +76,5 @@ def prepare_heads(
     the RMS norm of the queries, the keys and perhaps the values. See `can_prepare` first.
     """
     module = importlib.import_module(f"{__name__}.{backend}_prepare")  # A CPU never needs either.
+    norms = norms if backend == "mosaic" else tuple(map(read, norms))
     return module.prepare_heads(heads, norms, epsilon, rope, pages, slots, positions)

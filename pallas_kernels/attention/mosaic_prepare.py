@@ -25,9 +25,11 @@ from pallas_kernels.mosaic_parts import (
     overlap_launch,
     rem,
     store,
+    vector_ref,
     warp_rows,
 )
 from pallas_kernels.norm.reference import scale_for
+from pallas_kernels.slices import Vector
 
 type _Head = list[Float[Array, "warps pairs"]]  # In parts, of which the first two turn.
 
@@ -35,7 +37,7 @@ type _Head = list[Float[Array, "warps pairs"]]  # In parts, of which the first t
 @functools.partial(jax.jit, static_argnums=2)  # So that each shape is lowered once.
 def prepare_heads(
     heads: Float[Array, "tokens kv_heads group_and_kv head_dim"],
-    norms: tuple[Float[Array, "head_dim"], ...],
+    norms: tuple[Vector, ...],
     epsilon: float,
     rope: Float[Array, "2 tokens pairs"],
     pages: Pages,
@@ -54,8 +56,8 @@ def prepare_heads(
     def kernel(
         heads_ref: Ref, rope_ref: Ref, slots_ref: Ref, positions_ref: Ref, *refs: Ref
     ) -> None:
+        *norm_refs, queries_ref = map(vector_ref, refs)
         overlap_launch()
-        *norm_refs, queries_ref = refs
         program = lax.axis_index("program")
         token = div(program, kv_heads // HEADS_AT_ONCE)
         own = pl.ds(rem(program, kv_heads // HEADS_AT_ONCE) * HEADS_AT_ONCE, HEADS_AT_ONCE)

@@ -44,7 +44,7 @@ def grouped_matmul(
         weights, group_size = lax.collapse(weights, 0, 2), 0
     tiling = widest_tiling(tiles.size, parts, columns, features, rows.dtype.itemsize, group_size)
     programs = min(len(tiles.table) * pl.cdiv(columns, tiling.columns), count_cores())
-    scales = scales and (scales[0], lax.collapse(scales[1], 0, 2))
+    scales = scales and (scales[0], scales[1].ravel())
     return multiply_blocks(
         "grouped_matmul",
         Operands(rows, weights, scales, tiles.table),

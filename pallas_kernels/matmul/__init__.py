@@ -19,6 +19,7 @@ from pallas_kernels.matmul.tiling import (
     choose_splits,
     choose_tiling,
 )
+from pallas_kernels.slices import Vector, read
 
 __all__ = ["Activation", "Packed", "Scales", "matmul"]
 
@@ -26,7 +27,7 @@ __all__ = ["Activation", "Packed", "Scales", "matmul"]
 def matmul(
     rows: Float[Array, "rows features"],
     weights: Float[Array, "parts columns features"] | Packed,
-    scales: Scales = (),
+    scales: tuple[Float[Array, "rows"], Vector] | tuple[()] = (),
     *,
     dtype: DTypeLike,
     backend: Backend,
@@ -47,9 +48,10 @@ def matmul(
     (parts, columns, features), itemsize = weights.shape, rows.dtype.itemsize
     split = split and parts == 1
     narrow = itemsize <= 2 and (isinstance(weights, Packed) or rows.dtype == weights.dtype)
+    read_scales: Any = tuple(map(read, scales))
     if backend == "triton" and narrow:
         module = implementation(__name__, backend)
-        return module.matmul(rows, weights, scales, dtype, split, activation)
+        return module.matmul(rows, weights, read_scales, dtype, split, activation)
     on_mosaic = backend == "mosaic" and narrow
     group_size = weights.group_size if isinstance(weights, Packed) else 0
     if isinstance(weights, Packed) and not (
@@ -58,11 +60,11 @@ def matmul(
         weights, group_size, stored = weights.dequantize(rows.dtype), 0, False
     plain: Any = weights
     if not on_mosaic:
-        return reference.matmul(rows, plain, scales, dtype, activation)[None]
+        return reference.matmul(rows, plain, read_scales, dtype, activation)[None]
     if not can_tile(columns, features, itemsize):
 
         def multiply(block: Float[Array, "block features"], *row_scales: Any) -> Any:
-            own_scales: Any = (*row_scales, *scales[1:])
+            own_scales: Any = (*row_scales, *read_scales[1:])
             return reference.matmul(block, plain, own_scales, dtype, activation)
 
         return in_fixed_blocks(multiply, rows, *scales[:1])[None]

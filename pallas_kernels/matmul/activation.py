@@ -34,9 +34,11 @@ class Activation(NamedTuple):
     def in_kernel(self, sums: Sequence[Sums]) -> Sums:
         """As `in_xla`, by `exp` alone: a GPU's own `tanh` has only 11 good bits."""
         first, *second = sums
+        if not second and (cap := self.cap):
+            # The minimum changes no value, but keeps the quotient from being fused into the sum.
+            return cap - jnp.minimum(2 * cap / (1 + jnp.exp(first * (2 / cap))), 2 * cap)
         if not second:
-            cap = self.cap
-            return cap - 2 * cap / (1 + jnp.exp(first * (2 / cap))) if cap else first
+            return first
         gate = first * (GELU_LINEAR + GELU_CUBIC * first * first) if self.gelu else first
         return first / (1 + jnp.exp(-gate)) * second[0]
 

@@ -15,16 +15,16 @@ from pallas_kernels.matmul.activation import SILU, Activation
 from pallas_kernels.matmul.mosaic_blocks import Serve, multiply_blocks
 from pallas_kernels.matmul.mosaic_product import Block, Operands
 from pallas_kernels.matmul.packed import Packed
-from pallas_kernels.matmul.reference import Scales
 from pallas_kernels.matmul.tiling import PIECE, Tiling
 from pallas_kernels.mosaic_parts import Index, div, rem
+from pallas_kernels.slices import Vector
 
 
 @functools.partial(jax.jit, static_argnums=(3, 4, 5, 6))  # So that each shape is lowered once.
 def matmul(
     rows: Float[Array, "rows features"],
     weights: Float[Array, "parts columns features"] | Packed,
-    scales: Scales,
+    scales: tuple[Float[Array, "rows"], Vector] | tuple[()],
     dtype: DTypeLike,
     tiling: Tiling,
     activation: Activation = SILU,
@@ -32,6 +32,7 @@ def matmul(
 ) -> Float[Array, "splits rows columns"]:
     parts, columns, _ = weights.shape
     programs = min(tiling.blocks(len(rows), columns), count_cores())
+    scales = scales and (scales[0], scales[1].reshape(parts * columns))
     if isinstance(weights, Packed):  # The kernel takes its scales and zeros by expert.
         weights = Packed(weights.values, *jax.tree.map(lambda each: each[None], weights[1:]))
     return multiply_blocks(

@@ -28,8 +28,6 @@ from pallas_kernels.mosaic_parts import (
     store_transposed,
 )
 
-_LONGEST_RUN = 64  # Features.
-
 
 @dataclasses.dataclass(frozen=True)
 class PackedProduct(Product):
@@ -122,5 +120,6 @@ def _run_length(tiling: Tiling, parts: int) -> int:
     """The features that are unpacked at once.
 
     A stage has at least two runs, so that one is unpacked while the tensor cores read the other.
+    A tall block's sums leave registers only for short runs.
     """
-    return min(tiling.depth * parts // 2, _LONGEST_RUN)
+    return min(tiling.depth * parts // 2, 128 if tiling.rows <= 64 else 64)

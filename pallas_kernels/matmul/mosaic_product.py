@@ -23,6 +23,7 @@ from pallas_kernels.mosaic_parts import (
     load,
     operand,
     store,
+    vector_ref,
 )
 
 _MOST_SUMS_BESIDE_SCALES = 64 * 256  # In a warpgroup's registers.
@@ -35,7 +36,7 @@ class Operands(NamedTuple):
 
     rows: Ref  # [rows, features]
     weights: Any  # [matrices, columns, features], or `Packed`. A block's parts are neighbours.
-    scales: tuple[Ref, ...]  # Of both, if they are in float8.
+    scales: tuple[Ref, ...]  # Of both, if they are in float8. Each is flat.
     table: Ref = None  # Whatever `EachBlock` needs.
 
 
@@ -157,8 +158,9 @@ class Product:
         """The scales of a block's rows, and of each part's columns."""
         (of_rows, of_columns), (height, width) = self.operands.scales, self.shape
         rows = of_rows.at[pl.ds(block.row + self.group * height, min(height, self.tiling.rows))]
-        columns = pl.ds(block.column, width)
-        own = (of_columns.at[block.matrix + part, columns] for part in range(self.parts))
+        of_columns, columns = vector_ref(of_columns), self.out_ref.shape[2]
+        starts = ((block.matrix + part) * columns + block.column for part in range(self.parts))
+        own = (of_columns.at[pl.ds(pl.multiple_of(start, PIECE), width)] for start in starts)
         # Mosaic loads per-row values only 64 at a time.
         layout = PER_ROW if self.tiling.rows >= height else PER_COLUMN
         return [load(rows, layout), *(load(each, PER_COLUMN) for each in own)]

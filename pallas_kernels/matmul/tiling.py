@@ -121,8 +121,10 @@ def choose_tiling(
         heights = [height for height in (128, 256) if height <= rows] or [min(rows, 64)]
         if rows > 64 and -(-rows // 128) * columns < 16 * cores:  # As for a router.
             heights.append(64)
-        shapes = itertools.product(heights, range(8, min(columns, 256) + 1, 8))
-        fitting = [_fit(*s, splits, parts, features, itemsize, out_itemsize) for s in shapes]
+        fitting = [
+            _fit(height, width, splits, parts, features, itemsize, out_itemsize)
+            for height, width in itertools.product(heights, range(8, min(columns, 256) + 1, 8))
+        ]
     return min(
         filter(None, fitting),
         key=lambda tiling: _microseconds(tiling, rows, parts, columns, features, itemsize, cores),

@@ -4,6 +4,7 @@ from jaxtyping import Array, Float
 
 from pallas_kernels.backends import Backend, implementation
 from pallas_kernels.norm.reference import FLOAT8, Quantized, rms_norm, to_float8
+from pallas_kernels.slices import Vector, read
 
 __all__ = [
     "FLOAT8",
@@ -25,15 +26,16 @@ type Rows = Float[Array, "rows features"]
 def add_and_norm(
     rows: Rows,
     updates: Float[Array, "splits rows features"] | None,
-    scale: Float[Array, "features"],
+    scale: Vector,
     epsilon: float,
     *,
     float8: bool,
     backend: Backend,
 ) -> tuple[Rows, Rows | Quantized]:
     """`rows` plus all of `updates`, and the norm of that sum."""
-    module = implementation(__name__, _backend_for(rows, backend))
-    return module.add_and_norm(rows, updates, scale, epsilon, float8)
+    backend = _backend_for(rows, backend)
+    scale = scale if backend == "mosaic" else read(scale)
+    return implementation(__name__, backend).add_and_norm(rows, updates, scale, epsilon, float8)
 
 
 def quantize_rows(rows: Rows, *, backend: Backend) -> Quantized:

@@ -22,9 +22,11 @@ from pallas_kernels.mosaic_parts import (
     load_row,
     overlap_launch,
     store,
+    vector_ref,
     warp_rows,
 )
 from pallas_kernels.norm.reference import FLOAT8, Quantized, scale_for
+from pallas_kernels.slices import Vector
 
 type Rows = Float[Array, "rows features"]
 
@@ -33,7 +35,7 @@ type Rows = Float[Array, "rows features"]
 def add_and_norm(
     rows: Rows,
     updates: Float[Array, "splits rows features"] | None,
-    scale: Float[Array, "features"],
+    scale: Vector,
     epsilon: float,
     float8: bool,
 ) -> tuple[Rows, Rows | Quantized]:
@@ -105,6 +107,7 @@ def _for_each_row(
     at_once: int = 1,
 ) -> Any:
     def run(*refs: Ref) -> None:
+        refs = tuple(map(vector_ref, refs))
         overlap_launch()
         kernel(lax.axis_index("row"), *refs)
 

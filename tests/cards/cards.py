@@ -17,7 +17,7 @@ from jetjax.engine.step.state import LogitRows
 from jetjax.model import sharding
 from jetjax.model.quantization import formats_for, quantized_shapes
 from jetjax.model.transformer import head_weight
-from jetjax.model.vectors import gains_from_joining, join_vectors
+from jetjax.model.vectors import join_vectors
 from jetjax.model.weights import weight_names
 from jetjax.runtime import memory
 from pallas_kernels import triton_launch
@@ -121,7 +121,7 @@ def runner_on(monkeypatch, name, model, *, quantize=None, mesh=None, **limits):
     )
     resolved = sizing.resolve(params, jetjax.EngineConfig(num_pages=1024, **limits), None)
     weights = params.weights
-    if gains_from_joining(resolved.backends.norm):
+    if resolved.backends.norm == "mosaic":
         weights = jax.eval_shape(lambda w: join_vectors(w, config, placement.shards), weights)
     weights = jax.tree.map(
         lambda leaf, name: shape_on(leaf, placement.sharding(name)), weights, weight_names(weights)

@@ -13,9 +13,11 @@ import pytest
 from jetjax.bench import workloads
 from jetjax.engine.sizing import pass_bytes
 from jetjax.engine.step import canvas
-from jetjax.model.vectors import gains_from_joining
 from pallas_kernels import triton_launch
 from pallas_kernels.attention.mosaic_short_spans import attend
+from pallas_kernels.matmul.activation import SILU, Activation
+from pallas_kernels.matmul.mosaic import matmul
+from pallas_kernels.matmul.tiling import Tiling
 from tests.cards.cards import (
     CARDS,
     absent_devices,
@@ -73,13 +75,6 @@ def assert_weights_are_stored(program, arrays):
     A 4-bit weight has three `arrays`, and a layer's matmul then has four operands.
     """
     sources = dict(re.findall(r"(%\S+) = \S+ bitcast\((%[^)]+)\)", program))
-    # XLA wraps a kernel that reads a slice in a fusion, whose parameters stand for its operands.
-    for operands, name in re.findall(
-        r" fusion\(([^)]*)\).* calls=(%dynamic-slice[^,\s]*)", program
-    ):
-        [header] = re.findall(rf"^{re.escape(name)} .*", program, re.MULTILINE)
-        parameters = [f"%{each}" for each in re.findall(r"([\w.]+): ", header)]
-        sources |= zip(parameters, re.findall(r"%[^,]+", operands), strict=True)
 
     def origin(name):
         return origin(sources[name]) if name in sources else name
@@ -126,8 +121,8 @@ def check(monkeypatch, check_kernels):
         assert bool(kernels) == ("triton" in config.backends)
         if config.backends.matmul == "mosaic":
             assert_weights_are_stored(largest.as_text(), 3 if params.quantize == "int4" else 1)
-            if not gains_from_joining("mosaic"):  # Such a fusion keeps launches from overlapping.
-                assert "calls=%dynamic-slice" not in largest.as_text()
+            # Such a fusion would keep a kernel's launch from overlapping with its neighbours'.
+            assert "calls=%dynamic-slice" not in largest.as_text()
         return config.backends, largest.as_text()
 
     return check
@@ -193,26 +188,54 @@ def test_cublas_gets_the_same_call_for_any_number_of_rows(monkeypatch):
     assert calls == calls[:1] * 4
 
 
-@pytest.mark.parametrize("splits", [1, 2])
-@pytest.mark.usefixtures("check_kernels")
-def test_mosaics_attention_fuses_every_product_that_it_adds(monkeypatch, tmp_path, splits):
-    """A sum that is fused in one kernel and not in another would break batch invariance."""
+@pytest.fixture
+def mosaic_ptx(monkeypatch, tmp_path, check_kernels):
+    """A function that compiles a call for an H100, and returns the PTX of its new kernels."""
     monkeypatch.setenv("MOSAIC_GPU_DUMP_TO", str(tmp_path))
     monkeypatch.setenv("MOSAIC_GPU_DUMP_PTX", "1")
-    # No other test has this shape, since a process compiles each kernel only once.
+    on_card = jax.NamedSharding(jax.sharding.Mesh(absent_devices("H100", 1), ("cards",)), jax.P())
+
+    def mosaic_ptx(function, *arguments):
+        jax.jit(function).lower(*jax.tree.map(lambda a: shape_on(a, on_card), arguments)).compile()
+        return [*map(Path.read_text, tmp_path.glob("*.ptx"))]
+
+    return mosaic_ptx
+
+
+def assert_every_added_product_is_fused(code):
+    """A sum that is fused in one kernel and not in another would break batch invariance.
+
+    The assembler fuses a product into a sum, unless either has `.rn`. A quotient ends in a product.
+    """
+    products = re.findall(r"\b(?:mul|div\.full)(\.rn)?\.f32\s+(%\w+)", code)
+    products = {result: rounds for rounds, result in products}
+    sums = re.findall(r"\b(?:add|sub)(\.rn)?\.f32\s+%\w+, (\S+), (\S+);", code)
+    assert sums
+    for rounds, *terms in sums:
+        assert not [each for each in terms if each in products and (rounds or products[each])]
+
+
+# No other test has the shapes of the next two, since a process compiles each kernel only once.
+
+
+@pytest.mark.parametrize("splits", [1, 2])
+def test_mosaics_attention_fuses_every_product_that_it_adds(mosaic_ptx, splits):
     case = make_case([block_causal(1996, 2000, 4)], dtype="bfloat16", head_dim=128, padding=60)
-    on_card = jax.sharding.Mesh(absent_devices("H100", 1), ("cards",))
-    shapes = jax.tree.map(lambda a: shape_on(a, jax.NamedSharding(on_card, jax.P())), case)
-    jax.jit(lambda *case: attend(*case, None, splits)).lower(*shapes).compile()
-    files = list(tmp_path.glob("*.ptx"))
-    assert len(files) == splits  # The second one merges.
-    for code in map(Path.read_text, files):
-        # The assembler fuses a product into a sum, unless either has `.rn`.
-        products = dict(re.findall(r"\bmul(?=(?:\.rn)?\.f32\s+(%\w+))(\.rn)?", code))
-        sums = re.findall(r"\b(?:add|sub)(\.rn)?\.f32\s+%\w+, (\S+), (\S+);", code)
-        assert sums
-        for rounds, *terms in sums:
-            assert not [each for each in terms if each in products and (rounds or products[each])]
+    kernels = mosaic_ptx(lambda *case: attend(*case, None, splits), *case)
+    assert len(kernels) == splits  # The second one merges.
+    for code in kernels:
+        assert_every_added_product_is_fused(code)
+
+
+@pytest.mark.parametrize(
+    ("parts", "activation"), [(1, Activation(cap=30.0)), (2, Activation(gelu=True)), (2, SILU)]
+)
+def test_mosaics_matmul_fuses_every_product_that_it_adds(mosaic_ptx, parts, activation):
+    """The two stores of this tiling overlap, which is where the compiler's choices have varied."""
+    tiling = Tiling(rows=128, columns=72, splits=1, depth=64, stages=2, piece=40)
+    shapes = [jax.ShapeDtypeStruct(each, "bfloat16") for each in [(128, 448), (parts, 720, 448)]]
+    [code] = mosaic_ptx(lambda *both: matmul(*both, (), "float32", tiling, activation), *shapes)
+    assert_every_added_product_is_fused(code)
 
 
 @pytest.mark.slow

@@ -190,7 +190,7 @@ def test_a_matmul(backend, monkeypatch, shape, options):
 @pytest.mark.parametrize("parts", [1, 2])
 def test_a_matmul_of_four_bits(backend, monkeypatch, parts):
     dtype, counts = half_precision(backend), COUNTS if ON_GPU else (3, 70)
-    shape = (parts, 2560, 4224) if ON_GPU else (parts, 64, 2176)
+    shape = (parts, 2560, 4224) if ON_GPU else (parts, 64 if backend == "mosaic" else 8, 2176)
     if not ON_GPU:
         monkeypatch.setattr("pallas_kernels.matmul.choose_splits", lambda *_: 2)
 

@@ -18,6 +18,7 @@ from pallas_kernels.matmul import Activation, matmul, mosaic
 from pallas_kernels.matmul.tiling import Tiling, choose_splits, choose_tiling
 from pallas_kernels.norm import FLOAT8, add_and_norm, quantize_rows, rms_norm, to_float8
 from pallas_kernels.routing import Rule, choose_experts, dispatch, reference
+from pallas_kernels.slices import Slice
 from tests.pallas_kernels.cases import (
     half_precision,
     normal,
@@ -279,3 +280,23 @@ def test_layers_on_kernels_give_what_they_give_on_xla(backend, monkeypatch, quan
     tolerance = 0.1 if quantize else 0.02
     assert_near(got.hidden, wide(expected.hidden), tolerance)
     assert_near(got.cache[1][..., :8, :], wide(expected.cache[1][..., :8, :]), 2 * tolerance)
+
+
+@on_kernels
+def test_a_slice_gives_the_same_bits_as_an_array_of_its_own(backend):
+    dtype, whole = half_precision(backend), jnp.abs(normal((512,)))
+    rows, heads = normal((8, 256), dtype), normal((2, 4, 3, 64), dtype)
+    (narrow, row_scales), weights = to_float8(rows), to_float8(normal((2, 24, 256))).values
+    rest = Rope().cos_sin(jnp.arange(2), 64), normal((1, 4, 2, 8, 64), dtype), jnp.arange(2)
+
+    def run(take):
+        scales = (row_scales, take(448, 2, 24))
+        return (
+            add_and_norm(rows, None, take(64, 256), 0.1, float8=False, backend=backend),
+            prepare_heads(heads, (take(320, 64), take(384, 64)), 0.1, *rest, backend=backend),
+            matmul(narrow, weights, scales, dtype=dtype, backend=backend),
+        )
+
+    got = run(lambda start, *shape: Slice(whole, jnp.array([start]), shape))
+    expected = run(lambda start, *shape: whole[start : start + np.prod(shape)].reshape(shape))
+    jax.tree.map(np.testing.assert_array_equal, got, expected)
