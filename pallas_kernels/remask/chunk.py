@@ -109,9 +109,10 @@ def weigh(
     """For each pivot the number of allowed logits at or above it, then for each their mass."""
     candidates = jnp.where(allowed, logits, -jnp.inf)
     weight = jnp.exp((candidates - top) * inverse_temperature)
-    one = jnp.float32(1)
-    return [
-        jnp.where(candidates >= pivot, term, 0.0).sum()
-        for term in (one, weight)
-        for pivot in pivots
-    ]
+    counts, masses = [], []
+    for pivot in pivots:
+        # A GPU multiplies at twice the rate at which it selects, and these products are exact.
+        above = jnp.where(candidates >= pivot, jnp.float32(1), 0.0)
+        counts.append(above.sum())
+        masses.append((above * weight).sum())
+    return counts + masses
