@@ -48,7 +48,10 @@ def lowered_once(function: Callable[..., Any], platform: str, *arguments: Any) -
             *shapes
         )
         kernels.compile_side_by_side(exported)
-        _write(path, bytes(exported.serialize()))
+        _write(path, data := bytes(exported.serialize()))
+        # Under jax 0.12, only a program that has been read back drops its unused arguments. If this
+        # process kept them, the next one would not find its compiled program in JAX's cache.
+        exported = jax.export.deserialize(bytearray(data))
     return jax.tree.unflatten(jax.tree.structure(traced.out_info), exported.call(*leaves))
 
 

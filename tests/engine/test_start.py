@@ -165,6 +165,17 @@ def test_a_lowered_program_is_reused_only_while_it_is_the_same_and_sound(home, m
     assert run(np.float32([1, 2])) == run(np.float32([1, 2])) == ([1, 2], 3)
 
 
+def test_a_reused_lowered_program_has_the_same_key_in_jaxs_cache(home):
+    process.turn_on_compilation_cache()
+    platform = jax.export.default_export_platform()
+
+    def lowered():
+        run = jax.jit(lambda *both: disk_cache.lowered_once(lambda x, _: -x, platform, *both))
+        return run.lower(np.ones(2), np.ones(3)).as_text()
+
+    assert lowered() == lowered()
+
+
 def test_a_lowered_program_returns_a_float8_cache(home):
     process.turn_on_compilation_cache()
     pages, platform = Float8Pages(np.ones(2), np.zeros(1)), jax.export.default_export_platform()
