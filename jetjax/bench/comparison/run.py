@@ -50,7 +50,7 @@ class Comparison(NamedTuple):
         ratio = "-" if self.ratio is None else f"{self.ratio:.2f}"
         compiled = sum(run.get("compilations", 0) for run in self.runs.get("jetjax", ()))
         note = f"  jetjax compiled {compiled} programs while timed" if compiled else ""
-        return f"{self.workload:<16}{speeds[0]:>17}{speeds[1]:>10}{ratio:>8}{note}"
+        return f"{self.workload:<18}{speeds[0]:>15}{speeds[1]:>10}{ratio:>8}{note}"
 
 
 class Mean(NamedTuple):

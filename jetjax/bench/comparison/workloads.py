@@ -16,6 +16,7 @@ _GREEDY = {"temperature": 0.0}
 _TOP_P = {"temperature": 0.7, "top_p": 0.9}
 _NUCLEUS = {"temperature": 0.6, "top_k": 20, "top_p": 0.95}
 _BLOCKS_OF_32 = _GREEDY | {"block_length": 32, "denoising_steps": 8}
+_FOCUS = _BLOCKS_OF_32 | {"cache": "focus"}
 _MOE = SDAR_30B | {"num_hidden_layers": 24}  # Half of the layers, so that both engines fit.
 
 
@@ -39,8 +40,10 @@ WORKLOADS = {
     "single-block-32": _workload(1, 256, 512, _BLOCKS_OF_32),
     "moe-greedy": _workload(128, 256, 512, _GREEDY, model=_MOE),
     "moe-single": _workload(1, 256, 256, _GREEDY, model=_MOE),
-    # LMDeploy has no such mode, and runs this one as `block-32`.
-    "focus-32": _workload(64, 256, 256, _BLOCKS_OF_32 | {"cache": "focus"}),
+    # LMDeploy has no such mode, and runs these two as `block-32`. Trained weights reveal mostly
+    # from the left, which the second one imitates.
+    "focus-32": _workload(64, 256, 256, _FOCUS),
+    "focus-32-in-order": _workload(64, 256, 256, _FOCUS | {"sampler": "sequential"}),
     "fp8-nucleus": _workload(128, 256, 128, _NUCLEUS, quantize="fp8"),
     "fp8-single": _workload(1, 256, 256, _GREEDY, quantize="fp8"),
 }
