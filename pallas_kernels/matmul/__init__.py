@@ -11,7 +11,6 @@ from pallas_kernels.invariance import in_fixed_blocks
 from pallas_kernels.matmul import reference
 from pallas_kernels.matmul.activation import SILU, Activation
 from pallas_kernels.matmul.packed import Packed
-from pallas_kernels.matmul.reference import Scales
 from pallas_kernels.matmul.tiling import (
     PIECE,
     can_tile,
@@ -21,7 +20,7 @@ from pallas_kernels.matmul.tiling import (
 )
 from pallas_kernels.slices import Vector, read
 
-__all__ = ["Activation", "Packed", "Scales", "matmul"]
+__all__ = ["Activation", "Packed", "matmul"]
 
 
 def matmul(

@@ -3,6 +3,7 @@
 Each kind of layer appears once or twice. More layers would add no kernel and no scratch memory.
 """
 
+import functools
 import itertools
 import re
 from pathlib import Path
@@ -10,6 +11,7 @@ from pathlib import Path
 import jax
 import pytest
 
+import pallas_kernels.matmul
 from jetjax.bench import workloads
 from jetjax.engine.sizing import pass_bytes
 from jetjax.engine.step import canvas
@@ -32,6 +34,8 @@ from tests.pallas_kernels.cases import (
     block_causal,
     experts_call,
     make_case,
+    normal,
+    packed_weights,
     rejection_call,
     remask_call,
 )
@@ -84,6 +88,9 @@ def assert_weights_are_stored(program, arrays):
     weights = [re.findall(r"%[^,]+", operands)[:arrays] for operands in calls]
     assert max(map(len, weights)) == arrays
     assert set(map(origin, itertools.chain(*weights))) <= inputs
+    # The start of a `Slice` follows its array, and is read early too.
+    starts = re.findall(r"custom-call\(.*?vectors[^,]*, (?:/\*index=\d+\*/)?(%[^,)]+)", program)
+    assert all(origin(start).startswith("%constant") for start in starts)
 
 
 @pytest.fixture
@@ -215,7 +222,7 @@ def assert_every_added_product_is_fused(code):
         assert not [each for each in terms if each in products and (rounds or products[each])]
 
 
-# No other test has the shapes of the next two, since a process compiles each kernel only once.
+# No other test has the shapes of the next three, since a process compiles each kernel only once.
 
 
 @pytest.mark.parametrize("splits", [1, 2])
@@ -236,6 +243,14 @@ def test_mosaics_matmul_fuses_every_product_that_it_adds(mosaic_ptx, parts, acti
     shapes = [jax.ShapeDtypeStruct(each, "bfloat16") for each in [(128, 448), (parts, 720, 448)]]
     [code] = mosaic_ptx(lambda *both: matmul(*both, (), "float32", tiling, activation), *shapes)
     assert_every_added_product_is_fused(code)
+
+
+@pytest.mark.parametrize(("dtype", "e2m1"), [("float16", False), ("bfloat16", True)])
+def test_mosaics_matmul_unpacks_the_other_4_bit_formats_in_registers(mosaic_ptx, dtype, e2m1):
+    rows, weights = normal((24, 160), dtype), packed_weights((2, 112, 160), dtype, 16, e2m1=e2m1)
+    run = functools.partial(pallas_kernels.matmul.matmul, dtype=dtype, backend="mosaic")
+    [code] = mosaic_ptx(run, rows, weights)
+    assert re.search(r"wgmma\.mma_async\S* \{[^}]*\},\s*\{", code)  # Its left operand is registers.
 
 
 @pytest.mark.slow
