@@ -71,7 +71,7 @@ def _differentiate_plain_sum(primals: Any, tangents: Any) -> tuple[Array, Array]
 def rounded(array: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
     """Keeps XLA from fusing the product that made `array` into a later sum, as a multiply-add.
 
-    On an accelerator, whether it does so depends on the number of rows.
+    On an accelerator, whether it does so can depend on the number of rows.
     """
     return array if jax.default_backend() == "cpu" else lax.optimization_barrier(array)
 
@@ -111,8 +111,8 @@ def in_fixed_blocks(
 
     The program must leave its matmuls to cuBLAS, untuned and unmerged. XLA's own matmul kernels
     take in the padding, and so differ with the number of rows. Under jax 0.12, a call gets more
-    workspace if it is in a loop or reads a slice, which changes cuBLAS's choice. So the blocks are
-    unrolled, and each is an array of its own.
+    workspace if it is in a loop or reads a slice, which can change cuBLAS's choice. So the blocks
+    are unrolled, and each is an array of its own.
     """
     if jax.default_backend() == "cpu":
         return multiply(*operands)

@@ -96,11 +96,14 @@ def finished(sums: Float[Array, "rows columns"]) -> Float[Array, "rows columns"]
     return lax.optimization_barrier(sums)
 
 
-def vector_ref(operand: Any) -> Ref:
-    """The flat reference to an operand that was a `Vector`. This may come before any wait."""
-    if not isinstance(operand, Slice):
-        return operand
-    return operand.whole.at[pl.ds(pl.multiple_of(operand.start[0], ALIGNMENT), operand.size)]
+def vector_ref(vector: Any) -> Ref:
+    """The flat reference to a kernel's `Vector` operand.
+
+    A slice's start is a constant, so a kernel may call this before `wait_for_earlier_kernels`.
+    """
+    if not isinstance(vector, Slice):
+        return vector
+    return vector.whole.at[pl.ds(pl.multiple_of(vector.start[0], ALIGNMENT), vector.size)]
 
 
 def load_row(ref: Ref) -> Float[Array, "features"]:

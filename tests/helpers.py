@@ -14,6 +14,7 @@ from jax.sharding import Mesh
 
 import jetjax
 from jetjax import Engine, EngineConfig, GenerationConfig
+from jetjax.bench.workloads import NEMOTRON_8B
 from jetjax.engine.core import EngineCore
 from jetjax.engine.loop import Loop
 from jetjax.engine.model_runner import ModelRunner
@@ -220,6 +221,13 @@ GPU_MODEL = {
     "head_dim": 128,
     "initializer_range": 0.04,
 }
+_SHORT_CONTEXT = {"original_max_position_embeddings": 32}  # Queries past it are scaled.
+GPU_NEMOTRON = (
+    NEMOTRON_8B
+    | GPU_MODEL
+    | {"model_type": NEMOTRON_8B["model_type"]}
+    | {"rope_parameters": NEMOTRON_8B["rope_parameters"] | _SHORT_CONTEXT}
+)
 GPU_EXPERTS = {"num_experts": 16, "num_experts_per_tok": 4, "moe_intermediate_size": 96}
 _GROUPS = {"n_group": 4, "topk_group": 2, "num_shared_experts": 1, "first_k_dense_replace": 1}
 # Each has as many query heads to a KV head as the real model.

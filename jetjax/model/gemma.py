@@ -21,7 +21,7 @@ from jetjax.model.linear import Linear, TokenRows
 from jetjax.model.rope import CosSin, Rope
 from pallas_kernels.backends import Backends
 from pallas_kernels.matmul import Activation
-from pallas_kernels.norm import Quantized, add_and_norm
+from pallas_kernels.norm import Quantized
 from pallas_kernels.slices import read
 
 _GELU = Activation(gelu=True)
@@ -69,9 +69,8 @@ class _GemmaModule(Module):
         self, name: str | None, x: TokenRows, backends: Backends, plus: TokenRows | None = None
     ) -> TokenRows:
         """The RMS norm of `x` or of its sum with `plus`, with the weight `name` or with none."""
-        gain = jnp.ones(x.shape[-1]) if name is None else self.weights[name]
-        updates, epsilon = None if plus is None else plus[None], self.config.rms_norm_eps
-        _, normed = add_and_norm(x, updates, gain, epsilon, float8=False, backend=backends.norm)
+        stream = Residual(x, None if plus is None else plus[None])
+        _, normed = self.add_and_norm(name, stream, backends)
         assert not isinstance(normed, Quantized)
         return normed
 

@@ -64,16 +64,17 @@ class Module(nn.Module):
         return Linear.of(self.weights, name, self.shards)
 
     def add_and_norm(
-        self, name: str, x: Residual, backends: Backends, *, feeds: Linear | None = None
+        self, name: str | None, x: Residual, backends: Backends, *, feeds: Linear | None = None
     ) -> tuple[TokenRows, TokenRows | Quantized]:
         """Sums the residual stream, and returns the sum and its RMS norm.
 
-        The norm comes out quantized if `feeds`, the matmul that reads it, takes quantized rows.
+        The norm has the weight `name`, or no weight for None. It comes out quantized if `feeds`,
+        the matmul that reads it, takes quantized rows.
         """
         return add_and_norm(
             x.rows,
             x.updates,
-            self.weights[name],
+            jnp.ones(x.rows.shape[-1]) if name is None else self.weights[name],
             self.config.rms_norm_eps,
             float8=feeds is not None and feeds.quantizes_inputs,
             backend=backends.norm,

@@ -31,8 +31,11 @@ from pallas_kernels.mosaic_parts import (
 
 @dataclasses.dataclass(frozen=True)
 class PackedProduct(Product):
-    """The values of the weights are `[matrices, columns, bytes]`, and their scales and zeros are
-    `[experts, groups, parts, columns]`."""
+    """A warpgroup's share of each block: all of its rows, and 64 of its columns.
+
+    The weights' values are `[matrices, columns, bytes]`, and their scales and zeros are
+    `[experts, groups, parts, columns]`.
+    """
 
     @staticmethod
     def buffer_types(operands: Operands, tiling: Tiling, parts: int, dtype: DTypeLike) -> Buffers:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 PIECE = 8  # Mosaic copies rows in runs of this many.
-PACKED_COLUMNS = 64  # What a warpgroup takes of weights of four bits.
+PACKED_COLUMNS = 64  # The columns of 4-bit weights that one warpgroup multiplies.
 _SHARED_BYTES = 226 * 1024
 _REDUCTION_BYTES = 2048  # Mosaic's scratch for the sum that spreads the scales of a few rows.
 _SPAN_BYTES = 128  # Of a row, in one fetch: what the swizzle covers.
@@ -67,7 +67,7 @@ def can_tile_packed(columns: int, features: int, group_size: int) -> bool:
 
 
 def groups_in_a_fetch(depth: int, group_size: int) -> int:
-    """At least two, since a copy moves 128 bytes or more."""
+    """The groups whose scales one fetch brings. It takes two to fill a copy of 128 bytes."""
     return max(depth // group_size, 2)
 
 

@@ -89,7 +89,13 @@ def assert_weights_are_stored(program, arrays):
     assert max(map(len, weights)) == arrays
     assert set(map(origin, itertools.chain(*weights))) <= inputs
     # The start of a `Slice` follows its array, and is read early too.
-    starts = re.findall(r"custom-call\(.*?vectors[^,]*, (?:/\*index=\d+\*/)?(%[^,)]+)", program)
+    [vectors] = re.findall(r"(%\S+) = \S+ parameter\(.*'vectors", program.partition("\nENTRY")[2])
+    operands = [
+        re.findall(r"%[^,]+", each) for each in re.findall(r"custom-call\((.*?)\)", program)
+    ]
+    pairs = itertools.chain(*map(itertools.pairwise, operands))
+    starts = [start for array, start in pairs if array == vectors]
+    assert starts
     assert all(origin(start).startswith("%constant") for start in starts)
 
 

@@ -13,12 +13,19 @@ import pytest
 
 import jetjax
 from jetjax import Engine, EngineConfig, GenerationConfig
-from jetjax.bench.workloads import GEMMA_26B, NEMOTRON_8B
+from jetjax.bench.workloads import GEMMA_26B
 from jetjax.engine import sizing
 from pallas_kernels.attention import mosaic_long_spans
 from pallas_kernels.backends import Backends
 from tests.engine.scenarios import oracle
-from tests.helpers import GPU_EXPERTS, GPU_FAMILIES, GPU_MODEL, output_of_python, require_backend
+from tests.helpers import (
+    GPU_EXPERTS,
+    GPU_FAMILIES,
+    GPU_MODEL,
+    GPU_NEMOTRON,
+    output_of_python,
+    require_backend,
+)
 
 pytestmark = pytest.mark.gpu
 
@@ -163,9 +170,7 @@ def test_speculation_agrees_with_its_reference(method, backend):
 @pytest.mark.parametrize("backend", ["mosaic", "triton"])
 def test_nemotrons_modes_agree_with_replay(backend):
     require_backend(backend)
-    rope = NEMOTRON_8B["rope_parameters"] | {"original_max_position_embeddings": 32}
-    model = NEMOTRON_8B | GPU_MODEL | {"model_type": NEMOTRON_8B["model_type"]}
-    params = jetjax.init(model | {"rope_parameters": rope}, dtype="bfloat16")
+    params = jetjax.init(GPU_NEMOTRON, dtype="bfloat16")
     modes = ({"block_length": 8}, {"block_length": 1}, {"speculation": "self_draft"})
     configs = [GenerationConfig(max_tokens=48, seed=0, **mode) for mode in modes]
     with Engine(params, EngineConfig(backend=backend, num_pages=16, max_sequences=4)) as engine:

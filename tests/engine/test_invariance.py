@@ -9,10 +9,10 @@ import pytest
 
 import jetjax
 from jetjax import Engine, EngineConfig, GenerationConfig
-from jetjax.bench.workloads import GEMMA_26B, NEMOTRON_8B
+from jetjax.bench.workloads import GEMMA_26B
 from jetjax.cli import main
 from jetjax.speculation import Drafter
-from tests.helpers import GPU_EXPERTS, GPU_FAMILIES, GPU_MODEL, require_backend
+from tests.helpers import GPU_EXPERTS, GPU_FAMILIES, GPU_MODEL, GPU_NEMOTRON, require_backend
 
 pytestmark = pytest.mark.gpu
 
@@ -26,13 +26,7 @@ FAMILIES = GPU_FAMILIES | {
     | GPU_EXPERTS
     | GEMMA_SIZES
     | {"layer_types": ["sliding_attention", "full_attention"]},
-    # Its queries are scaled by their position, beyond the original context.
-    "nemotron": NEMOTRON_8B
-    | GPU_MODEL
-    | {"model_type": NEMOTRON_8B["model_type"]}
-    | {
-        "rope_parameters": NEMOTRON_8B["rope_parameters"] | {"original_max_position_embeddings": 32}
-    },
+    "nemotron": GPU_NEMOTRON,
 }
 REQUESTS = 16
 

@@ -72,7 +72,10 @@ def test_a_kernel_unpacks_every_weight_exactly(backend, dtype, e2m1):
     [
         (3, (1, 80, 2080), 32, False),
         (70, (2, 144, 256), 128, False),
-        (20, (2, 24, 48), 16, True),  # Mosaic unpacks a shape this small beforehand.
+        # Mosaic cannot tile these three, and unpacks them beforehand.
+        (3, (1, 72, 2080), 32, False),
+        (70, (2, 24, 256), 128, False),
+        (20, (2, 24, 48), 16, True),
         *(
             pytest.param(*case, marks=pytest.mark.gpu)
             for case in [
@@ -97,7 +100,8 @@ def test_a_dense_product(backend, count, shape, group_size, e2m1):
 @pytest.mark.parametrize(("parts", "e2m1"), [(2, False), (1, True)])
 def test_a_grouped_product(backend, parts, e2m1):
     dtype = half_precision(backend)
-    count, shape = (600, (8, parts, 704, 704)) if ON_GPU else (9, (3, parts, 96, 96))
+    columns = 96 if backend == "mosaic" else 24  # Mosaic's kernel needs at least 64.
+    count, shape = (600, (8, parts, 704, 704)) if ON_GPU else (9, (3, parts, columns, 96))
     rows, weights = normal((count, shape[-1]), dtype), packed_weights(shape, dtype, 32, e2m1=e2m1)
     groups = np.int32(np.random.default_rng(0).random((count, shape[0])).argsort()[:, :2])
     got = jax.jit(products, static_argnums=0)(backend, rows, weights, groups)
